@@ -1,0 +1,66 @@
+"""Every exception that mpqueue raises of its own."""
+
+from __future__ import annotations
+
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+
+class Error(Exception):
+    """The base of mpqueue's errors."""
+
+
+class DuplicateJob(Error):
+    """The ID is taken. On a `Pool`, `future` belongs to the job that holds it."""
+
+    def __init__(self, message: str, future: Future[Any] | None = None) -> None:
+        super().__init__(message)
+        self.future = future
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.args  # a future means nothing in another process
+
+
+class QueueFull(Error):
+    """`max_pending` jobs are waiting, and the caller asked not to block."""
+
+
+class JobRejected(Error):
+    """A validator refused the job."""
+
+
+class JobTimeout(Error):
+    """The job ran past its `time_limit`. Not a `TimeoutError`, which means "still running"."""
+
+
+class JobKilled(Error):
+    """The job was ended by `kill()`, `stop()` or Ctrl-C."""
+
+
+class WorkerCrashed(Error, BrokenProcessPool):
+    """The job's worker died. `exitcode` is negative for a signal, as in `multiprocessing`."""
+
+    def __init__(self, message: str, exitcode: int | None = None) -> None:
+        super().__init__(message)
+        self.exitcode = exitcode
+
+
+class CircuitOpen(Error):
+    """Jobs of this name failed too often in a row, so this one was not run."""
+
+
+class JobFailed(Error):
+    """A durable job used up its attempts."""
+
+
+class StoreError(Error):
+    """A durable queue's store cannot be read or written."""
+
+
+class RemoteError(Error):
+    """Stands in for a job's exception that cannot be rebuilt in the caller."""
+
+
+class Interrupted(BaseException):
+    """Raised inside a job to end it, so that its `finally` blocks run."""
