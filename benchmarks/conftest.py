@@ -1,7 +1,11 @@
 """Puts samples that were taken in clean processes into pytest-benchmark's tables."""
 
+import functools
+
 import pytest
 
+from mpqueue._cli.bench.comparison import compare
+from mpqueue._cli.bench.subjects import Mpqueue
 from mpqueue._cli.bench.timing import FULL, QUICK
 
 
@@ -19,30 +23,50 @@ class Clock:
 
 
 CLOCK = Clock()
+compare_once = functools.cache(compare)  # a row's subjects are measured together, in turn
 
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="one short sample of each, as in mpqueue bench")
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if "tabulate" in item.fixturenames:
-            item.add_marker(pytest.mark.benchmark(timer=CLOCK))
-            item.add_marker(pytest.mark.timeout(0))  # each trial has a limit of its own
-
-
-@pytest.fixture(scope="session")
-def effort(request):
-    return QUICK if request.config.getoption("--quick") else FULL
+def pytest_generate_tests(metafunc):
+    """A test that takes `row` and `subject` runs for each in its module's `ROWS`."""
+    if "subject" in metafunc.fixturenames:
+        cases = [
+            pytest.param(
+                row, subject, id=f"{row.name}-{subject.name}", marks=pytest.mark.benchmark(timer=CLOCK)
+            )
+            for row in metafunc.module.ROWS
+            for subject in row.subjects
+            if subject.installed()
+        ]
+        metafunc.parametrize(("row", "subject"), cases)
 
 
 @pytest.fixture
-def tabulate(benchmark):
-    def record(group, samples):
-        benchmark.group = group
-        benchmark.extra_info["values"] = [sample.value for sample in samples]
-        remaining = iter(samples)
-        benchmark.pedantic(lambda: CLOCK.advance(next(remaining)), rounds=len(samples))
+def measure(request):
+    return lambda row: compare_once(row, QUICK if request.config.getoption("--quick") else FULL)
 
-    return record
+
+@pytest.fixture
+def hold_to_target(benchmark, measure):
+    """Tabulates a subject's time for one job; for mpqueue, fails if the row misses its target."""
+
+    def hold(row, subject):
+        comparison = measure(row)
+        if comparison.skipped:
+            pytest.skip(comparison.skipped)
+        assert subject.name not in comparison.errors, comparison.errors[subject.name]
+        if subject.name not in comparison.values:
+            pytest.skip("no job was sped up: the machine has no second core to spare")
+        samples = list(comparison.samples[subject.name])
+        benchmark.group = row.title
+        benchmark.extra_info[row.unit] = comparison.values[subject.name]
+        benchmark.pedantic(lambda: CLOCK.advance(samples.pop()), rounds=len(samples))
+        if subject is Mpqueue:
+            assert comparison.met is not False, (
+                f"{comparison.values} {row.unit}: a ratio of {comparison.ratio}"
+            )
+
+    return hold

@@ -22,7 +22,7 @@ LEVEL = 0.97
 
 EVERY_PEER = SUBJECTS[1:]
 SUBMITTERS = tuple(peer for peer in EVERY_PEER if peer is not Joblib)
-_DISTRIBUTIONS = {"numpy": "NumPy", "PIL": "Pillow", "skimage": "scikit-image"}
+_DISTRIBUTIONS = {"numpy": "NumPy", "PIL": "Pillow", "skimage": "scikit-image", "sklearn": "scikit-learn"}
 
 
 class Row(NamedTuple):
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
     def missing(self) -> list[str]:
         """The libraries that the workload needs, and that are not installed."""
-        return [_DISTRIBUTIONS[module] for module in self.needs if find_spec(module) is None]
+        return [_DISTRIBUTIONS.get(module, module) for module in self.needs if find_spec(module) is None]
 
 
 def _submit(name: str, title: str, workload: workloads.Workload, target: float) -> Row:

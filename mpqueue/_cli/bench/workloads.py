@@ -23,21 +23,23 @@ FRAME_SHAPE = (2160, 3840, 3)
 
 
 @contextmanager
-def warm(subject: type[Subject], job: Job = jobs.echo, item: object = 0) -> Iterator[Subject]:
+def warm(
+    subject: type[Subject], job: Job = jobs.echo, item: object = 0, workers: int = WORKERS
+) -> Iterator[Subject]:
     """An open pool whose workers have started, and imported what the job needs."""
-    with subject() as pool:
-        pool.map(time.sleep, [0.002] * 4 * WORKERS, 1)
-        pool.map(job, [item] * 2 * WORKERS, 1)
+    with subject(workers) as pool:
+        pool.map(time.sleep, [0.002] * 4 * workers, 1)
+        pool.map(job, [item] * 2 * workers, 1)
         yield pool
 
 
 # Empty jobs
 
 
-def submit(subject: type[Subject], effort: Effort, job: Job = jobs.echo) -> Sample:
+def submit(subject: type[Subject], effort: Effort, job: Job = jobs.echo, workers: int = WORKERS) -> Sample:
     items = range(effort.size(10_000))
     check = expect([job(item) for item in items])
-    with warm(subject, job) as pool:
+    with warm(subject, job, workers=workers) as pool:
         return rate(len(items), median_time(lambda: pool.submit_all(job, items), check, effort.seconds))
 
 

@@ -1,0 +1,26 @@
+"""mpqueue's joblib backend beside loky. Here the subject `joblib` is joblib on loky."""
+
+import pytest
+
+from benchmarks import joblib_workloads as workloads
+from mpqueue._cli.bench.rows import LEVEL, Row
+from mpqueue._cli.bench.subjects import Joblib
+
+pytestmark = pytest.mark.timeout(0)  # each trial has a limit of its own
+
+
+def calls(name, title, workload, *needs, target=LEVEL):
+    return Row(name, f"joblib: {title}", "calls/s", workload, (Joblib,), target, needs=("joblib", *needs))
+
+
+ROWS = [
+    calls("empty", "empty calls", workloads.empty_calls),
+    calls("1ms", "1 ms calls", workloads.millisecond_calls),
+    calls("new-arrays", "an 8 MB array for each call", workloads.new_arrays, "numpy"),
+    calls("one-array", "one 80 MB array for all calls", workloads.one_array, "numpy", target=None),
+    calls("grid-search", "GridSearchCV", workloads.grid_search, "sklearn"),
+]
+
+
+def test_row(row, subject, hold_to_target):
+    hold_to_target(row, subject)
