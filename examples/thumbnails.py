@@ -1,0 +1,140 @@
+"""Make a JPEG thumbnail of every photo under a folder, on all cores.
+
+SOURCE/trip/a.png becomes TARGET/trip/a.png.jpg, so it cannot clash with a.jpg beside it. A second run makes
+only what has changed. A photo that cannot be read, crashes its decoder or takes too long costs that one
+thumbnail: it is named, and the exit code is 1.
+"""
+
+import argparse
+import io
+import os
+import sys
+from collections import Counter
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from PIL import Image, ImageCms, ImageOps
+
+import mpqueue
+
+SUFFIXES = {".avif", ".bmp", ".gif", ".jpe", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+
+
+def make_thumbnail(photo: Path, source: Path, target: Path, size: int) -> str:
+    thumbnail = target / f"{photo.relative_to(source)}.jpg"
+    # A thumbnail says what it was made from. Comparing dates would miss a photo restored from a backup.
+    status = photo.stat()
+    origin = f"{size} pixels, from {status.st_size} bytes dated {status.st_mtime_ns}".encode()
+    if origin_of(thumbnail) == origin:
+        return "up to date"
+
+    Image.MAX_IMAGE_PIXELS = 250_000_000  # Pillow's own limit takes a panorama for an attack
+    with Image.open(photo) as image:
+        image.draft(None, (2 * size, 2 * size))  # a JPEG decodes several times faster at a smaller scale
+        small, profile = in_colour(ImageOps.exif_transpose(image))
+    small.thumbnail((size, size), Image.Resampling.LANCZOS)
+    on_white = Image.new("RGB", small.size, "white")
+    on_white.paste(small, mask=small if small.mode == "RGBA" else None)
+
+    with mpqueue.critical("saving"):  # Ctrl-C waits for this block
+        thumbnail.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = thumbnail.with_name(f".{os.getpid()}.tmp")
+        try:
+            on_white.save(unfinished, "JPEG", quality=88, comment=origin, icc_profile=profile)
+            unfinished.replace(thumbnail)
+        finally:
+            unfinished.unlink(missing_ok=True)
+    return "made"
+
+
+def origin_of(thumbnail: Path) -> bytes | None:
+    try:
+        with Image.open(thumbnail) as image:
+            image.load()  # fails if it is cut short
+            return image.info.get("comment")
+    except OSError:
+        return None
+
+
+def in_colour(image: Image.Image) -> tuple[Image.Image, bytes | None]:
+    """The image as 8-bit RGB or RGBA, and its colour profile if that still applies."""
+    profile = image.info.get("icc_profile")
+    if image.mode == "CMYK" and profile:
+        srgb = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB"), None
+    if image.mode.startswith(("I", "F")):  # converting these would clip them at 255
+        levels = image.convert("F")
+        white = max(1 if image.mode == "F" else 65535, levels.getextrema()[1])
+        image = levels.point(lambda level: level * (255 / white)).convert("L")
+    colour = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    return colour, profile if image.mode in ("RGB", "RGBA", "P") else None
+
+
+def find_photos(source: Path, target: Path, on_error) -> list[Path]:
+    photos = []
+    for folder, folders, names in os.walk(source, onerror=on_error):
+        folders[:] = [name for name in folders if Path(folder, name).resolve() != target]
+        # "._a.jpg" is no photo, but what macOS keeps beside one on a memory card.
+        paths = (Path(folder, name) for name in names if not name.startswith("._"))
+        photos += (path for path in paths if path.suffix.lower() in SUFFIXES)
+    return sorted(photos)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("source", nargs="?", type=Path, help="default: the photos that scikit-image ships")
+    parser.add_argument("target", nargs="?", type=Path, default="thumbnails", help="default: %(default)s")
+    parser.add_argument("--size", type=int, default=256, help="longest side in pixels; default: %(default)s")
+    parser.add_argument("--time-limit", type=float, default=30, help="seconds a photo; default: %(default)s")
+    arguments = parser.parse_args()
+    if not (arguments.size > 0 and arguments.time_limit > 0):
+        parser.error("--size and --time-limit must be above zero")
+    if arguments.source is None:
+        if find_spec("skimage") is None:
+            parser.error("give a SOURCE folder, or install scikit-image to use its photos")
+    elif not arguments.source.is_dir():
+        parser.error(f"{str(arguments.source)!r} is not a folder")
+    elif arguments.source.resolve() == arguments.target.resolve():
+        parser.error("SOURCE and TARGET must be different folders")
+    try:
+        arguments.target.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make the TARGET folder: {error}")
+    return arguments
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    source, target = arguments.source, arguments.target.resolve()
+    counts = Counter({"made": 0, "up to date": 0, "failed": 0})
+
+    def report(path, error) -> None:
+        counts["failed"] += 1
+        print(f"{str(path)!r}: {str(error) or type(error).__name__}", file=sys.stderr)
+
+    if source is None:
+        source = Path(find_spec("skimage").origin).with_name("data")
+        photos = sorted([*source.glob("*.jpg"), *source.glob("*.png")])
+    else:
+        photos = find_photos(source, target, lambda error: report(error.filename, error))
+
+    job = partial(make_thumbnail, source=source, target=target, size=arguments.size)
+    with mpqueue.Pool() as pool:
+        limited = pool.options(time_limit=arguments.time_limit)
+        for result in limited.map(job, photos, ordered=False, errors="return", progress=True):
+            if isinstance(result, mpqueue.Failure):
+                report(result.item, result.error)
+            else:
+                counts[result] += 1
+
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()), f"in {str(target)!r}")
+    return 1 if counts["failed"] else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        print("Stopped. Run it again to make the rest.", file=sys.stderr)
+        sys.exit(130)
