@@ -1,0 +1,82 @@
+"""A plugin that makes each worker of a Dask cluster run its tasks on a `Pool`."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any
+
+from mpqueue import Interrupted, Pool
+from mpqueue.integrations import _missing
+
+try:
+    from dask.task_spec import Task
+    from distributed import Status, Worker, WorkerPlugin
+except ModuleNotFoundError as error:
+    raise _missing("dask") from error
+
+
+class PoolPlugin(WorkerPlugin):
+    """A task that crashes or runs past `time_limit` fails alone, and its Dask worker keeps the data it holds.
+
+    Each Dask worker gets a pool with one process for each of its threads; other keywords go to that pool.
+    A task that calls `get_worker` or `worker_client` must stay in the Dask worker's own process: submit it
+    under `dask.annotate(executor="threads")`. Dask's own such tasks, as in a shuffle, stay there unasked.
+    """
+
+    name = "mpqueue"
+
+    def __init__(self, *, time_limit: float | None = None, **pool_keywords: Any) -> None:
+        with Pool(**pool_keywords | {"inline": True, "initializer": None, "initargs": ()}) as trial:
+            trial.options(time_limit=time_limit)  # a wrong setting fails here, not on every Dask worker
+        self.time_limit = time_limit
+        self.pool_keywords = pool_keywords
+
+    async def setup(self, worker: Worker) -> None:
+        keywords = {"max_workers": worker.state.nthreads, **self.pool_keywords}
+        self._worker = worker
+        self._pool = await asyncio.to_thread(Pool, **keywords)
+        worker.executors["threads"] = worker.executors["default"]
+        worker.executors["default"] = _TaskExecutor(self._pool, self.time_limit)
+
+    def transition(self, key: Any, start: str, finish: str, **details: Any) -> None:
+        if finish == "executing":
+            task, actors = self._worker.state.tasks[key], self._worker.state.actors
+            if _is_dasks_own(task.run_spec) or any(each.key in actors for each in (task, *task.dependencies)):
+                task.annotations = {"executor": "threads", **(task.annotations or {})}
+
+    async def teardown(self, worker: Worker) -> None:
+        if isinstance(worker.executors["default"], _TaskExecutor):  # or else the setup failed
+            worker.executors["default"] = worker.executors["threads"]
+            await asyncio.to_thread(
+                self._pool.stop if worker.status is Status.closing else self._pool.shutdown
+            )
+
+
+class _TaskExecutor(Executor):
+    def __init__(self, pool: Pool, time_limit: float | None) -> None:
+        self._limited = pool.options(time_limit=time_limit)
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return self._limited.submit(_run_task, fn, *args, **kwargs)
+
+
+def _run_task(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        outcome = run(*args, **kwargs)
+    except (SystemExit, KeyboardInterrupt) as error:  # either would end the Dask worker's event loop
+        raise RuntimeError(f"the task raised {error!r}") from error
+    if isinstance(outcome, dict) and isinstance(outcome.get("actual_exception"), Interrupted):
+        raise outcome["actual_exception"]  # Dask caught the interrupt that ends a task at its time limit
+    return outcome
+
+
+def _is_dasks_own(node: object) -> bool:
+    """Whether a task, or one that was fused into it, calls a function of `distributed`."""
+    if isinstance(node, dict):
+        return any(map(_is_dasks_own, node.values()))
+    if not isinstance(node, Task):
+        return False
+    module = getattr(node.func, "__module__", None) or ""
+    return module.startswith("distributed.") or any(map(_is_dasks_own, node.args))

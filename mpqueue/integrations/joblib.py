@@ -1,0 +1,124 @@
+"""A joblib backend. Importing this module registers it for `joblib.parallel_config(backend="mpqueue")`."""
+
+from __future__ import annotations
+
+import functools
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import cloudpickle
+
+from mpqueue import Pool
+from mpqueue.integrations import _missing
+
+try:
+    import joblib
+    from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
+except ModuleNotFoundError as error:
+    raise _missing("joblib") from error
+
+
+class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """Runs joblib's batches on a `Pool`, which gets the keywords that `parallel_config` does not know."""
+
+    default_n_jobs = -1
+    supports_retrieve_callback = True
+    supports_inner_max_num_threads = True
+    # A batch costs far less than on loky, so they can be short, which evens out the end of a call.
+    MIN_IDEAL_BATCH_DURATION = 0.02
+    MAX_IDEAL_BATCH_DURATION = 0.5
+
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**keywords)
+        self._unfinished: dict[Any, joblib.Parallel] = {}
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("expected n_jobs above zero, or below it to count back from all cores; got 0")
+        n_jobs = n_jobs or self.default_n_jobs
+        return n_jobs if n_jobs > 0 else max(int(joblib.cpu_count()) + 1 + n_jobs, 1)
+
+    def configure(self, n_jobs: int | None = 1, parallel: Any = None, **keywords: Any) -> int:
+        self.parallel = parallel
+        workers, threads = self.effective_n_jobs(n_jobs), self.inner_max_num_threads
+        own = self.backend_kwargs | {
+            key: keywords[key] for key in {"initializer", "initargs"} & set(keywords)
+        }
+        if workers > 1:  # joblib runs the calls itself otherwise
+            self._pool = (
+                Pool(workers, **{"threads_per_worker": threads, **own})
+                if own
+                else _reused_pool(workers, threads, os.getpid())
+            )
+        return workers
+
+    def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
+        future = self._pool.submit(_run, _Batch(func))
+        self._unfinished[future] = callback.parallel
+        future.add_done_callback(self._unfinished.pop)
+        future.add_done_callback(callback)
+        return future
+
+    def retrieve_result_callback(self, out: Future[Any]) -> Any:
+        return out.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        # Generators that are open side by side share this backend; only the one that failed is ended.
+        for future, parallel in reversed(self._unfinished.copy().items()):
+            if parallel._aborting:
+                future.kill()
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
+
+
+@functools.lru_cache(maxsize=1)
+def _reused_pool(workers: int, threads: int | None, owner: int) -> Pool:
+    """The next call finds its workers started and its libraries imported. A dropped pool closes itself."""
+    return Pool(workers, name="joblib", threads_per_worker=threads)
+
+
+class _Batch:
+    """Pickles a batch as loky does: a `numpy.memmap` stays a view of its file, since programs write to it."""
+
+    def __init__(self, calls: Callable[[], Any]) -> None:
+        self.calls = calls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        buffers: list[pickle.PickleBuffer] = []
+        _MemmapPickler(file := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(self.calls)
+        return tuple, ((file.getvalue(), *buffers),)
+
+
+class _MemmapPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        numpy = sys.modules.get("numpy")
+        if numpy and type(value) in (numpy.ndarray, numpy.memmap) and value.size:
+            whole = value
+            while isinstance(whole.base, numpy.ndarray):
+                whole = whole.base
+            if getattr(whole, "mode", None) in ("r", "r+", "w+") and os.path.exists(whole.filename or ""):
+                mode = "r+" if value.flags.writeable else "r"
+                file = (whole.filename, "uint8", mode, whole.offset, whole.nbytes)
+                start = value.ctypes.data - whole.ctypes.data
+                return _view_of_file, (type(value), value.shape, value.dtype, file, start, value.strides)
+        return super().reducer_override(value)
+
+
+def _view_of_file(kind: Any, shape: Any, dtype: Any, file: Any, start: int, strides: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray.__new__(kind, shape, dtype, numpy.memmap(*file), start, strides)
+
+
+def _run(batch: Any) -> Any:
+    calls, *buffers = batch
+    return pickle.loads(calls, buffers=buffers)()
+
+
+joblib.register_parallel_backend("mpqueue", MpqueueBackend)
