@@ -8,15 +8,21 @@ _HOMES = {
     "Error": "errors",
     "Event": "events",
     "Interrupted": "errors",
+    "Job": "durable.job",
     "JobFailed": "errors",
     "JobInfo": "validators",
     "JobKilled": "errors",
+    "JobQueue": "durable.queue",
     "JobRejected": "errors",
     "JobTimeout": "errors",
     "QueueFull": "errors",
     "RemoteError": "errors",
+    "Store": "durable.store",
     "StoreError": "errors",
+    "Task": "durable.task",
     "WorkerCrashed": "errors",
+    "push": "durable.queue",
+    "set_default": "durable.queue",
 }
 
 

@@ -1,0 +1,47 @@
+"""Runs in a worker: from a stored job to the call of its handler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from time import perf_counter
+from typing import Any
+
+from .._policy.middleware import Middleware, call_through
+from .._worker.context import current_job
+from ..validators import JobInfo
+from .payload import Unfit, decode_call, encode
+
+Call = Callable[[JobInfo], Any]
+
+_calls: Mapping[str, Call] = {}
+
+
+class UnfitResult(Exception):
+    """A task returned what cannot be stored. Another attempt would only repeat its side effects."""
+
+
+def install(calls: Mapping[str, Call], prepare: Callable[[], object] | None) -> None:
+    global _calls
+    _calls = calls
+    if prepare:
+        prepare()
+
+
+def execute(
+    seq: int, job_id: str, name: str, queue: str, attempt: int, payload: str, late: Call | None
+) -> tuple[Any, float]:
+    """Return the handler's value and the seconds it took. `late` is a handler newer than the worker."""
+    start = perf_counter()
+    job = current_job()
+    job.id, job.name, job.queue, job.attempt = job_id, name, queue, attempt
+    args, kwargs = decode_call(payload)
+    value = (late or _calls[name])(JobInfo(job_id, name, queue, attempt, args, kwargs, len(payload)))
+    return value, perf_counter() - start
+
+
+def call_task(middleware: Sequence[Middleware], task: Callable[..., Any], job: JobInfo) -> str:
+    result = call_through(middleware, job, task) if middleware else task(*job.args, **job.kwargs)
+    try:
+        return encode(result)
+    except Unfit as unfit:
+        raise UnfitResult(str(unfit.error(f"the result of {job.name}"))) from None

@@ -1,0 +1,132 @@
+"""Whether another runner is alive: by its processes if it is on this machine, else by its lease."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from .store import STATES, Lease, Store
+
+SECOND_LOOK = 0.5
+"""Seconds that a runner gets to renew a lapsed lease. After an outage of the store, all have lapsed."""
+
+
+class About(NamedTuple):
+    """What a runner tells the store of itself."""
+
+    host: str
+    machine: str
+    """Equal for two runners only if a PID means the same to both."""
+    processes: list[tuple[int, str | None]]
+    """The runner and then its workers, each with its time of birth, because PIDs are reused."""
+
+    @classmethod
+    def of_this_process(cls, workers: Iterable[int]) -> About:
+        return cls(socket.gethostname(), _machine(), [(pid, _birth(pid)) for pid in (os.getpid(), *workers)])
+
+    @classmethod
+    def of(cls, lease: Lease) -> About:
+        return cls(**json.loads(lease.about))
+
+    def __str__(self) -> str:
+        return json.dumps(self._asdict())
+
+    def gone(self, *, workers_too: bool) -> bool:
+        """`False` for a runner on another machine, of which nothing is known."""
+        processes = self.processes if workers_too else self.processes[:1]
+        return self.machine == _machine() and not any(_lives(pid, birth) for pid, birth in processes)
+
+
+def seems_alive(lease: Lease) -> bool:
+    return not lease.lapsed and not About.of(lease).gone(workers_too=False)
+
+
+def requeue(store: Store, job_id: str) -> bool:
+    """Make the job `todo`, unless it is missing or a live runner has it."""
+    record = store.get([job_id]).get(job_id)
+    for lease in store.leases() if record and record.runner else ():
+        if record and lease.runner == record.runner and not seems_alive(lease):
+            store.dismiss(lease.runner)
+    return bool(store.move([job_id], [state for state in STATES if state != "running"], "todo"))
+
+
+class _Sighting(NamedTuple):
+    ends: float
+    renewed_after: float
+    lapsed_since: float | None
+
+
+class Peers:
+    """One runner's view of the others, from one look at the leases to the next."""
+
+    def __init__(self, me: str) -> None:
+        self._me = me
+        self._last_look = 0.0
+        self._seen: dict[str, _Sighting] = {}
+
+    def dead(self, leases: Iterable[Lease]) -> list[str]:
+        now, earlier, dead = time.monotonic(), self._seen, []
+        self._seen = {}
+        for lease in leases:
+            if lease.runner == self._me:
+                continue
+            seen = earlier.get(lease.runner, _Sighting(lease.ends, 0.0, None))
+            if seen.ends != lease.ends:
+                seen = _Sighting(lease.ends, self._last_look, None)
+            if lease.lapsed and seen.lapsed_since is None:
+                seen = seen._replace(lapsed_since=now)
+            silent = seen.lapsed_since is not None and now - seen.lapsed_since >= SECOND_LOOK
+            if silent or About.of(lease).gone(workers_too=True):
+                dead.append(lease.runner)
+            else:
+                self._seen[lease.runner] = seen
+        self._last_look = now
+        return dead
+
+    def all_renewed_since(self, moment: float) -> bool:
+        return self._last_look > moment and all(seen.renewed_after > moment for seen in self._seen.values())
+
+
+@cache
+def _machine() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id", encoding="ascii") as boot:
+            return f"{boot.read().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        import psutil
+
+        return f"{socket.gethostname()} {psutil.boot_time()}"
+
+
+def _lives(pid: int, birth: str | None) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:  # another user's, whose details may be hidden
+        return _birth(pid) in (birth, None)
+    return birth is not None and _birth(pid) == birth
+
+
+def _birth(pid: int) -> str | None:
+    """`None` for a process that is gone or a zombie."""
+    if not os.path.exists("/proc/self/stat"):
+        import psutil
+
+        try:
+            process = psutil.Process(pid)
+            return None if process.status() == psutil.STATUS_ZOMBIE else str(process.create_time())
+        except psutil.Error:
+            return None
+    # Ticks since the boot. psutil adds the time of the boot, which moves when the clock is set.
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] in (b"Z", b"X") else fields[19].decode()

@@ -1,0 +1,140 @@
+"""One process's connection to a store's file: opening it, waiting for its lock, and surviving a fork."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+from .store import FORMAT, newer_format, store_error
+
+T = TypeVar("T")
+
+APPLICATION_ID = int.from_bytes(b"mpqu", "big")
+PATIENCE = 60.0
+"""Seconds to wait for another process's write, which only a frozen process makes that long."""
+
+Sync = Literal["FULL", "NORMAL", "OFF"]
+
+
+class SQLiteFile:
+    def __init__(self, path: str, create: bool) -> None:
+        self.path = path
+        self.openings = 0
+        self._create = create
+        self._lock = threading.RLock()
+        self._db: sqlite3.Connection | None = None
+        self._sync: Sync | None = None
+        with _files_lock:
+            _files.add(self)
+
+    def run(self, step: Callable[[sqlite3.Connection], T], sync: Sync | None = None) -> T:
+        """Call `step` once the file is free. It may begin a transaction, which is committed with `sync`."""
+        deadline = None
+        while True:
+            try:
+                with self._lock:
+                    db = self._db or self._open()
+                    if sync and sync != self._sync:
+                        self._sync = None  # unknown, if an interrupt lands before the next line but one
+                        db.execute(f"PRAGMA synchronous = {sync}")
+                        self._sync = sync
+                    with db:
+                        return step(db)
+            except sqlite3.Error as error:
+                if "is locked" not in str(error):
+                    raise self._explain(error) from error
+            deadline = deadline or time.monotonic() + PATIENCE
+            if time.monotonic() > deadline:
+                raise store_error(f"another process has been writing to {self.path} for {PATIENCE:g} s")
+            time.sleep(0.001)
+
+    def close(self) -> None:
+        with self._lock:
+            db, self._db, self._sync = self._db, None, None
+            if db is not None:
+                db.close()
+
+    def _open(self) -> sqlite3.Connection:
+        if not os.path.exists(self.path):
+            if not self._create:
+                raise store_error(f"there is no store at {self.path}; 'mpqueue init' or a push makes one")
+            if not os.path.isdir(folder := os.path.dirname(self.path)):
+                raise store_error(f"cannot make the store {self.path}: there is no folder {folder}")
+        elif not os.path.isfile(self.path) or os.path.getsize(self.path) == 1:
+            raise self._foreign()  # SQLite would take a file of one byte for an empty one, and overwrite it
+        # A short timeout: SQLite's own pauses grow to 100 ms, which starves a writer among busy ones.
+        db = sqlite3.connect(self.path, timeout=0.01, isolation_level=None, check_same_thread=False)
+        try:
+            db.execute("PRAGMA fullfsync = ON")
+            if self._is_blank(db):
+                self._lay_out(db)
+        except BaseException:
+            db.close()
+            raise
+        self._db = db
+        self.openings += 1
+        return db
+
+    def _is_blank(self, db: sqlite3.Connection) -> bool:
+        """Only reads, so that a file that is not ours to write stays as it is."""
+        owner, version, tables = db.execute(
+            "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+        ).fetchone()
+        if owner == version == tables == 0 and self._create:
+            return True
+        if owner != APPLICATION_ID:
+            raise self._foreign()
+        if version != FORMAT:
+            raise newer_format(self.path, version)
+        return False
+
+    def _lay_out(self, db: sqlite3.Connection) -> None:
+        with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as schema:
+            statements = schema.read().split("\n\n")
+        db.execute("PRAGMA page_size = 1024")  # a push syncs four pages, so small ones make it faster
+        db.execute("PRAGMA journal_mode = WAL")
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if self._is_blank(db):  # another process may have been first
+                for statement in statements:
+                    db.execute(statement)
+                db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+                db.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _foreign(self) -> Exception:
+        return store_error(f"{self.path} is not an mpqueue store")
+
+    def _explain(self, error: sqlite3.Error) -> Exception:
+        if "not a database" in str(error):
+            return self._foreign()
+        hint = " (is the disk full?)" if "I/O error" in str(error) else ""
+        return store_error(f"cannot use the store {self.path}: {error}{hint}")
+
+
+# A child must not inherit a connection: SQLite would believe that the child holds the parent's locks on the
+# file, and commits could vanish. So all are closed for a fork, and open again on their next use.
+_files: weakref.WeakSet[SQLiteFile] = weakref.WeakSet()
+_files_lock = threading.RLock()
+_closed_for_fork: list[SQLiteFile] = []
+
+
+def _before_fork() -> None:
+    _files_lock.acquire()
+    for file in list(_files):
+        file._lock.acquire()
+        _closed_for_fork.append(file)
+        file.close()
+
+
+def _after_fork() -> None:
+    while _closed_for_fork:
+        _closed_for_fork.pop()._lock.release()
+    _files_lock.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork)

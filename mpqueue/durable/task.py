@@ -1,0 +1,132 @@
+"""A function that a `JobQueue` knows by name, and views that push with options."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar, overload
+
+from .._policy import checks
+from .job import Job
+
+if TYPE_CHECKING:
+    from .._pool.mapping import Failure
+    from .queue import JobQueue
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class PushOptions(NamedTuple):
+    id: str | None = None
+    queue: str | None = None
+    delay: float = 0.0
+
+
+class Task(Generic[P, R]):
+    """Calling it runs the function here and now; `push` stores a job for a runner."""
+
+    def __init__(self, jobs: JobQueue, name: str, fn: Callable[P, R], settings: dict[str, Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.name = name
+        self.fn = fn
+        self._jobs = jobs
+        self._settings = settings
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # The decorator took the function's place in its module, so a worker finds the task there by import.
+        name = getattr(self, "__qualname__", "")
+        if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return object.__new__, (Task,), self.__dict__
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.fn(*args, **kwargs)
+
+    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return self._jobs._push(self.name, args, kwargs, PushOptions())
+
+    def push_many(self, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[R]]:
+        return self._jobs.push_many(self.name, arg_tuples)
+
+    def options(
+        self, *, id: str | int | None = None, queue: str | None = None, delay: float = 0
+    ) -> TaskView[P, R]:
+        return TaskView(self.name, self._jobs.options(id=id, queue=queue, delay=delay))
+
+    @overload
+    def map(
+        self,
+        *iterables: Iterable[Any],
+        errors: Literal["raise"] = ...,
+        fresh: bool = ...,
+        progress: bool = ...,
+        max_workers: int | None = ...,
+    ) -> Generator[R, None, None]: ...
+
+    @overload
+    def map(
+        self,
+        *iterables: Iterable[Any],
+        errors: Literal["return"],
+        fresh: bool = ...,
+        progress: bool = ...,
+        max_workers: int | None = ...,
+    ) -> Generator[R | Failure, None, None]: ...
+
+    def map(
+        self,
+        *iterables: Iterable[Any],
+        errors: str = "raise",
+        fresh: bool = False,
+        progress: bool = False,
+        max_workers: int | None = None,
+    ) -> Generator[Any, None, None]:
+        """Store a job for each item, then run them while the results are read, in order.
+
+        Results that an earlier run stored are reused, unless `fresh`. An item that fails for good raises
+        `JobFailed`, or yields a `Failure` with `errors="return"`.
+        """
+        from .batch import Batch  # brings in the pool, which a process that only pushes never needs
+
+        if not iterables:
+            raise TypeError("map() needs at least one iterable")
+        checks.choice("errors", errors, ("raise", "return"))
+        if max_workers is not None:
+            checks.count("max_workers", max_workers)
+        batch = Batch(self._jobs, self.name, zip(*iterables, strict=False), fresh)
+        return batch.results(errors == "return", progress, max_workers)
+
+
+class QueueView:
+    """What `JobQueue.options` returns."""
+
+    def __init__(self, jobs: JobQueue, options: PushOptions) -> None:
+        self._jobs = jobs
+        self._options = options
+
+    def push(self, name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
+        return self._jobs._push(name, args, kwargs, self._options)
+
+    def push_many(self, name: str, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[Any]]:
+        if self._options.id is not None:
+            raise ValueError("push_many gives each job an ID of its own, so it cannot take id=")
+        return self._jobs._push_many(name, arg_tuples, self._options)
+
+
+class TaskView(Generic[P, R]):
+    """What `Task.options` returns."""
+
+    def __init__(self, name: str, view: QueueView) -> None:
+        self._name = name
+        self._view = view
+
+    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return self._view.push(self._name, *args, **kwargs)
+
+    def push_many(self, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[R]]:
+        return self._view.push_many(self._name, arg_tuples)

@@ -1,0 +1,62 @@
+"""What a runner needs to know of the jobs that it runs. Python tasks and shell commands each fill it in."""
+# ruff: noqa: B027
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .._policy.retry import Retry
+from .execution import Call
+from .store import Record
+
+
+class Handler(NamedTuple):
+    call: Call
+    """Runs in a worker."""
+    retry: Retry
+    time_limit: float | None
+
+
+class Attempt(NamedTuple):
+    result: str | None
+    """JSON for the store."""
+    error: BaseException | None = None
+    summary: str | None = None
+    """The error as the store keeps it."""
+    hopeless: bool = False
+    """Whether to fail the job although it has retries left."""
+
+
+class Work(ABC):
+    prepare: Callable[[], object] | None = None
+    """Runs in each worker before its first job."""
+
+    @property
+    def broken(self) -> bool:
+        """Whether no further job could succeed, so that the runner should stop."""
+        return False
+
+    @abstractmethod
+    def handlers(self) -> Mapping[str, Handler]:
+        """For each name whose jobs may be claimed. A handler stays the same object until it is replaced."""
+
+    @abstractmethod
+    def conclude(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
+        """Read what the handler returned or raised. `None` gives the job back."""
+
+    def claimed(self, record: Record) -> None:
+        """A job is about to start."""
+
+    def dropped(self, record: Record) -> None:
+        """No outcome of this claim will be recorded."""
+
+    def recorded(self, record: Record, state: str, attempt: Attempt) -> None:
+        """The store has taken the outcome of an attempt."""
+
+    def surveyed(self, left: int) -> None:
+        """This many jobs that the runner could run are waiting or running."""
+
+    def stopping(self, running: int) -> None:
+        """The runner claims no more, and gives this many jobs the grace."""

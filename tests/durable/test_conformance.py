@@ -1,0 +1,20 @@
+import contextlib
+
+import pytest
+
+from mpqueue.durable.conformance import StoreConformance
+from mpqueue.durable.locations import open_store
+
+
+class TestFileAndServer(StoreConformance):
+    @pytest.fixture
+    def store(self, location):
+        with contextlib.closing(open_store(location)) as store:
+            yield store
+
+
+class TestMemory(StoreConformance):
+    @pytest.fixture
+    def store(self):
+        with contextlib.closing(open_store(":memory:")) as store:
+            yield store
