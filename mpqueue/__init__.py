@@ -1,37 +1,107 @@
 """A process pool for CPU-bound Python that is fast and does not hang or lose work."""
 
-# Names load on first use, so that a shell command or a worker pays only for what it needs.
-_HOMES = {
-    "CircuitBreaker": "_policy.breaker",
-    "CircuitOpen": "errors",
-    "DuplicateJob": "errors",
-    "Error": "errors",
-    "Event": "events",
-    "Interrupted": "errors",
-    "Job": "durable.job",
-    "JobFailed": "errors",
-    "JobInfo": "validators",
-    "JobKilled": "errors",
-    "JobQueue": "durable.queue",
-    "JobRejected": "errors",
-    "JobTimeout": "errors",
-    "QueueFull": "errors",
-    "RemoteError": "errors",
-    "Store": "durable.store",
-    "StoreError": "errors",
-    "Task": "durable.task",
-    "WorkerCrashed": "errors",
-    "push": "durable.queue",
-    "set_default": "durable.queue",
-}
+TYPE_CHECKING = False  # importing `typing` would take longer than all of this file
 
+if TYPE_CHECKING:
+    from . import validators
+    from ._policy.breaker import CircuitBreaker
+    from ._pool.future import Future
+    from ._pool.pool import Pool
+    from ._pool.records import Failure, Stats, WorkerInfo
+    from ._pool.submitter import Options
+    from ._service import Service, ServiceWorker
+    from ._worker.context import CurrentJob, critical, current_job
+    from .durable.job import Job
+    from .durable.queue import JobQueue, push, set_default
+    from .durable.store import Store
+    from .durable.task import Task
+    from .errors import (
+        CircuitOpen,
+        DuplicateJob,
+        Error,
+        Interrupted,
+        JobFailed,
+        JobKilled,
+        JobRejected,
+        JobTimeout,
+        QueueFull,
+        RemoteError,
+        StoreError,
+        WorkerCrashed,
+    )
+    from .events import Event
+    from .validators import JobInfo
+else:
+    # Names load on first use, so that a shell command pays only for what it needs.
+    _HOMES = {
+        "_policy.breaker": "CircuitBreaker",
+        "_pool.future": "Future",
+        "_pool.pool": "Pool",
+        "_pool.records": "Failure Stats WorkerInfo",
+        "_pool.submitter": "Options",
+        "_service": "Service ServiceWorker",
+        "_worker.context": "CurrentJob critical current_job",
+        "durable.job": "Job",
+        "durable.queue": "JobQueue push set_default",
+        "durable.store": "Store",
+        "durable.task": "Task",
+        "events": "Event",
+        "validators": "JobInfo",
+    }
 
-def __getattr__(name: str) -> object:
-    from importlib import import_module
+    def __getattr__(name):
+        import sys
+        from importlib import import_module
 
-    if name in _HOMES:
-        globals()[name] = value = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        if name in ("errors", "events", "validators"):
+            return import_module(f".{name}", __name__)
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        home = next((home for home, names in _HOMES.items() if name in names.split()), "errors")
+        if sys.platform == "win32" and home in ("_pool.pool", "_service"):
+            return _needs_fork
+        globals()[name] = value = getattr(import_module(f".{home}", __name__), name)
         return value
-    if name in ("errors", "events", "validators"):
-        return import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return __all__
+
+    def _needs_fork(*args, **kwargs):
+        raise OSError("mpqueue's pools need fork(), which Windows does not have; use Linux, WSL or macOS")
+
+
+__all__ = [
+    "CircuitBreaker",
+    "CircuitOpen",
+    "CurrentJob",
+    "DuplicateJob",
+    "Error",
+    "Event",
+    "Failure",
+    "Future",
+    "Interrupted",
+    "Job",
+    "JobFailed",
+    "JobInfo",
+    "JobKilled",
+    "JobQueue",
+    "JobRejected",
+    "JobTimeout",
+    "Options",
+    "Pool",
+    "QueueFull",
+    "RemoteError",
+    "Service",
+    "ServiceWorker",
+    "Stats",
+    "Store",
+    "StoreError",
+    "Task",
+    "WorkerCrashed",
+    "WorkerInfo",
+    "critical",
+    "current_job",
+    "push",
+    "set_default",
+    "validators",
+]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
+import concurrent.futures
+import sys
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
@@ -14,7 +15,7 @@ class Error(Exception):
 class DuplicateJob(Error):
     """The ID is taken. On a `Pool`, `future` belongs to the job that holds it."""
 
-    def __init__(self, message: str, future: Future[Any] | None = None) -> None:
+    def __init__(self, message: str, future: concurrent.futures.Future[Any] | None = None) -> None:
         super().__init__(message)
         self.future = future
 
@@ -60,6 +61,14 @@ class StoreError(Error):
 
 class RemoteError(Error):
     """Stands in for a job's exception that cannot be rebuilt in the caller."""
+
+
+if sys.version_info >= (3, 11):
+    StillRunning = TimeoutError
+else:
+
+    class StillRunning(TimeoutError, concurrent.futures.TimeoutError):
+        """A `timeout` has passed. Python 3.10 has two classes for that."""
 
 
 class Interrupted(BaseException):

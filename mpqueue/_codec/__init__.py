@@ -1,0 +1,1 @@
+"""Objects to bytes and back: values, functions, the script's globals, exceptions."""

@@ -1,0 +1,1 @@
+"""Bytes between processes. Any of them may be killed at any instruction."""

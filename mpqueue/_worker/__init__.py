@@ -1,0 +1,1 @@
+"""What runs in the children: the template, and the workers that it forks."""

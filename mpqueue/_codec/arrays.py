@@ -1,0 +1,107 @@
+"""NumPy arrays: private ones arrive writable, and shared ones arrive as views of the same memory.
+
+NumPy is never imported on a job's way unless the job has an array.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from .._shm.arena import REFERENCE, Arena, Block
+from .._shm.segment import libc
+
+if TYPE_CHECKING:
+    from .pickler import Pickler
+
+_ZEROS = 1 << 20
+
+_mmap = ctypes.CFUNCTYPE(
+    ctypes.c_ssize_t, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64, use_errno=True
+)(("mmap", libc))
+
+
+class Mapping:
+    """A block mapped into this process, and the base of arrays over it.
+
+    Unlike an `mmap.mmap` it holds no descriptor, so it can outlive its pool at no cost.
+    """
+
+    def __init__(self, key: int, arena: Arena, reference: bytes, block: Block | None = None) -> None:
+        _, on_disk, _, offset, size, _ = REFERENCE.unpack(reference)
+        address = _mmap(
+            None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, arena.files[on_disk], offset
+        )
+        if address == -1:
+            raise OSError(ctypes.get_errno(), f"cannot map a shared array: {os.strerror(ctypes.get_errno())}")
+        self.key, self.reference, self.address, self._block = key, reference, address, block
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+        unmap = weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size))
+        unmap.atexit = False
+
+    def view(self, shape: Any, dtype: Any, offset: int = 0, strides: Any = None) -> Any:
+        import numpy
+
+        return numpy.ndarray(shape, dtype, numpy.asarray(self), offset, strides)
+
+
+def share(key: int, arena: Arena, array: Any, shape: Any, dtype: Any) -> tuple[Mapping, Any]:
+    """A new shared array: a copy of `array`, or zeros."""
+    import numpy
+
+    if (array is None) == (shape is None):
+        raise TypeError(
+            f"share() takes either an array or shape=, got {'neither' if array is None else 'both'}"
+        )
+    if array is None:
+        source = numpy.broadcast_to(numpy.zeros((), dtype), shape)
+    else:
+        source = numpy.asarray(array, dtype, order="C")
+    if source.dtype.hasobject:
+        raise TypeError(f"share() takes an array of plain data, got dtype {source.dtype}")
+    # Writing every page now reserves it. Whole pages, because a mapping begins on one.
+    size = max(source.nbytes, mmap.PAGESIZE)
+    pieces = [] if array is None else [source.reshape(-1).view(numpy.uint8).data]
+    megabytes, rest = divmod(size - sum(map(len, pieces)), _ZEROS)
+    block = arena.store([*pieces, *([bytes(_ZEROS)] * megabytes), bytes(rest)])
+    mapping = Mapping(key, arena, block.reference, block)
+    return mapping, mapping.view(source.shape, source.dtype)
+
+
+def reduce(obj: Any, pickler: Pickler) -> Any:
+    """How to send an object of NumPy's, or `None` for its own way."""
+    numpy = sys.modules["numpy"]
+    if type(obj) is not numpy.ndarray:
+        legacy = sys.modules.get("numpy.random.mtrand")
+        # The hidden generator behind `numpy.random.rand` and its like. A copy would repeat its numbers.
+        return (getattr, (legacy, "_rand")) if legacy and obj is legacy._rand else None
+    if (mapping := mapping_under(obj)) and mapping.key == pickler.codec.key and obj.size:
+        pickler.pins.append(mapping)
+        offset = obj.__array_interface__["data"][0] - mapping.address
+        return _view, (mapping.key, mapping.reference, obj.shape, obj.dtype, offset, obj.strides)
+    flags = obj.flags
+    if flags.writeable and flags.forc:
+        return None
+    return obj.copy().__reduce_ex__(5)
+
+
+def mapping_under(array: Any) -> Mapping | None:
+    base = array.base
+    while base is not None and not isinstance(base, Mapping):
+        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
+    return base
+
+
+def _view(key: int, reference: bytes, *geometry: Any) -> Any:
+    from .values import codecs
+
+    return codecs[key].mapping(reference).view(*geometry)

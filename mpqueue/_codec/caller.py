@@ -1,0 +1,238 @@
+"""The caller's end of the codec: turns a call into a scope and a payload.
+
+A scope is all that jobs have in common: their surroundings, the versions of the script's globals that they
+reach, and the function if it has no state of its own. It is stored once and reused for as long as it is true.
+"""
+
+from __future__ import annotations
+
+import marshal
+import os
+import pickle
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .._shm.arena import CALLER, SHARED_ARRAYS, Arena
+from .._shm.layout import ARGS, CALL, INLINE
+from . import arrays, functions, modules
+from .bindings import MISSING, Binding, Bindings, submodules
+from .catalog import Catalog, inheritable
+from .exceptions import untravelled
+from .pickler import Pickler, Reduction
+from .plain import fingerprint
+from .reach import names_in
+from .values import MARSHAL_VERSION, NUMBERS, Codec, Packed
+
+_MOST_SCOPES = 256
+_STATELESS = (types.FunctionType, types.BuiltinFunctionType, type)
+_NOTHING: frozenset[str] = frozenset()
+
+
+class Scope:
+    __slots__ = ("bindings", "block", "contents", "function", "identities", "key", "name", "surroundings")
+
+    def __init__(
+        self, codec: CallerCodec, bindings: dict[str, Binding | None], function: Packed | None, name: str
+    ) -> None:
+        self.bindings, self.function, self.name = bindings, function, name
+        self.surroundings = codec.surroundings()
+        bound = [binding for binding in bindings.values() if binding]
+        values = {
+            key: each.seen.holder() if each else MISSING for key, each in bindings.items() if key[0] != "."
+        }
+        self.identities = list(values.items())
+        self.contents = [(values[each.name], each.seen.content) for each in bound if each.seen.content]
+        versions = [(binding.name, binding.version, binding.source) for binding in bound]
+        parts = self.surroundings, versions, submodules(bindings), function and function.packet, name
+        self.block = codec.arena.store([marshal.dumps(parts)])
+        self.key = self.block.reference
+
+
+class CallerCodec(Codec):
+    def __init__(self, files: tuple[int, int], workers: int) -> None:
+        super().__init__(int.from_bytes(os.urandom(4), "little") >> 1, Arena(files, CALLER, workers))
+        self.shared = Arena(files, SHARED_ARRAYS, workers)
+        self.inherited = inheritable(functions.script_globals().values())
+        self.always = _NOTHING
+        """Names that every job reaches, through middleware."""
+        self._catalog = Catalog(self, self.inherited)
+        self._bindings = Bindings(self)
+        self._mappings: weakref.WeakValueDictionary[bytes, arrays.Mapping] = weakref.WeakValueDictionary()
+        self._scopes: dict[Any, Scope] = {}  # by stateless function, or by the names reached
+        self._main = sys.modules["__main__"].__dict__
+        self._mutex = threading.RLock()
+        self._modules = set(sys.modules)
+        self._module_count = len(sys.modules)
+        self._path: list[str] | None = None
+        self._surroundings: tuple[str | None, list[str], dict[str, str]] = (None, [], {})
+
+    def inherit_nothing(self, why: str) -> None:
+        """The template is a fresh interpreter."""
+        self.inherited.clear()
+        self._bindings.why_fresh = why
+
+    def call(
+        self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], job_id: Any, scope: Scope | None
+    ) -> tuple[Scope, int, bytes, list[Any] | None]:
+        """The scope, mode, payload and pins of a job. Raises `PicklingError`.
+
+        `scope` is given for the items of a map, whose function was frozen at the call.
+        """
+        try:
+            if not (frozen := scope):
+                scope = self._scopes.get(fn) if type(fn) in _STATELESS else None
+                if scope is None or not self._holds(scope):
+                    scope = self._scope_of(fn)
+            if scope and not kwargs and job_id is None:
+                # Saves a microsecond on the commonest calls.
+                for arg in args:
+                    if type(arg) not in NUMBERS and (type(arg) is not str or len(arg) > INLINE):
+                        break
+                else:
+                    if len(payload := marshal.dumps(args, MARSHAL_VERSION)) <= INLINE:
+                        return scope, ARGS, payload, None
+            packed = self.pack((None if scope else fn, args, kwargs, job_id), INLINE)
+            if scope is None or (packed.names and not packed.names <= scope.bindings.keys()):
+                scope = self._widened(scope, packed.names, check=not frozen)
+            return scope, CALL, packed.packet, packed.pins
+        except Exception as error:
+            raise self.blame(fn, args, kwargs, error) from error
+
+    def freeze(self, fn: Any) -> Scope:
+        """A scope with the function as it is now, state and all. Raises `PicklingError`."""
+        try:
+            return self._frozen(fn)
+        except Exception as error:
+            raise self.blame(fn, (), {}, error) from error
+
+    def scope_with(self, names: frozenset[str]) -> Scope:
+        return self._widened(None, names, check=True)
+
+    def can_pickle(self, value: Any) -> bool:
+        """Whether a copy can be made for a process that has inherited nothing."""
+        try:
+            Pickler(Codec(0, self.arena)).dump(value)
+        except Exception:
+            return False
+        return True
+
+    def widen(self, scope: Scope, names: frozenset[str]) -> Scope:
+        """The scope, or one like it that has these names too."""
+        return scope if names <= scope.bindings.keys() else self._widened(scope, names, check=False)
+
+    def surroundings(self) -> tuple[str | None, list[str], dict[str, str]]:
+        """The working directory, `sys.path`, and the files of own modules imported since the pool started."""
+        try:
+            cwd = os.getcwd()
+        except FileNotFoundError:
+            cwd = None
+        known = self._surroundings
+        if cwd != known[0] or len(sys.modules) != self._module_count or sys.path != self._path:
+            loaded = set(sys.modules)
+            files = known[2] | modules.files_of(loaded - self._modules)
+            now = cwd, [entry for entry in sys.path if type(entry) is str], files
+            self._surroundings = known if now == known else now
+            self._modules, self._module_count, self._path = loaded, len(loaded), list(sys.path)
+        return self._surroundings
+
+    def share(self, array: Any, shape: Any, dtype: Any) -> Any:
+        mapping, shared = arrays.share(self.key, self.shared, array, shape, dtype)
+        self._mappings[mapping.reference] = mapping
+        return shared
+
+    def trim(self) -> None:
+        """Let go of what only makes later jobs faster."""
+        self._scopes = {}
+        self.arena.trim()
+        self.shared.trim()
+
+    def in_use_here(self) -> bool:
+        """Whether this thread holds one of the codec's locks."""
+        owned: bool = self._mutex._is_owned()  # type: ignore[attr-defined]
+        return owned or self.arena.in_use_here() or self.shared.in_use_here()
+
+    def close(self) -> None:
+        """Keep only what unread results may need."""
+        self.arena.close()
+        self.shared.close()
+        self._bindings.forget()
+        self._scopes = {}
+
+    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
+        with self._mutex:
+            return self._catalog.refer(obj, pickler)
+
+    def note(self, function: Any, pickler: Pickler) -> None:
+        if function.__globals__ is self._main:
+            pickler.names |= names_in(function.__code__)
+
+    def recall(self, token: int, definition: bytes | None) -> Any:
+        return self._catalog.lookup(token)
+
+    def mapping(self, reference: bytes) -> Any:
+        return self._mappings[reference]
+
+    def _holds(self, scope: Scope) -> bool:
+        if scope.identities:
+            lookup = self._main.get
+            for name, value in scope.identities:
+                if lookup(name, MISSING) is not value:
+                    return False
+            for value, content in scope.contents:
+                if fingerprint(value) != content:
+                    return False
+        return scope.surroundings is self.surroundings()
+
+    def _scope_of(self, fn: Any) -> Scope | None:
+        """A scope that includes the function, unless that has state which each job must capture."""
+        if type(fn) is types.FunctionType:
+            if not (functions.is_script_global(fn) or functions.is_importable(fn)):
+                return None
+        elif type(fn) not in _STATELESS or not isinstance(
+            getattr(fn, "__self__", None), types.ModuleType | None
+        ):
+            return None
+        return self._keep(fn, self._frozen(fn))
+
+    def _frozen(self, fn: Any) -> Scope:
+        with self._mutex:
+            packed = self.pack(fn, INLINE)
+            return Scope(self, self._reached(packed.names, {}), packed, functions.name_of(fn))
+
+    def _widened(self, base: Scope | None, names: frozenset[str], *, check: bool) -> Scope:
+        scope = self._scopes.get((base, names))
+        if scope is not None and (not check or self._holds(scope)):
+            return scope
+        known, function, name = (base.bindings, base.function, base.name) if base else ({}, None, "")
+        with self._mutex:
+            return self._keep((base, names), Scope(self, self._reached(names, known), function, name))
+
+    def _keep(self, key: Any, scope: Scope) -> Scope:
+        if len(self._scopes) >= _MOST_SCOPES:
+            self._scopes = {}
+        self._scopes[key] = scope
+        return scope
+
+    def _reached(self, names: Iterable[str], known: dict[str, Binding | None]) -> dict[str, Binding | None]:
+        found = dict(known)
+        self._bindings.reached_from(self.always.union(names), found)
+        return found
+
+    def blame(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: Exception) -> Exception:
+        """An error that names the part of a call which could not be pickled."""
+        suspects = [
+            ("the function", fn),
+            *((f"argument {number}", arg) for number, arg in enumerate(args, 1)),
+            *((f"argument {keyword!r}", arg) for keyword, arg in kwargs.items()),
+        ]
+        for what, value in suspects:
+            try:
+                Pickler(self).dump(value)
+            except Exception:
+                what = f"{what} (a {type(value).__name__}) of job {functions.name_of(fn)!r}"
+                return untravelled(pickle.PicklingError, what, error)
+        return untravelled(pickle.PicklingError, f"job {functions.name_of(fn)!r}", error)

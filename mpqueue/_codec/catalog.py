@@ -1,0 +1,135 @@
+"""Gives each class, function and code object that cannot be imported one identity at both ends of a pool.
+
+Such an object is known by a token. A forked worker has inherited those that the script had when the pool
+started. Any other is pickled once, into a block of the arena that a worker loads when it first meets the token.
+A result names the token, so loading it leaves the caller's own class untouched.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from .functions import is_importable
+from .pickler import Pickler, Reduction
+from .reach import names_reached_by
+from .values import Codec, recall
+
+_NAMED = (type, types.FunctionType, type(functools.cache(abs)))
+
+Holder = Callable[[], Any]
+
+
+def hold(value: Any) -> Holder:
+    """Remember which object this is, without keeping it alive if that can be avoided."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
+
+
+def inheritable(values: Iterable[Any]) -> dict[int, Any]:
+    """Those of the script's globals that have tokens, with the classes inside its classes."""
+    found: dict[int, Any] = {}
+    pending = list(values)
+    for value in pending:
+        if type(value) is object or (issubclass(type(value), _NAMED) and not is_importable(value)):
+            if id(value) not in found and isinstance(value, type):
+                pending += [inner for inner in vars(value).values() if issubclass(type(inner), type)]
+            found[id(value)] = value
+    return found
+
+
+class _Entry(NamedTuple):
+    holder: Holder
+    token: int
+    definition: bytes | None
+    pins: list[Any]
+    names: frozenset[str]
+
+
+class Catalog:
+    """The caller's side. An inherited object's token is its address, and the others' are negative."""
+
+    def __init__(self, codec: Codec, inherited: dict[int, Any]) -> None:
+        self._codec = codec
+        self._inherited = inherited
+        self._by_address: dict[int, _Entry] = {}
+        self._by_token: dict[int, _Entry] = {}
+        self._tokens = itertools.count(-1, -1)
+        self._sweep_at = 256
+
+    def lookup(self, token: int) -> Any:
+        obj = self._inherited[token] if token > 0 else self._by_token[token].holder()
+        if obj is None:
+            raise LookupError("it refers to a class or function that the caller no longer has")
+        return obj
+
+    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
+        entry = self._by_address.get(id(obj))
+        if entry is None or entry.holder() is not obj:
+            if id(obj) in self._inherited:
+                self._enter(obj, id(obj), None, [], names_reached_by(obj))
+            elif pickler.bundle is not None:
+                pickler.bundle[next(self._tokens)] = obj
+                return None
+            else:
+                self._define(obj)
+            entry = self._by_address[id(obj)]
+        pickler.pins.append((obj, entry))
+        if entry.names:
+            pickler.names |= entry.names
+        return recall, (self._codec.key, entry.token, entry.definition)
+
+    def _define(self, obj: Any) -> None:
+        """Pickle the object together with all new ones that it holds, since they may hold it in turn."""
+        bundle: dict[int, Any] = {}
+        if isinstance(obj, types.CodeType):
+            bundle[next(self._tokens)] = obj
+        packed = self._codec.pack_with(Pickler(self._codec, bundle), [obj, bundle], 0)
+        for token, member in bundle.items():
+            self._enter(member, token, packed.packet, packed.pins, packed.names)
+
+    def _enter(
+        self, obj: Any, token: int, definition: bytes | None, pins: list[Any], names: frozenset[str]
+    ) -> None:
+        if len(self._by_token) > self._sweep_at:
+            self._by_token = {
+                token: entry for token, entry in self._by_token.items() if entry.holder() is not None
+            }
+            self._by_address = {id(entry.holder()): entry for entry in self._by_token.values()}
+            self._sweep_at = 256 + 2 * len(self._by_token)
+        entry = _Entry(hold(obj), token, definition, pins, names)
+        self._by_token[token] = entry
+        self._by_address[id(obj)] = entry
+
+
+class Twins:
+    """A worker's side."""
+
+    _MOST = 4096
+
+    def __init__(self, codec: Codec, inherited: dict[int, Any]) -> None:
+        self._codec = codec
+        self._inherited = inherited
+        self._loaded: dict[int, Any] = {}  # the least recently used first
+        self._tokens = {address: address for address in inherited}
+
+    def lookup(self, token: int, definition: bytes | None) -> Any:
+        if definition is None:
+            return self._inherited[token]
+        if token not in self._loaded:
+            while len(self._loaded) > self._MOST:
+                self._tokens.pop(id(self._loaded.pop(next(iter(self._loaded)))), None)
+            for each, obj in self._codec.unpack(definition)[1].items():
+                self._tokens[id(self._loaded.setdefault(each, obj))] = each
+        obj = self._loaded[token] = self._loaded.pop(token)
+        return obj
+
+    def refer(self, obj: Any) -> Reduction | None:
+        token = self._tokens.get(id(obj))
+        return None if token is None else (recall, (self._codec.key, token))

@@ -1,0 +1,115 @@
+"""Functions that cannot be imported by name.
+
+cloudpickle gives each copy of such a function private copies of its globals. Here a copy joins the namespace
+of its module, as it would under fork, and `scope.py` keeps the script's namespace up to date.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import sys
+import types
+from typing import Any
+
+_LABELS = ("__name__", "__qualname__", "__module__", "__doc__")
+
+
+def script_globals() -> dict[str, Any]:
+    return sys.modules["__main__"].__dict__
+
+
+def is_script_global(function: Any) -> bool:
+    return script_globals().get(function.__name__) is function
+
+
+def is_importable(obj: Any) -> bool:
+    module = getattr(obj, "__module__", None)
+    if module == "__main__" or module not in sys.modules:
+        return False
+    found: Any = sys.modules[module]
+    for part in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, part, None)
+    return found is obj
+
+
+def home_of(function: types.FunctionType) -> str | None:
+    """The module in which the function looks its globals up, if a worker can have that module."""
+    if function.__globals__ is script_globals():
+        return "__main__"
+    name = function.__globals__.get("__name__", "")
+    module = sys.modules.get(name)
+    if getattr(module, "__dict__", None) is function.__globals__ and "__file__" in function.__globals__:
+        return str(name)
+    return None
+
+
+def name_of(fn: Any) -> str:
+    """A job's name."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    name = getattr(fn, "__qualname__", None)
+    return name if isinstance(name, str) else type(fn).__qualname__
+
+
+def reduce(function: types.FunctionType, module: str, *, whole: bool) -> tuple[Any, ...]:
+    """`whole` adds what is too costly to send with every job and rarely looked at."""
+    arguments = function.__code__, module, function.__qualname__, function.__closure__
+    attributes = {
+        name: value
+        for name in ("__defaults__", "__kwdefaults__", "__dict__")
+        if (value := getattr(function, name))
+    }
+    if whole or "__dict__" in attributes or function.__name__ != function.__code__.co_name:
+        attributes.update({label: getattr(function, label) for label in _LABELS})
+    if whole:
+        with contextlib.suppress(NameError):  # from 3.14, looking at them evaluates them
+            attributes["__annotations__"] = function.__annotations__
+    return (_function, arguments, attributes, None, None, _assign) if attributes else (_function, arguments)
+
+
+def reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
+    try:
+        contents = cell.cell_contents
+    except ValueError:
+        return _cell, ()
+    if type(contents) in (int, float, str, bool):
+        return _cell, (contents,)
+    return _cell, (), {"cell_contents": contents}, None, None, _assign  # filled later: it may lead back here
+
+
+def reduce_method(method: types.MethodType) -> tuple[Any, ...]:
+    name = getattr(method, "__name__", "")
+    found = getattr(method.__self__, name, None)
+    if (
+        isinstance(found, types.MethodType)
+        and found == method
+        and name not in getattr(method.__self__, "__dict__", ())
+    ):
+        return getattr, (method.__self__, name)
+    return types.MethodType, (method.__func__, method.__self__)
+
+
+def reduce_cached(cached: Any) -> tuple[Any, ...]:
+    return _cached, (cached.__wrapped__, cached.cache_parameters())
+
+
+def _function(code: types.CodeType, module: str, qualname: str, closure: Any) -> types.FunctionType:
+    namespace = vars(sys.modules.get(module) or importlib.import_module(module))
+    function = types.FunctionType(code, namespace, None, None, closure)
+    function.__qualname__ = qualname
+    return function
+
+
+def _cell(*contents: Any) -> types.CellType:
+    return types.CellType(*contents)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _assign(obj: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(obj, name, value)

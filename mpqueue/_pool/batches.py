@@ -1,0 +1,213 @@
+"""The default map: items travel in batches that are sized by their measured time."""
+
+from __future__ import annotations
+
+import marshal
+import pickle
+import time
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._codec.caller import Scope
+from .._codec.exceptions import untravelled
+from .._codec.values import ATOMS, NUMBERS, size_of
+from .._policy.batching import BatchSizer
+from .._shm.layout import BATCH, INLINE, JOB
+from .._worker.runner import ENTRY
+from .fault import Fault
+from .future import CANCELLED, ENDED, FAILED, SUCCEEDED, Future
+from .map import Map, Opened, Piece
+
+_TARGET_SECONDS = 0.01
+_LARGEST = 4096
+_RUN_BYTES = 1 << 20
+_RUN_SECONDS = 0.001
+_RESULT_BYTES = 4 << 20
+
+
+class Run(NamedTuple):
+    """Neighbouring items that have been captured."""
+
+    start: int
+    items: Sequence[Any]
+    entries: Sequence[Any]
+    """What the worker gets for each: an atom, or a packet of arguments as `(packet,)`."""
+    scope: Scope
+    pins: list[Any]
+    each_bytes: float
+
+    def part(self, first: int, end: int | None = None) -> Run:
+        items = self.items[first:end]
+        entries = items if self.entries is self.items else self.entries[first:end]
+        return Run(self.start + first, items, entries, self.scope, self.pins, self.each_bytes)
+
+
+class Batch(Future[None]):
+    _weight = 0  # its map counts the items
+
+    def __init__(self, owner: BatchedMap, run: Run) -> None:
+        super().__init__(owner.ledger, owner.terms, next(owner.ledger.tickets))
+        self._owner, self._run, self._scope = owner, run, run.scope
+        self._sinks = (self._on_end,)
+
+    def reported(self, count: int, nanoseconds: int, plain: bool, full: bool, tray: bytes) -> None:
+        nbytes = self._deliver(count, plain, tray, None)
+        self._owner.measured(count, nanoseconds / 1e9, nbytes, full)
+
+    def cut_short(self, count: int, tray: memoryview, fault: Fault) -> None:
+        """The worker died after `count` items."""
+        self._deliver(count, False, tray, fault if count < len(self._run.items) else None)
+
+    def _deliver(self, count: int, plain: bool, tray: bytes | memoryview, fault: Fault | None) -> int:
+        ledger, run = self._ledger, self._run
+        outcomes = marshal.loads(b"".join([b"[", count.to_bytes(4, "little"), tray]))
+        nbytes = len(tray)
+        faults: dict[int, Fault] = {}
+        packets: dict[int, Any] = {}
+        for index, outcome in () if plain else enumerate(outcomes):
+            if type(outcome) is tuple:
+                packet = ledger.codec.detach(outcome[0])  # before the worker reuses its block
+                nbytes += size_of(packet)
+                if len(outcome) == 1:
+                    packets[index] = packet
+                else:
+                    faults[index] = Fault.packed(ledger.codec, packet, run.scope)
+        if fault:
+            faults[count] = fault
+            outcomes.append(None)
+        for index, each in faults.items():
+            each.log_unless_seen(self._owner.label(run.start + index))
+        items = run.items[: len(outcomes)]
+        if len(items) < len(run.items):
+            self._owner.hand_back(run.part(len(items)))
+        opener = partial(self._owner.open, outcomes, packets, faults, run.scope if packets else None)
+        item_bytes = len(items) * run.each_bytes
+        self._position = ENDED
+        ledger.in_order(
+            self._arrive, Piece(run.start, items, opener, [*faults.values()], nbytes + item_bytes), item_bytes
+        )
+        return nbytes
+
+    def _arrive(self, piece: Piece, item_bytes: float) -> None:
+        self._owner.count(SUCCEEDED, len(piece.items) - len(piece.faults))
+        self._owner.count(FAILED, len(piece.faults))
+        self._owner.arrive(piece, item_bytes)
+        self._ledger.settle(self, SUCCEEDED, None)
+
+    def _on_end(self, _: object) -> None:
+        """Unless it has delivered, the batch as a whole was cancelled or could not be run."""
+        owner, run = self._owner, self._run
+        owner.in_flight.discard(self)
+        if self._status != SUCCEEDED:
+            owner.count(self._status, len(run.items))
+        if fault := self._fault():
+            owner.fail(run.start, run.items, fault, len(run.items) * run.each_bytes)
+
+
+class BatchedMap(Map):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._staged: deque[Run] = deque()
+        self._sizer = BatchSizer(_TARGET_SECONDS, _LARGEST)
+        self._fitting = _LARGEST  # as many as leave a batch's results small
+
+    def count(self, status: int, items: int) -> None:
+        self.ledger.open[self.terms.lane] -= items
+        self.ledger.ended[status] += items
+
+    def measured(self, count: int, seconds: float, nbytes: int, tray_was_full: bool) -> None:
+        self._sizer.observe(count, seconds)
+        self._fitting = max(
+            1, min(count * _RESULT_BYTES // nbytes, count if tray_was_full else 2 * self._fitting, _LARGEST)
+        )
+
+    def hand_back(self, run: Run) -> None:
+        """Keep the staged runs in order, so that what the reader waits for is never behind what it does not."""
+        earlier = 0
+        while earlier < len(self._staged) and self._staged[earlier].start < run.start:
+            earlier += 1
+        self._staged.insert(earlier, run)
+
+    def open(
+        self, outcomes: list[Any], packets: dict[int, Any], faults: dict[int, Fault], pins: object
+    ) -> Opened:
+        for index, packet in packets.items():
+            try:
+                outcomes[index] = self.ledger.codec.unpack(packet)
+            except Exception as error:
+                faults[index] = Fault.unloadable(self.name, error)
+        return outcomes, faults
+
+    def _capture(self, most: int) -> None:
+        assert self.scope
+        source, codec = self.source, self.ledger.codec
+        read = source.read(self.fed, min(most, _LARGEST))
+        if type(read) is range or (source.is_sequence and NUMBERS.issuperset(map(type, read))):
+            assert isinstance(read, Sequence)
+            return self._stage(Run(self.fed, read, read, self.scope, [], 8))
+        items, entries, pins, nbytes = list[Any](), list[Any](), list[Any](), 0
+        refused = None
+        deadline = time.monotonic() + _RUN_SECONDS
+        for item in read:
+            if type(item) in NUMBERS:
+                entries.append(item)
+            elif type(item) in ATOMS and len(item) < ENTRY:
+                entries.append(item)
+                nbytes += len(item)
+            else:
+                try:
+                    packed = codec.pack(item if source.star else (item,), ENTRY)
+                    if packed.names:
+                        self.scope = codec.widen(self.scope, packed.names)
+                except Exception as error:
+                    what = f"item {self.fed + len(items)} (a {type(item).__name__}) of a map of {self.name!r}"
+                    refused = item, Fault.of(untravelled(pickle.PicklingError, what, error))
+                    break
+                entries.append((packed.packet,))
+                pins += packed.pins
+                nbytes += packed.size
+            items.append(item)
+            if nbytes > _RUN_BYTES or time.monotonic() > deadline:
+                break
+        if items:
+            self._stage(Run(self.fed, items, entries, self.scope, pins, 8 + nbytes / len(items)))
+        if refused:
+            self.refuse(*refused)
+
+    def _stage(self, run: Run) -> None:
+        with self.ledger.mutex:
+            if run.items and self.stage(len(run.items), len(run.items) * run.each_bytes):
+                self._staged.append(run)
+                self.ledger.open[self.terms.lane] += len(run.items)
+
+    def _dispatch(self) -> None:
+        ledger, staged = self.ledger, self._staged
+        workers = ledger.settings.workers
+        while staged and len(self.in_flight) < 4 * workers and self.may_start(staged[0].start):
+            run = staged.popleft()
+            # Batches shrink towards the end, so that the workers finish together.
+            left = (self.fed if self.exhausted else max(self.fed, self.source.length)) - run.start
+            size = int(max(1, min(self._sizer.size, self._fitting, left / (2 * workers))))
+            if size < len(run.items):
+                staged.appendleft(run.part(size))
+                run = run.part(0, size)
+            batch = Batch(self, run)
+            self.in_flight.add(batch)
+            ledger.jobs[batch._ticket] = batch
+            ledger.attend(batch)
+            try:
+                packed = ledger.codec.pack(run.entries, INLINE)
+            except (MemoryError, OSError) as error:
+                ledger.finish(batch, Fault.of(error), ran=False)
+                continue
+            batch._pins = packed.pins
+            batch._record = (
+                JOB.pack(batch._ticket, len(packed.packet), BATCH, 1, run.scope.key) + packed.packet
+            )
+            ledger.place(batch)
+
+    def _drop_staged(self) -> None:
+        while self._staged:
+            self.count(CANCELLED, len(self._staged.pop().items))

@@ -1,0 +1,156 @@
+"""The thread that moves jobs along when no other does, and that closes the pool."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+import time
+
+from .._codec.caller import CallerCodec
+from .._shm.layout import DRY, URGENT, Descriptors, Layout
+from .._shm.ring import CallerEnd
+from .courier import OwnThread
+from .crew import Crew
+from .dispatch import TICK, Dispatcher
+from .fault import Fault
+from .launch import launch
+from .settings import Settings
+
+_DOZE = 0.002
+_PARK_AFTER = 1.0
+
+
+def start(settings: Settings) -> Dispatcher:
+    """Make the segment, the template and the threads of a pool."""
+    layout = Layout(settings.workers, tuple(settings.queues.values()), settings.slots)
+    with contextlib.ExitStack() as undo:
+        fds = Descriptors.open(layout)
+        undo.callback(fds.close)
+        ring = CallerEnd(layout, fds)
+        undo.callback(ring.close)
+        codec = CallerCodec((fds.arena, fds.spill), settings.workers)
+        template = launch(settings, codec, layout, fds)
+        undo.callback(template.end)
+        ledger = Dispatcher(settings, codec, ring)
+        ledger.crew = Crew(ledger, template)
+        monitor = _Monitor(ledger)
+        for courier, job in (ledger.courier, "courier"), (ledger.callbacks, "callbacks"):
+            courier.start(f"{settings.name}-{job}", monitor.on_courier_idle)
+            undo.callback(courier.stop)
+        ledger.monitor = OwnThread(f"{settings.name}-monitor", monitor.run)
+        undo.pop_all()
+    ledger.monitor.start()
+    return ledger
+
+
+class _Monitor:
+    def __init__(self, ledger: Dispatcher) -> None:
+        self._ledger, self._crew = ledger, ledger.crew
+        self._busy_at = time.monotonic()
+        self._look_at = 0.0
+        self._stopping = False
+
+    def on_courier_idle(self) -> None:
+        ledger = self._ledger
+        ledger.callbacks.nudge()
+        if ledger.watchers or ledger.closing or ledger.maps:
+            ledger.poke()
+
+    def run(self) -> None:
+        try:
+            self._serve()
+        except BaseException as error:  # a fault of mpqueue's own, or no memory: never a hang
+            with self._ledger.mutex:
+                self._crew.abandon("the pool's monitor failed", None, Fault.of(error))
+                self._ledger.closing = self._ledger.cancelling = True
+                self._ledger.cancel_all_waiting()
+                for each in list(self._ledger.maps):
+                    each.advance()
+            raise
+        finally:
+            self._close()
+
+    def _serve(self) -> None:
+        ledger, crew = self._ledger, self._crew
+        bell, link = ledger.ring.fds.bell_read, crew.template.link.fileno()
+        poller = select.poll()
+        poller.register(bell, select.POLLIN)
+        poller.register(link, select.POLLIN)
+        timeout = 0.0
+        while True:
+            for fd, _ in poller.poll(None if timeout == math.inf else timeout * 1000):
+                if fd == bell:
+                    os.read(bell, 1 << 16)
+                    continue
+                crew.hear_template()
+                if crew.template.link.closed:
+                    poller.unregister(link)
+            with ledger.mutex:
+                timeout = self._step(time.monotonic())
+                if ledger.sealed and crew.is_gone():
+                    ledger.harvest(URGENT)  # the workers' last words
+                    return
+            ledger.courier.nudge()
+            ledger.callbacks.nudge()
+            for tell in list(ledger.watchers):
+                tell(None)
+
+    def _step(self, now: float) -> float:
+        """Do what is due, and return the seconds until more is."""
+        ledger = self._ledger
+        harvested = ledger.harvest(URGENT | DRY if any(ledger.backlogs) else URGENT)
+        if ledger.cancelling and not ledger.cancelled:
+            ledger.cancel_all_waiting()
+        ledger.release_retries(now)
+        for each in list(ledger.maps):
+            each.advance()
+        ledger.feed()
+        if ledger.closing and not ledger.sealed and ledger.is_idle():
+            ledger.sealed = True
+            self._crew.dismiss()
+        if ledger.stop_at is not None and not self._stopping:
+            self._stopping = True
+            ledger.ring.announce_stop()
+        if now >= self._look_at or ledger.closing or ledger.doomed:
+            ledger.doomed = False
+            self._look_at = now + min(self._crew.supervise(), ledger.tick)
+        self._look_at = min(self._look_at, now + ledger.tick)
+        doze = ledger.listen(harvested)
+        if doze is None:
+            return 0
+        if harvested or ledger.closing or not ledger.is_idle():
+            self._busy_at = now
+        elif now - self._busy_at > _PARK_AFTER and not self._crew.has_leavers():
+            return self._park()
+        wake_at = min(self._look_at, ledger.retries[0][0] if ledger.retries else math.inf)
+        return min(max(0, wake_at - now), _DOZE if doze else math.inf)
+
+    def _park(self) -> float:
+        """An idle pool gives its memory back, and takes no CPU."""
+        ledger = self._ledger
+        if not ledger.parked:
+            ledger.parked, ledger.tick = True, TICK
+            ledger.open = [0] * len(ledger.open)  # Ctrl-C between two counts may have left one wrong
+            ledger.codec.trim()
+            ledger.codec.arena.trim_workers()
+        return math.inf
+
+    def _close(self) -> None:
+        ledger = self._ledger
+        ledger.closing = ledger.sealed = True
+        try:
+            self._crew.template.end()
+            for task in ledger.on_close:
+                ledger.courier.post(task)
+            ledger.courier.stop()
+            ledger.callbacks.stop()
+            ledger.codec.close()
+            ledger.codec.trim()  # shared arrays may keep the arena's files alive
+            ledger.codec.arena.trim_workers()
+        finally:
+            with ledger.mutex:
+                ledger.release()
+            for tell in list(ledger.watchers):
+                tell(None)

@@ -1,0 +1,46 @@
+"""The frozen records that a pool hands out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Failure:
+    """What `map(errors="return")` yields for an item that failed."""
+
+    index: int
+    item: Any
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class Stats:
+    """`submitted` is the sum of the five counts after it. Each item or chunk of a map is one job."""
+
+    submitted: int
+    waiting: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    retried: int
+    restarts: int
+    queues: Mapping[str, int]
+    """How many jobs wait in each queue."""
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    index: int
+    pid: int | None
+    state: Literal["starting", "idle", "running", "stopped"]
+    status: str
+    job_id: Any
+    jobs_done: int
+    """By the process that has this index now."""
+    rss: int
+    cpu_percent: float
+    """Since the last call of `workers()`."""

@@ -1,0 +1,53 @@
+"""A map's input."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any
+
+
+class Source:
+    def __init__(self, iterables: tuple[Iterable[Any], ...]) -> None:
+        self.star = len(iterables) != 1
+        """Whether an item is a tuple of arguments."""
+        self.is_sequence = bool(iterables) and all(type(each) in (list, tuple, range) for each in iterables)
+        """Whether any thread may read it. An iterator may be bound to the caller's, as a SQLite cursor is."""
+        self.length = min(map(_length, iterables), default=0)
+        """Exact for a sequence; otherwise a hint, or infinite."""
+        self.error: Exception | None = None
+        """What the input raised, which the reader gets after the results before it."""
+        self._ended = False
+        self._sequences: list[Sequence[Any]] = []
+        self._iterator: Iterator[Any] = iter(())
+        if self.is_sequence:
+            self._sequences = [each[:] for each in iterables]  # type: ignore[index]
+        else:
+            self._iterator = self._noting_end(
+                zip(*iterables, strict=False) if self.star else iter(iterables[0])
+            )
+
+    def read(self, start: int, most: int) -> Iterable[Any]:
+        """Items from index `start`, which is how many have been taken. The reader may stop early."""
+        if not self.is_sequence:
+            return itertools.islice(self._iterator, most)
+        slices = [each[start : start + most] for each in self._sequences]
+        return list(zip(*slices, strict=False)) if self.star else slices[0]
+
+    def ended_at(self, taken: int) -> bool:
+        return taken >= self.length if self.is_sequence else self._ended
+
+    def _noting_end(self, iterator: Iterator[Any]) -> Iterator[Any]:
+        try:
+            for item in iterator:  # noqa: UP028 (`yield from` would close the user's generator with this one)
+                yield item
+        except Exception as error:
+            self.error = error
+        self._ended = True
+
+
+def _length(iterable: Iterable[Any]) -> float:
+    try:
+        return len(iterable) if isinstance(iterable, Sized) else float("inf")
+    except (OverflowError, TypeError):  # a huge range, or a wrapper around something of no known size
+        return float("inf")

@@ -1,0 +1,172 @@
+"""The calls that a pool and its `options(...)` views have in common."""
+
+# The overloads are a table, one row to a line.
+# ruff: noqa: E501
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, overload
+
+from .._policy.retry import ErrorTypes
+from .future import Future
+from .ledger import Ledger
+from .records import Failure
+from .results import MapOptions, Reader, Results
+from .settings import Terms
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .aio import AsyncResults
+
+P = ParamSpec("P")
+T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+
+Raise = Literal["raise"]
+Return = Literal["return"]
+No = Literal[False]
+Yes = Literal[True]
+
+
+class _Pace(TypedDict, total=False):
+    timeout: float | None
+    chunksize: int | None
+    buffersize: int | None
+    ordered: bool
+    progress: bool
+
+
+class Submitter(concurrent.futures.Executor):
+    _ledger: Ledger
+    _terms: Terms
+
+    @property
+    def _max_workers(self) -> int:
+        """Dask and others read this of the standard executors."""
+        return self._ledger.settings.workers
+
+    def options(
+        self,
+        *,
+        id: Any = None,
+        queue: str | None = None,
+        time_limit: float | None = None,
+        retries: int | None = None,
+        retry_on: ErrorTypes | None = None,
+        backoff: float | None = None,
+        block: bool | None = None,
+    ) -> Options:
+        """A view of the pool whose jobs have these options. With `map`, `id` is a function of the item."""
+        given = {name: value for name, value in locals().items() if value is not None and name != "self"}
+        return Options(self, Terms(self._ledger.settings, {**self._terms.given, **given}))
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        """Run `fn(*args, **kwargs)` in a worker."""
+        if not callable(fn) or callable(self._terms.id):
+            self._refuse(fn)
+        return self._ledger.submit(fn, args, kwargs, self._terms)
+
+    async def arun(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run `fn(*args, **kwargs)` in a worker, and return its result. Cancelling the task kills the job."""
+        from . import aio
+
+        if not callable(fn) or callable(self._terms.id):
+            self._refuse(fn)
+        return await aio.run(self._ledger, self._terms, fn, args, kwargs)  # type: ignore[no-any-return]
+
+    def _refuse(self, fn: object) -> None:
+        if callable(fn):
+            raise TypeError(
+                f"id can be a function only with map; for one job it is a value, got {self._terms.id!r}"
+            )
+        raise TypeError(f"fn must be a callable, got {fn!r}")
+
+    # fmt: off
+    @overload  # type: ignore[override]
+    def map(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T]: ...
+    @overload
+    def map(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T | Failure]: ...
+    @overload
+    def map(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[A, T]]: ...
+    @overload
+    def map(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[A, T | Failure]]: ...
+    @overload
+    def map(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T]: ...
+    @overload
+    def map(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T | Failure]: ...
+    @overload
+    def map(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[tuple[A, B], T]]: ...
+    @overload
+    def map(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[tuple[A, B], T | Failure]]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T | Failure]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[tuple[Any, ...], T]]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[tuple[Any, ...], T | Failure]]: ...
+    # fmt: on
+    def map(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int | None = None,
+        buffersize: int | None = None,
+        ordered: bool = True,
+        errors: str = "raise",
+        with_input: bool = False,
+        progress: bool = False,
+    ) -> Results[Any]:
+        """`fn` of each item, streamed, in batches that size themselves.
+
+        `errors="return"` yields a `Failure` for an item that fails, and `with_input` yields `(item, result)`.
+        """
+        options = MapOptions(timeout, chunksize, buffersize, ordered, errors, with_input, progress)
+        return Results.of(Reader(self._ledger, self._terms, fn, iterables, options))
+
+    # fmt: off
+    @overload
+    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    @overload
+    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    @overload
+    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T]]: ...
+    @overload
+    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T | Failure]]: ...
+    @overload
+    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    @overload
+    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    @overload
+    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[A, B], T]]: ...
+    @overload
+    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[A, B], T | Failure]]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T]]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T | Failure]]: ...
+    # fmt: on
+    def amap(self, fn: Callable[..., Any], /, *iterables: Iterable[Any], **options: Any) -> AsyncResults[Any]:
+        """`map` for `async for`. Cancelling the task that waits for a result kills the running items."""
+        from .aio import AsyncResults
+
+        return AsyncResults(Reader(self._ledger, self._terms, fn, iterables, MapOptions(**options)))
+
+
+class Options(Submitter):
+    """A view of a pool. Closing it is the pool's business, so `shutdown` does nothing here."""
+
+    def __init__(self, pool: Submitter, terms: Terms) -> None:
+        self._pool = pool  # which would begin to close if it were dropped
+        self._ledger, self._terms = pool._ledger, terms

@@ -1,0 +1,218 @@
+"""Blocks for payloads that do not fit in a slot.
+
+Two sparse files hold them: one in shared memory, and one on disk for what passes the budget or finds shared
+memory full. Each writer has a region of both to itself and keeps its books in private, so a kill leaves
+nothing to repair: the next worker in that seat starts the region afresh.
+
+    file:   │ caller's region │ shared arrays │ worker 0 │ worker 1 │ ...
+    block:  │ the buffers' sizes │ body │ buffer │ buffer │ ... │
+
+Blocks are written and read by system calls, not through a mapping. That costs less than faulting fresh pages
+in, lets go of the GIL, and meets a full /dev/shm with an error, never with SIGBUS.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import errno
+import itertools
+import mmap
+import os
+import struct
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from .segment import LINUX, discard
+
+REFERENCE = struct.Struct("<B?2xIqqq")
+"""A zero, on disk, number of buffers, offset, size of the body, a serial number that makes it unique."""
+
+IN_USE = 256 << 20
+"""How much a writer keeps in shared memory before it spills."""
+KEPT = 128 << 20
+"""How much freed space a writer keeps ready. Reused pages cost a fraction of fresh ones."""
+
+CALLER, SHARED_ARRAYS, FIRST_WORKER = range(3)
+
+_QUARTER = 1 << 42  # ext4's largest file is four of these
+_HUGE_PAGE = 2 << 20
+_LARGEST_CALL = 1 << 30  # the kernel moves less than 2 GB at a time
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Block:
+    """A stored payload. Its space is free again once this object is dropped."""
+
+    __slots__ = ("__weakref__", "reference", "size")
+    reference: bytes
+    size: int
+
+
+class _Extent(weakref.ref[Block]):
+    """The space under a block."""
+
+    __slots__ = ("capacity", "offset", "on_disk", "size")
+    on_disk: bool
+    offset: int
+    capacity: int
+    size: int
+
+
+class Arena:
+    """One writer's region, and a reader of all regions."""
+
+    def __init__(self, files: tuple[int, int], region: int, workers: int) -> None:
+        self.files = files
+        """Indexed by `on_disk`."""
+        if region < FIRST_WORKER:
+            start, size = region * _QUARTER, _QUARTER
+        else:
+            size = _QUARTER >> (workers - 1).bit_length()
+            start = FIRST_WORKER * _QUARTER + (region - FIRST_WORKER) * size
+        self._end = start + size
+        self._unused = [start, start]
+        self._free: tuple[dict[int, list[_Extent]], ...] = ({}, {})  # by capacity
+        self._taken: dict[int, _Extent] = {}
+        # The weak references' callback is a C method: Ctrl-C in Python code there would be swallowed.
+        self._dropped: list[_Extent] = []
+        self._in_use = self._kept = 0
+        self._few = 2 * workers + 2 if region == CALLER else 2
+        self._budget = _QUARTER if region == SHARED_ARRAYS else IN_USE
+        self._serials = itertools.count()
+        self._mutex = threading.RLock()
+        self._closed = False
+
+    def store(self, body: Sequence[Bytes], buffers: Sequence[memoryview] = ()) -> Block:
+        """Copy a body, given in pieces, and flat buffers into a block."""
+        size = body_size = sum(map(len, body))
+        if buffers:
+            sizes = array.array("q", map(len, buffers))
+            body = [sizes.tobytes(), *body, *buffers]
+            size += sum(sizes) + 8 * len(sizes)
+        # A few blocks are always allowed, so that the largest payloads, too, keep all workers busy.
+        on_disk = self._in_use + size > self._budget and len(self._taken) >= self._few and self.files[1] >= 0
+        try:
+            return self._write(on_disk, body, size, body_size, len(buffers))
+        except OSError as error:
+            if on_disk or error.errno not in (errno.ENOSPC, errno.ENOMEM) or self.files[1] < 0:
+                raise
+        return self._write(True, body, size, body_size, len(buffers))
+
+    def load(self, reference: bytes) -> tuple[Bytes, list[Any]]:
+        """Private, writable copies of a block's body and buffers."""
+        _, on_disk, count, offset, size, _ = REFERENCE.unpack(reference)
+        fd = self.files[on_disk]
+        if not count and size < _HUGE_PAGE:
+            return os.pread(fd, size, offset), []
+        parts = []
+        sizes = array.array("q", os.pread(fd, 8 * count, offset))
+        offset += 8 * count
+        for each in size, *sizes:
+            parts.append(_read(fd, each, offset))
+            offset += each
+        return parts[0], parts[1:]
+
+    def trim(self) -> None:
+        """Give all free space back to the system."""
+        with self._mutex:
+            self._collect()
+            for free in self._free:
+                for extent in itertools.chain.from_iterable(free.values()):
+                    self._discard(extent)
+            self._kept = 0
+
+    def trim_workers(self) -> None:
+        """Give the workers' regions back to the system. No report may be on its way."""
+        for fd in self.files:
+            discard(fd, FIRST_WORKER * _QUARTER, _QUARTER)
+
+    def in_use_here(self) -> bool:
+        return self._mutex._is_owned()  # type: ignore[attr-defined,no-any-return]
+
+    def close(self) -> None:
+        """Refuse further blocks, before the files are closed and their numbers mean something else."""
+        with self._mutex:
+            self._closed = True
+
+    def _write(self, on_disk: bool, pieces: Sequence[Bytes], size: int, body_size: int, count: int) -> Block:
+        block = Block()
+        with self._mutex:
+            if self._closed:
+                raise RuntimeError("the pool is closed")
+            extent = self._allocate(block, on_disk, size)
+            try:
+                _write(self.files[on_disk], pieces, size, extent.offset)
+            except OSError:
+                discard(self.files[on_disk], extent.offset, extent.capacity)
+                raise
+        block.size = size - 8 * count
+        block.reference = REFERENCE.pack(0, on_disk, count, extent.offset, body_size, next(self._serials))
+        return block
+
+    def _allocate(self, block: Block, on_disk: bool, size: int) -> _Extent:
+        if self._dropped:
+            self._collect()
+        # Rounding up costs only addresses: pages that are never written do not exist.
+        capacity = 1 << (size - 1).bit_length()
+        if free := self._free[on_disk].get(capacity):
+            last = free.pop()
+            offset = last.offset
+            self._kept -= last.size
+        else:
+            alignment = min(capacity, mmap.PAGESIZE)
+            offset = self._unused[on_disk] + -self._unused[on_disk] % alignment
+            if offset + capacity > self._end:
+                raise OSError(errno.ENOSPC, f"the pool's arena has no room for {size} more bytes")
+            self._unused[on_disk] = offset + capacity
+        extent = _Extent(block, self._dropped.append)
+        extent.on_disk, extent.offset, extent.capacity, extent.size = on_disk, offset, capacity, size
+        self._taken[id(extent)] = extent
+        if not on_disk:
+            self._in_use += size
+        return extent
+
+    def _collect(self) -> None:
+        while self._dropped:
+            extent = self._dropped.pop()
+            del self._taken[id(extent)]
+            if not extent.on_disk:
+                self._in_use -= extent.size
+            if self._kept > KEPT:
+                self._discard(extent)
+            self._kept += extent.size
+            self._free[extent.on_disk].setdefault(extent.capacity, []).append(extent)
+
+    def _discard(self, extent: _Extent) -> None:
+        if extent.size and extent.capacity >= mmap.PAGESIZE:
+            discard(self.files[extent.on_disk], extent.offset, extent.capacity)
+        extent.size = 0
+
+
+def _write(fd: int, pieces: Sequence[Bytes], size: int, offset: int) -> None:
+    if len(pieces) < 512 and size < _LARGEST_CALL and os.pwritev(fd, pieces, offset) == size:
+        return
+    for piece in pieces:  # after a short write, this meets the error behind it
+        rest = memoryview(piece)
+        while rest:
+            written = os.pwrite(fd, rest[:_LARGEST_CALL], offset)
+            rest, offset = rest[written:], offset + written
+
+
+def _read(fd: int, size: int, offset: int) -> memoryview:
+    if size < _HUGE_PAGE or not LINUX:
+        copy = memoryview(bytearray(size))
+    else:
+        pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):  # a kernel without huge pages
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        copy = memoryview(pages)[:size]
+    rest = copy
+    while rest:
+        if not (read := os.preadv(fd, [rest[:_LARGEST_CALL]], offset)):
+            raise EOFError("a block of the pool's arena is cut short")
+        rest, offset = rest[read:], offset + read
+    return copy

@@ -1,0 +1,126 @@
+"""Where everything is in a pool's segment, and the descriptors that go with it.
+
+    ┌───────┬────────┬──────────┬────────────┬───────────────┬──────────────┬──────────────┐
+    │ mutex │ header │ cursors  │ scoreboard │ a ring of job │ a ring of    │ a tray for   │
+    │       │        │ of each  │ a row for  │ slots for     │ report slots │ each worker  │
+    │       │        │ queue    │ each worker│ each queue    │              │              │
+    └───────┴────────┴──────────┴────────────┴───────────────┴──────────────┴──────────────┘
+    job slot:    ticket, size, mode, attempt, scope │ payload
+    report slot: ticket, time, size, kind, worker   │ payload
+
+Everything left of the rings is 64-bit words, and the constants below are indexes of words. A ticket is a
+job's number, from 1. It stands outside the payload, so a payload that cannot be loaded fails the right job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import struct
+from typing import NamedTuple
+
+from . import lock, segment
+
+SLOT = 512
+JOB = struct.Struct("qHHI32s")
+REPORT = struct.Struct("qqHHI")
+INLINE = SLOT - JOB.size
+"""The largest payload that fits in a slot. Larger ones go to the arena."""
+REPORT_SLOTS = 2048
+TRAY = 1 << 16
+
+# The header. Words that are polled have a cache line to themselves.
+SLEEPERS = 8  # at least as many as the workers that sleep with no wake-up on its way
+LISTENING = 9  # the reasons below, or 0
+CLOSED = 10  # workers leave when they find no job
+STOPPING = 11
+REPORT_HEAD = 12
+REPORT_TAIL = 16
+CURSORS = 24
+
+# The cursors of a queue. Positions only grow; a position's slot is its remainder by the ring's size.
+HEAD, CREDIT, TAIL, CURSOR_WORDS = 0, 1, 8, 16
+
+ROW_WORDS = 48
+
+# Reasons to ring the caller's bell, as bits.
+RESULT = 1  # any report
+URGENT = 2  # a report that only the monitor can deal with, or the reports are piling up
+DRY = 4  # a queue's ring has just run half empty, or empty
+
+# Modes of a job: what its payload holds.
+ARGS = 0  # the arguments for the scope's function
+CALL = 1  # (function or None, args, kwargs, id)
+BATCH = 2  # items of a map
+CHUNK = 3  # items of a map that travel, and crash, together
+
+ANNOUNCE = 4  # added to a mode: report the start too
+
+# Kinds of report. A note is something that a worker tells the caller in passing, in as many slots as it takes.
+VALUE, ERROR, OUTCOMES, STARTED, NOTE_MORE, NOTE_END = range(6)
+NOTE_START = 8  # added to the kind of a note's first slot
+
+
+class Layout(NamedTuple):
+    workers: int
+    weights: tuple[int, ...]
+    slots: int
+
+    def cursors(self, queue: int) -> int:
+        return CURSORS + queue * CURSOR_WORDS
+
+    def row(self, worker: int) -> int:
+        return self.cursors(len(self.weights)) + worker * ROW_WORDS
+
+    # These are offsets in bytes.
+
+    def ring(self, queue: int) -> int:
+        return self.row(self.workers) * 8 + queue * self.slots * SLOT
+
+    def reports(self) -> int:
+        return self.ring(len(self.weights))
+
+    def tray(self, worker: int) -> int:
+        return self.reports() + REPORT_SLOTS * SLOT + worker * TRAY
+
+
+class Descriptors(NamedTuple):
+    """What the caller and its workers hold in common. -1 stands for none."""
+
+    segment: int
+    lock: int
+    arena: int
+    spill: int
+    work_read: int
+    work_write: int
+    bell_read: int
+    bell_write: int
+
+    @classmethod
+    def open(cls, layout: Layout) -> Descriptors:
+        fds: list[int] = []
+        try:
+            fds.append(segment.open_segment(layout.tray(layout.workers)))
+            fds.append(-1 if lock.ROBUST else segment.open_file())
+            fds.append(segment.open_growing_segment())
+            fds.append(-1)
+            with contextlib.suppress(OSError):  # with no folder to write in, there is just no spilling
+                fds[-1] = segment.open_file()
+            fds += os.pipe()
+            fds += os.pipe()
+        except BaseException:
+            _close(fds)
+            raise
+        opened = cls(*fds)
+        for fd in opened.work_write, opened.bell_read, opened.bell_write:
+            os.set_blocking(fd, False)
+        return opened
+
+    def close(self) -> None:
+        _close(self)
+
+
+def _close(fds: list[int] | Descriptors) -> None:
+    for fd in fds:
+        if fd >= 0:
+            os.close(fd)

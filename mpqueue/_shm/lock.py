@@ -1,0 +1,121 @@
+"""A lock between processes that survives the death of its owner.
+
+Both kinds are used like this, which saves a `with` block's two Python calls on the hot path:
+
+    try:
+        if code := lock.take():
+            lock.wait(code)
+        ...
+        lock.give()
+    except BaseException:
+        lock.abandon()
+        raise
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from .segment import LINUX, libc
+
+ROBUST = LINUX
+"""Whether the platform has robust mutexes."""
+
+_PROCESS_SHARED, _ROBUST, _ERRORCHECK = 1, 1, 2
+_TRIES_BEFORE_SLEEP = range(40)
+
+_libc_with_gil = ctypes.PyDLL(
+    None
+)  # for calls that never block: handing the GIL over costs more than they do
+
+
+class Lock:
+    take: Callable[[], int]
+    """Returns 0 if the lock is now held, else a code for `wait`."""
+    give: Callable[[], object]
+
+    def wait(self, code: int) -> None:
+        """Finish what `take` began."""
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """Let go after an exception that may have come at any point, also before `take` or after `give`."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """For threads that no signal handler can interrupt."""
+        try:
+            if code := self.take():
+                self.wait(code)
+            yield
+        finally:
+            self.abandon()
+
+
+class RobustMutex(Lock):
+    """A robust, process-shared pthread mutex in the first 64 bytes of `memory`."""
+
+    def __init__(self, memory: mmap.mmap, *, create: bool) -> None:
+        self._memory = memory  # the address below is valid for as long as this lives
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._mutex = ctypes.byref(ctypes.c_char.from_address(address))
+        self.take = partial(_libc_with_gil.pthread_mutex_trylock, self._mutex)
+        self.give = partial(_libc_with_gil.pthread_mutex_unlock, self._mutex)
+        if create:
+            attributes = ctypes.create_string_buffer(64)
+            _check(libc.pthread_mutexattr_init(attributes))
+            _check(libc.pthread_mutexattr_setpshared(attributes, _PROCESS_SHARED))
+            _check(libc.pthread_mutexattr_setrobust(attributes, _ROBUST))
+            _check(libc.pthread_mutexattr_settype(attributes, _ERRORCHECK))
+            _check(libc.pthread_mutex_init(self._mutex, attributes))
+
+    def wait(self, code: int) -> None:
+        for _ in _TRIES_BEFORE_SLEEP:
+            if code != errno.EBUSY:
+                break
+            code = self.take()
+        if code == errno.EBUSY:
+            code = libc.pthread_mutex_lock(self._mutex)
+        if code == errno.EOWNERDEAD:
+            libc.pthread_mutex_consistent(self._mutex)  # the ring is whole after any store: see ring.py
+        elif code != errno.EDEADLK:  # this thread still holds it from an interrupted call
+            _check(code)
+
+    def abandon(self) -> None:
+        # Unlocking between EOWNERDEAD and this call would ruin the mutex. Both calls fail harmlessly if
+        # they are not needed.
+        libc.pthread_mutex_consistent(self._mutex)
+        self.give()
+
+
+class FileLock(Lock):
+    """A POSIX record lock. Unlike `flock`, it belongs to the process, so all can share one descriptor."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._threads = threading.RLock()
+        self.take = lambda: errno.EBUSY
+        self.give = self.abandon
+
+    def wait(self, code: int) -> None:
+        self._threads.acquire()
+        fcntl.lockf(self._fd, fcntl.LOCK_EX)
+
+    def abandon(self) -> None:
+        while self._threads._is_owned():  # type: ignore[attr-defined]
+            fcntl.lockf(self._fd, fcntl.LOCK_UN)
+            self._threads.release()
+
+
+def _check(code: int) -> None:
+    if code:
+        raise OSError(code, f"the pool's lock failed: {os.strerror(code)}")

@@ -1,0 +1,336 @@
+"""The rings: jobs from the caller to the workers, and reports back.
+
+Why a kill, even inside the lock, needs no repair:
+
+- Every change takes effect by one store to a cursor, made after the slot is written. What was written before
+  a store that never came is overwritten by the next writer.
+- A worker notes a ticket on its row before it moves the head, and reports before it takes the ticket off. So
+  no job is ever nowhere. A dead worker's row may instead name a job that is somewhere else too: still in the
+  ring, on another row, or reported. Only if it is in none of these did the job die with the worker.
+
+Slots change hands under the lock alone, which orders the stores on aarch64. Cursors read without it are hints.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import time
+from collections.abc import Sequence
+from time import monotonic_ns
+
+from .._policy.weights import pick
+from .layout import (
+    CLOSED,
+    CREDIT,
+    CURSOR_WORDS,
+    DRY,
+    ERROR,
+    HEAD,
+    JOB,
+    LISTENING,
+    REPORT,
+    REPORT_HEAD,
+    REPORT_SLOTS,
+    REPORT_TAIL,
+    RESULT,
+    SLEEPERS,
+    SLOT,
+    STOPPING,
+    TAIL,
+    URGENT,
+    VALUE,
+    Descriptors,
+    Layout,
+)
+from .lock import FileLock, Lock, RobustMutex
+from .scoreboard import ITEMS, QUEUE, STARTED, TICKET, Row
+
+_JOB_SIZE, _REPORT_SIZE = JOB.size, REPORT.size
+_unpack_job, _pack_report, _unpack_report = JOB.unpack_from, REPORT.pack, REPORT.unpack_from
+_FOREVER = 1 << 60
+_WITHDRAWN = bytes(8)  # ticket 0
+
+Claim = tuple[int, int, int, bytes, bytes]
+"""Ticket, mode, attempt, scope, payload."""
+
+
+class _Rings:
+    def __init__(self, layout: Layout, fds: Descriptors, *, create: bool) -> None:
+        self.layout, self.fds = layout, fds
+        self.memory = mmap.mmap(fds.segment, layout.tray(layout.workers))
+        self.words = memoryview(self.memory).cast("q")
+        self.lock: Lock = RobustMutex(self.memory, create=create) if fds.lock < 0 else FileLock(fds.lock)
+        self._slots = layout.slots
+        self._reports = layout.reports()
+        self._queues = [
+            (layout.cursors(queue) + HEAD, layout.cursors(queue) + TAIL, layout.ring(queue))
+            for queue in range(len(layout.weights))
+        ]
+
+    def waiting(self) -> int:
+        words = self.words
+        return sum([words[tail] - words[head] for head, tail, _ in self._queues])
+
+    def ring_bell(self) -> None:
+        """Wake the caller's monitor."""
+        _poke(self.fds.bell_write, 1)
+
+
+class CallerEnd(_Rings):
+    """Adds jobs and reads reports. One thread at a time uses it; Ctrl-C may land anywhere."""
+
+    def __init__(self, layout: Layout, fds: Descriptors) -> None:
+        super().__init__(layout, fds, create=True)
+        self.rows = [Row(self.memory, layout, index) for index in range(layout.workers)]
+        self.read = 0
+        """How many reports have been dealt with."""
+
+    def tail(self, queue: int) -> int:
+        """The position that the queue's next job will get."""
+        return self.words[self._queues[queue][1]]
+
+    def room(self, queue: int) -> int:
+        head, tail, _ = self._queues[queue]
+        return self._slots - self.words[tail] + self.words[head]
+
+    def claimed(self, queue: int, position: int) -> bool:
+        return position < self.words[self._queues[queue][0]]
+
+    def ticket(self, queue: int, position: int) -> int:
+        """The ticket in the slot of that position."""
+        return self.words[(self._queues[queue][2] + position % self._slots * SLOT) // 8]
+
+    def add(self, queue: int, record: bytes) -> int:
+        """Put a job in the queue's ring. Returns its position, or -1 if the ring is full."""
+        words, lock = self.words, self.lock
+        head, tail, start = self._queues[queue]
+        position = words[tail]
+        if position - words[head] >= self._slots:
+            return -1
+        at = start + position % self._slots * SLOT
+        try:
+            if code := lock.take():
+                lock.wait(code)
+            self.memory[at : at + len(record)] = record
+            words[tail] = position + 1
+            if sleepers := words[SLEEPERS]:
+                words[SLEEPERS] = sleepers - 1
+            lock.give()
+            if sleepers:
+                _poke(self.fds.work_write, 1)
+        except BaseException:
+            lock.abandon()
+            self.wake_all()
+            raise
+        return position
+
+    def add_many(self, queue: int, records: Sequence[bytes]) -> None:
+        """Put jobs at the positions from `tail` on. There must be `room` for them."""
+        words, memory, slots = self.words, self.memory, self._slots
+        _, tail, start = self._queues[queue]
+        with self.lock.held():  # which makes sure that the workers are done with the free slots
+            first = words[tail]
+        for position, record in enumerate(records, first):
+            at = start + position % slots * SLOT
+            memory[at : at + len(record)] = record
+        with self.lock.held():
+            words[tail] = first + len(records)
+            woken = min(words[SLEEPERS], len(records))
+            words[SLEEPERS] -= woken
+        if woken:
+            _poke(self.fds.work_write, woken)
+
+    def withdraw(self, queue: int, position: int) -> bool:
+        """Take a job back, unless a worker has claimed it. An interrupted call may be made again."""
+        head, tail, start = self._queues[queue]
+        at = start + position % self._slots * SLOT
+        try:
+            if code := self.lock.take():
+                self.lock.wait(code)
+            if unclaimed := position >= self.words[head]:
+                self.memory[at : at + 8] = _WITHDRAWN
+            self.lock.give()
+        except BaseException:
+            self.lock.abandon()
+            raise
+        return unclaimed or (self.words[tail] - position <= self._slots and self.ticket(queue, position) == 0)
+
+    def sync(self, reasons: int = 0, *, only: bool = False) -> int:
+        """Free the slots of reports that were read, listen for these reasons, and count all reports."""
+        words, lock = self.words, self.lock
+        try:
+            if code := lock.take():
+                lock.wait(code)
+            words[REPORT_HEAD] = self.read
+            if reasons:
+                words[LISTENING] = reasons if only else reasons | words[LISTENING]
+            tail = words[REPORT_TAIL]
+            lock.give()
+        except BaseException:
+            lock.abandon()
+            raise
+        return tail
+
+    def report(self, position: int) -> tuple[int, int, int, int, bytes]:
+        """Ticket, time, kind, worker and payload of a report that `sync` has counted."""
+        at = self._reports + position % REPORT_SLOTS * SLOT
+        ticket, when, size, kind, worker = _unpack_report(self.memory, at)
+        at += _REPORT_SIZE
+        return ticket, when, kind, worker, self.memory[at : at + size]
+
+    def vacate(self, row: Row, queue: int, position: int) -> bool:
+        """Take the ticket off a dead worker's row. Returns whether that worker had really claimed it.
+
+        If another did, and has reported it since, the report is there for the next `sync` to count.
+        """
+        with self.lock.held():
+            ticket, row.ticket = row.ticket, 0
+            alone = all(other.ticket != ticket for other in self.rows)
+            return row.items > 0 or (alone and self.claimed(queue, position))
+
+    def wake_all(self) -> None:
+        """Make up for wake-ups that a death or an interrupt may have swallowed."""
+        _poke(self.fds.work_write, len(self.rows))
+
+    def announce_stop(self) -> None:
+        with self.lock.held():
+            self.words[STOPPING] = 1
+
+    def dismiss_workers(self) -> None:
+        with self.lock.held():
+            self.words[CLOSED] = 1
+        self.wake_all()
+
+    def close(self) -> None:
+        for row in self.rows:
+            row.release()
+        del self.lock  # it points into the memory
+        self.words.release()
+        self.memory.close()
+
+
+class WorkerEnd(_Rings):
+    """Claims jobs and writes reports."""
+
+    def __init__(self, layout: Layout, fds: Descriptors, index: int) -> None:
+        super().__init__(layout, fds, create=False)
+        self.row = Row(self.memory, layout, index)
+        self.reported = 0
+        """A position past all of this worker's reports."""
+        self._index = index
+        self._low = layout.slots // 2
+        self._row = self.row.words
+        self._credits = self.words[layout.cursors(0) + CREDIT : layout.row(0) : CURSOR_WORDS]
+        self._only_queue = self._queues[0] if len(self._queues) == 1 else None
+
+    def exchange(self, ticket: int, kind: int, payload: bytes, claim: bool = True) -> Claim | None:
+        """Report the end of a job, if `ticket` is not 0, and claim the next, in one hold of the lock."""
+        words, memory, row, lock = self.words, self.memory, self._row, self.lock
+        now = monotonic_ns()
+        record = ticket and _pack_report(ticket, now, len(payload), kind, self._index) + payload
+        job = None
+        reasons = 0
+        if code := lock.take():
+            lock.wait(code)
+        if record:
+            position = words[REPORT_TAIL]
+            reasons = RESULT | URGENT if kind == ERROR else RESULT
+            if position - words[REPORT_HEAD] >= REPORT_SLOTS // 2:
+                row[STARTED] = now + _FOREVER  # waiting for the caller is not the job's time
+                reasons, position, now = RESULT | URGENT, self._await_room(), monotonic_ns()
+            at = self._reports + position % REPORT_SLOTS * SLOT
+            memory[at : at + len(record)] = record
+            words[REPORT_TAIL] = self.reported = position + 1
+            if kind != VALUE:
+                row[ITEMS] = 0
+        while claim:
+            head, tail, start = self._only_queue or self._choose_queue()
+            position = words[head]
+            if not (waiting := words[tail] - position):
+                break
+            if waiting == 1 or waiting == self._low:
+                reasons |= DRY
+            at = start + position % self._slots * SLOT
+            ticket, size, mode, attempt, scope = _unpack_job(memory, at)
+            row[STARTED] = now
+            row[TICKET] = ticket
+            words[head] = position + 1
+            if ticket:
+                at += _JOB_SIZE
+                job = ticket, mode, attempt, scope, memory[at : at + size]
+                break
+        if job is None:
+            row[TICKET] = 0
+        if bell := words[LISTENING] & reasons:
+            words[LISTENING] = 0
+        lock.give()
+        if bell:
+            self.ring_bell()
+        return job
+
+    def post(self, ticket: int, kind: int, payload: bytes) -> None:
+        """Report something other than a job's end. Any thread may, and may be interrupted."""
+        words, lock = self.words, self.lock
+        record = _pack_report(ticket, monotonic_ns(), len(payload), kind, self._index) + payload
+        try:
+            if code := lock.take():
+                lock.wait(code)
+            position = self._await_room()
+            at = self._reports + position % REPORT_SLOTS * SLOT
+            self.memory[at : at + len(record)] = record
+            words[REPORT_TAIL] = position + 1
+            if bell := words[LISTENING]:
+                words[LISTENING] = 0
+            lock.give()
+        except BaseException:
+            lock.abandon()
+            raise
+        if bell:
+            self.ring_bell()
+
+    def spin(self, nanoseconds: int) -> bool:
+        """Watch for a job for that long. Returns whether one seems to have come."""
+        words, deadline = self.words, monotonic_ns() + nanoseconds
+        while True:
+            for head, tail, _ in self._queues:
+                if words[head] != words[tail]:
+                    return True
+            if monotonic_ns() > deadline:
+                return False
+            os.sched_yield()
+
+    def sleep(self) -> bool:
+        """Sleep until there may be a job. Returns False if none will ever come."""
+        words = self.words
+        with self.lock.held():
+            if self.waiting():
+                return True
+            if words[CLOSED]:
+                return False
+            words[SLEEPERS] = min(words[SLEEPERS] + 1, self.layout.workers)
+        os.read(self.fds.work_read, 1)
+        return True
+
+    def _choose_queue(self) -> tuple[int, int, int]:
+        words = self.words
+        ready = [queue for queue, (head, tail, _) in enumerate(self._queues) if words[head] != words[tail]]
+        self._row[QUEUE] = queue = pick(self.layout.weights, self._credits, ready) if ready else 0  # type: ignore[arg-type]
+        return self._queues[queue]
+
+    def _await_room(self) -> int:
+        """With the lock held, wait until a report fits, and return its position."""
+        words = self.words
+        while words[REPORT_TAIL] - words[REPORT_HEAD] >= REPORT_SLOTS:
+            self.lock.give()
+            self.ring_bell()
+            time.sleep(0.001)
+            if code := self.lock.take():
+                self.lock.wait(code)
+        return words[REPORT_TAIL]
+
+
+def _poke(fd: int, times: int) -> None:
+    with contextlib.suppress(BlockingIOError):  # a full pipe wakes its readers as well
+        os.write(fd, bytes(times))

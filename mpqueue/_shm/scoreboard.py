@@ -1,0 +1,77 @@
+"""What each worker is doing, where the caller can see it even after the worker's death.
+
+    row:  ticket │ started │ items │ queue │ state │ done │ critical │ order, its item, gentle │ status
+
+The worker writes all but the order. `ticket` and `queue` change under the ring's lock. The other words are
+read without it, as hints while the worker lives and as facts once it is dead.
+"""
+
+from __future__ import annotations
+
+import mmap
+from typing import Any
+
+from .layout import ROW_WORDS, TRAY, Layout
+
+TICKET, STARTED, ITEMS, QUEUE, STATE, DONE, CRITICAL, ORDER, ORDER_ITEM, GENTLE, _STATUS_OF, _STATUS = range(
+    12
+)
+_STATUS_BYTES = (ROW_WORDS - _STATUS) * 8
+
+BORN, INITIALIZING, READY, LEAVING = range(4)
+ANY_ITEM = -1
+
+
+def _word(index: int) -> Any:
+    def get(row: Row) -> int:
+        return row.words[index]
+
+    def put(row: Row, value: int) -> None:
+        row.words[index] = value
+
+    return property(get, put)
+
+
+class Row:
+    ticket: int = _word(TICKET)
+    """The job that was claimed last and has not been reported, or 0."""
+    started: int = _word(STARTED)
+    """When the job, the batch's item, or leaving began, by `time.monotonic_ns`."""
+    items: int = _word(ITEMS)
+    """How many outcomes of the batch are on the tray, and so which item is running."""
+    queue: int = _word(QUEUE)
+    state: int = _word(STATE)
+    done: int = _word(DONE)
+    critical: int = _word(CRITICAL)
+    """How many critical sections are open."""
+    order: int = _word(ORDER)
+    """The ticket that is to be interrupted, if it is still at item `order_item`, or that is `ANY_ITEM`."""
+    order_item: int = _word(ORDER_ITEM)
+    gentle: int = _word(GENTLE)
+    """Whether the order waits for critical sections."""
+
+    def __init__(self, memory: mmap.mmap, layout: Layout, index: int) -> None:
+        start, tray = layout.row(index) * 8, layout.tray(index)
+        self.index = index
+        self._bytes = memoryview(memory)[start : start + ROW_WORDS * 8]
+        self.words = self._bytes.cast("q")
+        self.tray = memoryview(memory)[tray : tray + TRAY]
+
+    @property
+    def status(self) -> str:
+        """What the running job last said of itself."""
+        if self.words[_STATUS_OF] != self.ticket:
+            return ""
+        return self._bytes[_STATUS * 8 :].tobytes().partition(b"\0")[0].decode(errors="ignore")
+
+    @status.setter
+    def status(self, text: str) -> None:
+        self._bytes[_STATUS * 8 :] = text.encode(errors="replace")[:_STATUS_BYTES].ljust(_STATUS_BYTES, b"\0")
+        self.words[_STATUS_OF] = self.ticket
+
+    def clear(self) -> None:
+        self._bytes[:] = bytes(len(self._bytes))
+
+    def release(self) -> None:
+        for view in self.words, self._bytes, self.tray:
+            view.release()

@@ -1,0 +1,70 @@
+"""Memory and disk that processes share by descriptor.
+
+Nothing here keeps a name, so nothing can be opened by another user or outlive the last process that holds it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+import tempfile
+import types
+from multiprocessing import shared_memory
+from typing import Any
+
+LINUX = sys.platform == "linux"
+
+_PUNCH_HOLE_KEEP_SIZE = 3
+
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _untracked(method: Any) -> Any:
+    """A copy of the method that sees a resource tracker which does nothing.
+
+    The real one is a process that would outlive the pool, and `track=False` exists from 3.13 only.
+    """
+    tracker = types.SimpleNamespace(register=lambda *_: None, unregister=lambda *_: None)
+    copy = types.FunctionType(method.__code__, {**method.__globals__, "resource_tracker": tracker})
+    copy.__defaults__, copy.__kwdefaults__ = method.__defaults__, method.__kwdefaults__
+    return copy
+
+
+class _Segment(shared_memory.SharedMemory):
+    _fd: int
+    __init__ = _untracked(shared_memory.SharedMemory.__init__)
+    unlink = _untracked(shared_memory.SharedMemory.unlink)
+
+
+def open_segment(size: int) -> int:
+    """A descriptor of `size` zero bytes that are safe to map; on disk if shared memory has no room."""
+    try:
+        segment = _Segment(f"mpq-{os.getpid()}-{os.urandom(6).hex()}", create=True, size=size)
+        with contextlib.closing(segment):
+            segment.unlink()
+            if LINUX:
+                os.posix_fallocate(segment._fd, 0, size)  # or a full /dev/shm would end in SIGBUS
+            return os.dup(segment._fd)
+    except OSError:
+        fd = open_file()
+        with open(fd, "wb", closefd=False) as file:
+            file.write(bytes(size))
+        return fd
+
+
+def open_growing_segment() -> int:
+    """A descriptor of memory that grows as it is written. Only on Linux can a segment do that."""
+    return open_segment(1) if LINUX else open_file()
+
+
+def open_file() -> int:
+    with tempfile.TemporaryFile(buffering=0) as file:
+        return os.dup(file.fileno())
+
+
+def discard(fd: int, offset: int, size: int) -> None:
+    """Give a range's pages back to the system, where it can take them."""
+    if LINUX:
+        libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))

@@ -1,0 +1,114 @@
+"""What a job can know of itself, and how it is interrupted."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .._shm.layout import STOPPING
+from .._shm.ring import WorkerEnd
+from .._shm.scoreboard import ANY_ITEM
+from ..errors import Interrupted
+
+INTERRUPT = signal.SIGURG
+"""Ignored by default, so it harms no worker that has no handler yet."""
+
+
+class CurrentJob:
+    """The job that is running: its `id`, `name`, `queue`, `attempt` (from 1) and `worker` (an index)."""
+
+    def __init__(self, id: Any, name: str, queue: str, attempt: int, worker: int) -> None:
+        self.id, self.name, self.queue, self.attempt, self.worker = id, name, queue, attempt, worker
+
+    def __repr__(self) -> str:
+        return f"CurrentJob({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
+
+    def set_status(self, text: str) -> None:
+        """Say what the job is doing, for `Pool.workers()`."""
+        if state.ring is not None:
+            state.ring.row.status = str(text)
+
+
+class _State:
+    """This process as a worker."""
+
+    def __init__(self) -> None:
+        self.ring: WorkerEnd | None = None
+        self.describe: Callable[[], CurrentJob | None] = lambda: None
+        self.loading = False
+        """Set while a job is unpickled, which may import the user's modules."""
+        self.leaving = False
+        """Set once this process must not report or claim any more."""
+        self.sections = threading.RLock()
+
+
+state = _State()
+inline_job: contextvars.ContextVar[CurrentJob | None] = contextvars.ContextVar("inline_job", default=None)
+
+
+def generated_id(ticket: int) -> str:
+    return f"job-{ticket}"
+
+
+def current_job() -> CurrentJob | None:
+    """The job that is running in this process, or `None` outside a job."""
+    return inline_job.get() or state.describe()
+
+
+def stopping() -> bool:
+    return state.ring is not None and bool(state.ring.words[STOPPING])
+
+
+def in_critical_section() -> bool:
+    return state.ring is not None and state.ring.row.critical > 0
+
+
+@contextlib.contextmanager
+def critical(status: str = "") -> Iterator[None]:
+    """A section that a stop does not interrupt until the grace is over. Outside a worker it does nothing.
+
+    Once the pool is stopping, opening or closing an outermost section raises `Interrupted`.
+    """
+    if state.ring is None:
+        yield
+        return
+    row = state.ring.row
+    with state.sections:
+        row.critical += 1
+        outermost = row.critical == 1
+    before = row.status
+    try:
+        if outermost and stopping():
+            _interrupt()
+        row.status = str(status) or before
+        yield
+    finally:
+        row.status = before
+        with state.sections:
+            row.critical -= 1
+    if not row.critical and stopping():
+        _interrupt()
+
+
+def on_interrupt(signum: int, frame: object) -> None:
+    """Obey the caller's order, if it is meant for what is running now.
+
+    This may raise anywhere in the worker, even inside the ring's lock. The worker then exits, which to the
+    others is a kill like any other.
+    """
+    if state.ring is None or state.leaving:
+        return
+    row = state.ring.row
+    meant = row.ticket and row.order == row.ticket and row.order_item in (ANY_ITEM, row.items)
+    if meant and not (row.gentle and row.critical):
+        _interrupt()
+
+
+def _interrupt() -> None:
+    if threading.current_thread() is threading.main_thread():
+        state.leaving = True
+    raise Interrupted("the pool is stopping" if stopping() else "the job was killed or ran out of time")

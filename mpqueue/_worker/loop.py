@@ -1,0 +1,93 @@
+"""A worker's life: get ready, run jobs until dismissed or worn out, leave."""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+from time import monotonic_ns
+
+from .._codec.exceptions import pack_error
+from .._codec.worker import WorkerCodec
+from .._shm.arena import FIRST_WORKER, Arena
+from .._shm.ring import Claim, WorkerEnd
+from .._shm.scoreboard import DONE, INITIALIZING, LEAVING, READY
+from ..errors import Interrupted
+from . import imports, inheritance, process, relay, threads, tree
+from .context import state
+from .plan import Fresh, Plan, Setup
+from .runner import Runner
+
+_SPIN = 50_000
+
+
+def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> None:
+    ring = WorkerEnd(plan.layout, plan.fds, index)
+    process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
+    arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
+    codec = WorkerCodec(plan.key, arena, plan.inherited)
+    try:
+        try:
+            setup = _get_ready(plan, ring, codec, limiter)
+        except BaseException as error:
+            relay.tell(ring, relay.START_FAILED, pack_error(codec, error, 1 << 62).packet)
+            sys.exit(1)
+        runner = Runner(plan, ring, codec, setup.middleware)
+        state.describe = runner.describe
+        ring.row.state = READY
+        _serve(ring, runner, plan.max_memory)
+        ring.row.started = monotonic_ns()
+        ring.row.state = LEAVING
+    except Interrupted:
+        sys.exit(1)
+    finally:
+        ring.lock.abandon()
+        inheritance.flush_script_files()
+
+
+def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads.Limiter) -> Setup:
+    relay.relay_streams(ring, plan)
+    relay.relay_logs(ring, plan)
+    limiter.apply()
+    if legacy := sys.modules.get("numpy.random"):
+        legacy.seed()  # `random` does this by itself after a fork
+    setup = plan.setup
+    imports.install(codec, setup if isinstance(setup, Fresh) else None)
+    if isinstance(setup, Fresh):
+        state.loading = True
+        codec.enter(setup.scope)
+        setup = Setup(*codec.unpack(setup.setup))
+        state.loading = False
+    ring.row.state = INITIALIZING
+    if setup.initializer is not None:
+        with relay.own_logging_allowed(plan):
+            setup.initializer(*setup.initargs)
+    return setup
+
+
+def _serve(ring: WorkerEnd, runner: Runner, max_memory: int | None) -> None:
+    row, run, exchange = ring.row.words, runner.run, ring.exchange
+    claim = None
+    while claim := claim or _await_job(ring):
+        kind, payload = run(claim)
+        row[DONE] = runner.done
+        fit = runner.done < runner.allowance and not (max_memory and _bloated(max_memory))
+        claim = exchange(claim[0], kind, payload, fit)
+        if runner.pins:
+            runner.lend()
+        if not fit:
+            return
+
+
+def _await_job(ring: WorkerEnd) -> Claim | None:
+    while True:
+        if not ring.spin(_SPIN) and not ring.sleep():
+            return None
+        if claim := ring.exchange(0, 0, b""):
+            return claim
+
+
+def _bloated(limit: int) -> bool:
+    """Whether the last job left so much behind that the next would be killed for it."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak > limit and tree.memory_past(os.getpid(), limit) is not None

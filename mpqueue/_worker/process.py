@@ -1,0 +1,95 @@
+"""Signals, sessions and titles of the template and the workers."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import threading
+from typing import Any
+
+from .._shm.ring import WorkerEnd
+from .._shm.segment import LINUX, libc
+from . import context
+
+SHIELDED = (signal.SIGINT, signal.SIGTERM)
+"""The caller decides what these mean, even when they are sent to every process."""
+
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_ALL_SIGNALS = range(1, signal.NSIG)
+
+_forking = threading.local()
+
+
+def ignore(signum: int, frame: object) -> None:
+    """Unlike `SIG_IGN`, a handler does not outlive `exec`, so programs that jobs start get the default."""
+
+
+def become_template(title: str) -> None:
+    """The shielded signals are blocked until this has run."""
+    with contextlib.suppress(PermissionError):  # a fresh one leads a session already
+        os.setsid()
+    signal.set_wakeup_fd(-1)
+    for signum in _ALL_SIGNALS:
+        if callable(_handler(signum)):
+            signal.signal(signum, signal.SIG_DFL)
+    for signum in *SHIELDED, signal.SIGCHLD:
+        signal.signal(signum, ignore)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    context.state.ring = None  # the caller may be a worker itself
+    _set_title(title, "mpqueue-forker")
+
+
+def become_worker(ring: WorkerEnd, template: int, title: str, name: str) -> None:
+    os.setsid()  # with `setpgid` alone, writing to the terminal could stop the worker
+    if LINUX:
+        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != template:
+        os._exit(1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.signal(context.INTERRUPT, context.on_interrupt)
+    context.state.__init__()  # type: ignore[misc]
+    context.state.ring = ring
+    context.inline_job.set(None)
+    _set_title(title, name)
+
+
+def _before_fork() -> None:
+    if context.state.ring is not None:  # so that `terminate()` cannot come before the child's handlers do
+        _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, SHIELDED)
+
+
+def _after_fork_in_parent() -> None:
+    if context.state.ring is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    """A process that a job forks is no worker: it has the usual signals, and never reports the job."""
+    if context.state.ring is not None:
+        context.state.ring, context.state.leaving = None, True
+        for signum, default in (signal.SIGINT, signal.default_int_handler), (signal.SIGTERM, signal.SIG_DFL):
+            if signal.getsignal(signum) is ignore:
+                signal.signal(signum, default)
+        signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
+
+# `signal.getsignal` turns its answer into an enum, which for all signals takes as long as a fork.
+_handler: Any = signal._signal.getsignal  # type: ignore[attr-defined]
+
+
+def _set_title(title: str, name: str) -> None:
+    """Show in `ps` and `top`. The title gets no more room than the command line had."""
+    if not LINUX:
+        return
+    libc.prctl(_PR_SET_NAME, name.encode())
+    with contextlib.suppress(OSError), open("/proc/self/stat", "rb", buffering=0) as stat:
+        start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])
+        if room := end - start:
+            text = "".join(filter(str.isprintable, title)).encode(errors="replace")
+            ctypes.memmove(start, text[: room - 1].ljust(room, b"\0"), room)

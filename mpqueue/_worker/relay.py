@@ -1,0 +1,114 @@
+"""Sends log records and, where the caller's streams are no files, printed text to the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import marshal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from .._shm.layout import INLINE, NOTE_END, NOTE_MORE, NOTE_START
+from .._shm.ring import WorkerEnd
+from .plan import Plan
+
+LOG, START_FAILED = "log", "start failed"
+"""Topics of notes, beside "stdout" and "stderr"."""
+
+_PLAIN = (str, int, float, bool, type(None))
+
+
+def tell(ring: WorkerEnd, topic: str, body: Any) -> None:
+    """Send a note. It stays clear of the arena, so any thread of a worker, or a child of one, may."""
+    data, sender = marshal.dumps((topic, body)), threading.get_native_id()
+    for at in range(0, len(data), INLINE):
+        kind = NOTE_END if at + INLINE >= len(data) else NOTE_MORE
+        ring.post(sender, kind | (0 if at else NOTE_START), data[at : at + INLINE])
+
+
+def relay_streams(ring: WorkerEnd, plan: Plan) -> None:
+    for name in plan.relayed_streams:
+        setattr(
+            sys, name, io.TextIOWrapper(_Stream(ring, name), "utf-8", "backslashreplace", line_buffering=True)
+        )
+
+
+def all_loggers() -> list[logging.Logger]:
+    known = list(logging.root.manager.loggerDict.values())
+    return [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
+
+
+def relay_logs(ring: WorkerEnd, plan: Plan) -> None:
+    """Leave handling, filtering and propagation to the caller's loggers."""
+    for logger in all_loggers():
+        logger.handlers, logger.filters, logger.propagate = [], [], True
+    for name, level in plan.log_levels.items():
+        logging.getLogger(name).level = level
+    logging.disable(plan.log_disabled)  # this also clears the loggers' caches of levels
+    logging.root.addHandler(_Handler(ring))
+
+
+@contextlib.contextmanager
+def own_logging_allowed(plan: Plan) -> Iterator[None]:
+    """If the caller has not set logging up, let `logging.basicConfig` take effect here."""
+    if plan.log_configured:
+        yield
+        return
+    relays, logging.root.handlers = logging.root.handlers, []
+    yield
+    logging.root.handlers = logging.root.handlers or relays
+
+
+@contextlib.contextmanager
+def logging_kept() -> Iterator[None]:
+    """Around an import whose set-up of logging has already happened in the caller."""
+    before = {logger: (logger.level, list(logger.handlers)) for logger in all_loggers()}
+    try:
+        yield
+    finally:
+        for logger in all_loggers():
+            level, logger.handlers = before.get(logger, (logging.NOTSET, []))
+            logger.propagate = True
+            if logger.level != level:
+                logger.setLevel(level)
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, ring: WorkerEnd, name: str) -> None:
+        self._ring, self.name = ring, name
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return 1 if self.name == "stdout" else 2
+
+    def write(self, data: Any) -> int:
+        tell(self._ring, self.name, str(data, "utf-8", "replace"))
+        return len(data)
+
+
+class _Handler(logging.Handler):
+    def __init__(self, ring: WorkerEnd) -> None:
+        super().__init__()
+        self._ring = ring
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
+            if record.exc_info:
+                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+            tell(self._ring, LOG, {key: _portable(value) for key, value in fields.items()})
+        except Exception:
+            self.handleError(record)
+
+
+def _portable(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_portable, value))
+    if type(value) is dict:
+        return {_portable(key): _portable(each) for key, each in value.items()}
+    return value if type(value) in _PLAIN else f"{value}"
