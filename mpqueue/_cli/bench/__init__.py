@@ -36,7 +36,7 @@ def _some_of(known: Mapping[str, T]) -> Callable[[click.Context, click.Parameter
     return choose
 
 
-@click.command()
+@click.command(epilog="\b\nExample:\n  mpqueue bench --quick --only submit,map")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option(
     "--quick", is_flag=True, help="Take one short sample of each: rough figures, in under a minute."
