@@ -2,16 +2,103 @@
 
 from __future__ import annotations
 
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
 import click
 
-from .quoting import printable
+from ..durable.locations import DEFAULT_STORE, open_store
+from ..durable.store import LOCK, SHELL, Record, Store
+from .quoting import printable, quote
 
 FAILED = 1
 WRONG_CALL = 2
 NO_JOB = 55
 LOCKED = 69
+LONGEST_INPUT = 4 << 20
+
+
+class Options(NamedTuple):
+    store: str | None
+    verbose: bool
+    quiet: bool
+    debug: bool
+
+    @property
+    def location(self) -> str:
+        return (os.environ.get("MPQUEUE_STORE") or DEFAULT_STORE) if self.store is None else self.store
+
+
+class Refusal(click.ClickException):
+    """Ends the command with one line and an exit code."""
+
+    def __init__(self, message: str, code: int = FAILED) -> None:
+        super().__init__(message)
+        self.exit_code = code  # type: ignore[misc]
+
+
+def command(
+    name: str, example: str, *, options_first: bool = True
+) -> Callable[[Callable[..., object]], click.Command]:
+    """Options end at the first argument, so that the rest reaches a job or its command untouched."""
+    epilog = "\b\nExample:\n" + "\n".join(f"  {line}" for line in example.splitlines())
+    return click.command(name, epilog=epilog, context_settings={"allow_interspersed_args": not options_first})
+
+
+def options() -> Options:
+    found: Options = click.get_current_context().obj
+    return found
+
+
+def connect(*, create: bool = False, even_if_locked: bool = False) -> Store:
+    try:
+        store = open_store(options().location, create=create)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    click.get_current_context().call_on_close(store.close)
+    if not even_if_locked:
+        refuse_if_locked(store.value(LOCK))
+    return store
+
+
+def refuse_if_locked(cause: bytes | None) -> None:
+    if cause is not None:
+        raise Refusal(f"the store is locked: {os.fsdecode(cause)}", LOCKED)
+
+
+def find(store: Store, arguments: Sequence[str]) -> Record:
+    """A shell job by its arguments, or a task's job by its ID."""
+    ids = [quote(arguments)]
+    if len(arguments) == 1 and printable(arguments[0], keep="\t\n") == arguments[0]:
+        ids.append(arguments[0])
+    found = store.get(ids)
+    for job_id in ids:
+        if job_id in found and (job_id == ids[0] or found[job_id].name != SHELL):
+            return found[job_id]
+    raise Refusal(f"there is no job {ids[0]}")
+
+
+def read_stdin(what: str) -> bytes:
+    if sys.stdin.isatty():
+        say(f"type {what}, then Ctrl-D")
+    text = sys.stdin.buffer.read(LONGEST_INPUT + 1)
+    if len(text) > LONGEST_INPUT:
+        raise click.UsageError(f"{what} on stdin must have at most {LONGEST_INPUT >> 20} MiB")
+    return text
 
 
 def say(message: str) -> None:
     """Write one line for the user. Data goes to stdout instead."""
     click.echo(f"mpqueue: {printable(message)}", err=True)
+
+
+def tell(message: str) -> None:
+    """Like `say`, for what `--quiet` leaves out."""
+    if not options().quiet:
+        say(message)
+
+
+def counted(n: int, noun: str) -> str:
+    return f"{n:,} {noun}{'s' * (n != 1)}"

@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing, contextmanager
 from itertools import islice, takewhile
 from typing import TYPE_CHECKING, Any
 
-from .._pool.mapping import Failure
 from .._pool.progress import Progress
+from .._pool.records import Failure
 from ..errors import JobFailed, JobKilled, StoreError
 from ..events import logger
 from .job import has_ended, pauses, result_of
@@ -89,7 +89,7 @@ class Batch:
         try:
             yield runner
         except KeyboardInterrupt:
-            runner.stop(0)
+            runner.interrupt()
             raise
         finally:
             runner.stop()

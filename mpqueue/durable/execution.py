@@ -32,8 +32,8 @@ def execute(
 ) -> tuple[Any, float]:
     """Return the handler's value and the seconds it took. `late` is a handler newer than the worker."""
     start = perf_counter()
-    job = current_job()
-    job.id, job.name, job.queue, job.attempt = job_id, name, queue, attempt
+    if job := current_job():
+        job.id, job.name, job.queue, job.attempt = job_id, name, queue, attempt
     args, kwargs = decode_call(payload)
     value = (late or _calls[name])(JobInfo(job_id, name, queue, attempt, args, kwargs, len(payload)))
     return value, perf_counter() - start

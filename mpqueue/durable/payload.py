@@ -50,7 +50,7 @@ def encode(value: object, room: int = LIMIT, depth: int = 0) -> str:
         if not value.isascii() and _SURROGATE_PAIR.search(value):
             raise Unfit(ValueError, "has a pair of surrogates, which JSON would turn into one character")
         text = encode_basestring_ascii(value)
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, (tuple, list)):
         text = f"[{','.join(_encode_items(value, room, depth))}]"
     elif value is None:
         text = "null"

@@ -10,9 +10,10 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
 
+from .._pool.courier import OwnThread
 from .._pool.pool import Pool
 from ..errors import JobFailed, StoreError
 from ..events import logger
@@ -61,7 +62,7 @@ class Runner:
         self._shift = Shift(store, self._id, settings, work, self._wake)
         self._peers = Peers(self._id)
         self._over = threading.Event()
-        self._own_threads: set[int] = set()
+        self._thread: threading.Thread | None = None
         self._stop_at = math.inf
         self._next_tend = 0.0
         self._token: object = None
@@ -86,6 +87,7 @@ class Runner:
         return self._shift.attempts
 
     def run(self) -> None:
+        self._thread = threading.current_thread()
         with self._signals():
             self._open()
             self._serve()
@@ -93,21 +95,24 @@ class Runner:
     def start(self) -> None:
         self._open()
         atexit.register(self.stop)
-        threading.Thread(target=self._serve_in_background, name="mpqueue-runner", daemon=True).start()
+        OwnThread("mpqueue-runner", self._serve_in_background).start()
 
     def stop(self, grace: float | None = None) -> None:
         """Wait for the end too, unless a listener is calling."""
         self._ask_to_stop(self._settings.grace if grace is None else grace)
-        if (
-            self.active
-            and not threading.current_thread().name.startswith("mpqueue")
-            and threading.get_ident() not in self._own_threads
-        ):
+        caller = threading.current_thread()
+        if self.active and caller is not self._thread and not isinstance(caller, OwnThread):
             try:
                 self._over.wait()
             except KeyboardInterrupt:
                 self.stop(0)
                 raise
+
+    def interrupt(self) -> None:
+        """Stop with no grace, other than for critical sections."""
+        self._ask_to_stop(self._settings.grace)
+        self._shift.pool.stop()
+        self.stop()
 
     def _ask_to_stop(self, grace: float) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + grace)
@@ -137,7 +142,8 @@ class Runner:
     def _open(self) -> None:
         shift = self._shift
         try:
-            self._store.survey()  # a store that is out of reach from the start is a mistake, not an outage
+            if self._until_empty:  # someone is waiting for the end, and a wrong address would never get there
+                self._store.survey()
             pool = Pool(
                 self._max_workers,
                 initializer=install,
@@ -145,13 +151,15 @@ class Runner:
                     {name: handler.call for name, handler in shift.inherited.items()},
                     self._work.prepare,
                 ),
+                grace=self._settings.grace,
                 on_event=shift.on_pool_event if shift.reporter.wants("started") else None,
                 redact=lambda args, kwargs: (args[:1], {}),  # a job's `seq`, by which the shift knows it
             )
         except BaseException:
             self._over.set()
             raise
-        shift.begin(pool, len(pool.workers()))
+        pool._ledger.endless = True  # more jobs keep coming, so the program's end must not wait for a drain
+        shift.begin(pool, pool._max_workers)
 
     def _serve_in_background(self) -> None:
         try:
@@ -162,22 +170,17 @@ class Runner:
             atexit.unregister(self.stop)
 
     def _serve(self) -> None:
-        self._own_threads.add(threading.get_ident())
-        try:
-            with self._heartbeat():
-                try:
-                    while self._turn():
-                        pass
-                finally:
-                    self._interrupt()
-            self._leave()
-        except BaseException as error:
-            self.error = error
-            with suppress(Exception):
-                self._leave()
-            raise
-        finally:
-            self._over.set()
+        with ExitStack() as ending:
+            ending.callback(self._over.set)
+            ending.callback(self._leave)
+            ending.enter_context(self._heartbeat())
+            ending.callback(self._shift.pool.stop, 0)
+            try:
+                while self._turn():
+                    pass
+            except BaseException as error:
+                self.error = error
+                raise
 
     @contextmanager
     def _heartbeat(self) -> Iterator[None]:
@@ -190,7 +193,7 @@ class Runner:
                     with suppress(StoreError):  # the loop reports it
                         self._store.renew(self._id, self._about, self._settings.lease)
 
-        thread = threading.Thread(target=beat, name="mpqueue-lease", daemon=True)
+        thread = OwnThread("mpqueue-lease", beat)
         thread.start()
         try:
             yield
@@ -207,10 +210,12 @@ class Runner:
                 shift.give_back()
                 self._work.stopping(len(shift.held))
             if time.monotonic() >= self._stop_at:
-                self._interrupt()
+                shift.pool.stop(0)  # the jobs that this ends go back, and their attempt is not counted
         shift.give_back_stale()
         shift.collect()
-        if self._work.broken and not shift.stopping:
+        if shift.breakdown:
+            raise shift.breakdown
+        if (self._work.broken or shift.interrupting) and not shift.stopping:
             self._ask_to_stop(self._settings.grace)
         try:
             if (pause := self._exchange()) is None:
@@ -220,6 +225,8 @@ class Runner:
                 logger.warning("%s: the store answers again", self._store)
             self._wait(pause)
         except StoreError as error:
+            if shift.stopping and shift.settled:
+                return False
             self._ride_out(error)
         return True
 
@@ -309,14 +316,11 @@ class Runner:
         self._next_tend = 0.0  # a claim may have gone through although its reply was lost
         self._sleep(_RECONNECT)
 
-    def _interrupt(self) -> None:
-        """End what still runs. Those jobs go back, and their attempt is not counted."""
-        if not self._shift.interrupting:
-            self._shift.interrupting = True
-            self._shift.pool.stop(0)
-
     def _leave(self) -> None:
+        """If the store is out of reach, other runners will find this one dead, which comes to the same."""
         self._shift.collect()
-        self._shift.reconcile(self._store.renew(self._id, self._about, self._settings.lease))
-        self._shift.record()
-        self._store.dismiss(self._id)
+        with suppress(StoreError):
+            if self._about and self._out_since is None:
+                self._shift.reconcile(self._store.renew(self._id, self._about, self._settings.lease))
+                self._shift.record()
+                self._store.dismiss(self._id)

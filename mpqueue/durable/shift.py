@@ -11,10 +11,12 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable, Collection
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
-from ..errors import JobKilled
+from .._pool.future import Future
+from .._pool.pool import Pool
+from ..errors import JobKilled, JobTimeout, WorkerCrashed
 from ..events import Event, Kind
 from .claims import Claimer
 from .execution import execute
@@ -23,17 +25,13 @@ from .settings import Settings
 from .store import Outcome, Record, Store, Survey
 from .work import Attempt, Handler, Work
 
-if TYPE_CHECKING:
-    from .._pool.future import JobFuture
-    from .._pool.pool import Pool
-
 UNSTARTED = 0.1
 """Seconds after which a job that was claimed ahead and has not started goes back to the store."""
 
 
 class _Claim:
     __slots__ = ("future", "handler", "record", "since", "worker")
-    future: JobFuture[tuple[Any, float]]
+    future: Future[tuple[Any, float]]
 
     def __init__(self, record: Record, handler: Handler, since: float) -> None:
         self.record = record
@@ -73,12 +71,19 @@ class Shift:
         self._wake_after = 1
         self.attempts = 0
         self.stopping = False
-        self.interrupting = False
+        self.breakdown: BaseException | None = None
+        """Why the pool can run no job at all."""
 
     def begin(self, pool: Pool, workers: int) -> None:
         self.pool = pool
         self._workers = workers
+        self._limited = cache(lambda time_limit: pool.options(time_limit=time_limit))
         self.claimer = Claimer(self._store, self._runner, self._settings, workers)
+
+    @property
+    def interrupting(self) -> bool:
+        """Whether the pool has been stopped: by the runner, or by a Ctrl-C that ended the program."""
+        return self.pool._ledger.cancelling
 
     @property
     def settled(self) -> bool:
@@ -101,15 +106,14 @@ class Shift:
         if record.id in self.held:  # taken from this runner and now claimed anew, before it had noticed
             self._abandon(self.held[record.id])
         late = None if self.inherited.get(record.name) is handler else handler.call
-        submit = (
-            self.pool.options(time_limit=handler.time_limit).submit
-            if handler.time_limit
-            else self.pool.submit
-        )
         self._by_seq[record.seq] = claim
-        claim.future = submit(
-            execute, record.seq, record.id, record.name, record.queue, record.attempts, record.payload, late
-        )
+        job = record.seq, record.id, record.name, record.queue, record.attempts, record.payload
+        try:
+            claim.future = self._limited(handler.time_limit).submit(execute, *job, late)
+        except RuntimeError:
+            if self.interrupting:
+                return  # `reconcile` gives it back
+            raise
         self.held[record.id] = claim
         self._work.claimed(record)
         claim.future.add_done_callback(partial(self._on_done, claim))
@@ -136,12 +140,10 @@ class Shift:
     def give_back_stale(self) -> None:
         """Let other runners have what was claimed ahead, if it has turned out to wait behind long jobs."""
         if len(self.held) > self._workers:
-            waited = time.monotonic() - next(iter(self.held.values())).since
-            if waited > UNSTARTED and self.give_back(
-                lambda claim: claim.since < time.monotonic() - UNSTARTED
-            ):
+            stale, oldest = time.monotonic() - UNSTARTED, next(iter(self.held.values()))
+            if oldest.since < stale and self.give_back(lambda claim: claim.since < stale):
                 self.give_back()
-                self.claimer.sizer.observe(1, waited)
+                self.claimer.sizer.size = 1
 
     def give_back(self, chosen: Callable[[_Claim], bool] = lambda claim: True) -> bool:
         """Cancel jobs that have not started, the newest first so that none overtakes another."""
@@ -180,7 +182,7 @@ class Shift:
                 continue
             self._release(claim)
             attempt = None
-            if not cancelled and not (self.interrupting and isinstance(error, JobKilled)):
+            if not cancelled and (error is None or self._is_the_jobs_own(error, claim)):
                 value, seconds = (None, time.monotonic() - claim.since) if error else claim.future.result()
                 attempt = self._work.conclude(claim.record, value, error)
             if attempt is None:
@@ -200,6 +202,14 @@ class Shift:
         elif measured:
             self.claimer.sizer.observe(measured, spent)
 
+    def _is_the_jobs_own(self, error: BaseException, claim: _Claim) -> bool:
+        if isinstance(error, WorkerCrashed | JobTimeout):  # to the pool, every job is a call of `execute`
+            error.args = (str(error).replace(claim.future._label(), "the job"),)
+        if isinstance(error, WorkerCrashed) and self.pool._ledger.broken:
+            self.breakdown = error
+            return False
+        return not (isinstance(error, JobKilled) and self.interrupting)
+
     def _outcome(self, claim: _Claim, attempt: Attempt) -> Outcome:
         record, retry = claim.record, claim.handler.retry
         if attempt.error is None:
@@ -207,9 +217,8 @@ class Shift:
         summary = (attempt.summary or str(attempt.error)).encode(errors="backslashreplace").decode()
         if attempt.hopeless or not retry.allows(attempt.error, record.failures + 1):
             return Outcome(record.id, "fail", attempt.result, summary)
-        return Outcome(
-            record.id, "retry", attempt.result, summary, retry.delay(record.failures + 1, _jitter.random())
-        )
+        delay = retry.delay(record.failures + 1, _jitter.random())
+        return Outcome(record.id, "retry", attempt.result, summary, delay)
 
     def record(self) -> None:
         """Write the outcomes. If the store fails, they are kept for the next call."""

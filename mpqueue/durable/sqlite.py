@@ -8,6 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from functools import cache, partial
 from itertools import islice
 from sqlite3 import Connection
 from typing import Any, Literal, TypeVar
@@ -24,9 +25,8 @@ _RECORDS = f"SELECT {', '.join(Record._fields)} FROM jobs"
 # SQLite uses a partial index only for a query that repeats its condition.
 _UNSETTLED = "state != 'todo' AND state != 'done'"
 _HELD = f"{_UNSETTLED} AND state = 'running' AND runner = ?"
-_PUSH = """
-    INSERT INTO jobs (id, name, queue, payload, due, transient, pushed)
-    VALUES (?1, ?2, ?3, ?4, nullif(?5, 0) + ?7, ?6, ?7) ON CONFLICT (id) DO NOTHING"""
+_ROWS = 100
+"""Jobs in one INSERT, which takes little more than half the time of a statement for each."""
 _CLAIMABLE = """
     SELECT seq, id, name, queue, payload, 'running', attempts + 1, failures, deaths, ?1, error, NULL,
            pushed, ?2, NULL
@@ -63,11 +63,10 @@ class SQLiteStore:
         return SQLiteStore, (self._file.path,)
 
     def push(self, jobs: Sequence[NewJob]) -> int:
-        now = time.time()
-        if len(jobs) == 1:  # one statement is its own transaction, which saves a tenth of a push
-            return self._file.run(lambda db: db.execute(_PUSH, (*jobs[0], now)).rowcount, self._USERS_SYNC)
-        rows = [(*job, now) for job in jobs]
-        return self._write(lambda db: db.executemany(_PUSH, rows).rowcount, self._USERS_SYNC)
+        if len(jobs) <= _ROWS:  # one statement is its own transaction, which saves a tenth of a push
+            return self._file.run(partial(_insert, jobs), self._USERS_SYNC)
+        steps = [jobs[start : start + _ROWS] for start in range(0, len(jobs), _ROWS)]
+        return self._write(lambda db: sum(_insert(step, db) for step in steps), self._USERS_SYNC)
 
     def get(self, ids: Sequence[str]) -> dict[str, Record]:
         def read(db: Connection) -> dict[str, Record]:
@@ -242,6 +241,21 @@ def _discard(file: SQLiteFile, owner: int) -> None:
     if os.getpid() == owner:  # a forked child leaves the file to its parent
         file.close()
         shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
+
+
+def _insert(jobs: Sequence[NewJob], db: Connection) -> int:
+    now = time.time()
+    values: list[object] = []
+    for job_id, name, queue, payload, delay, transient in jobs:
+        values += job_id, name, queue, payload, delay and now + delay, +transient, now  # a bool binds slowly
+    return db.execute(_insertion(len(jobs)), values).rowcount if jobs else 0
+
+
+@cache
+def _insertion(rows: int) -> str:
+    return f"""
+        INSERT INTO jobs (id, name, queue, payload, due, transient, pushed)
+        VALUES {", ".join(["(?, ?, ?, ?, nullif(?, 0), ?, ?)"] * rows)} ON CONFLICT (id) DO NOTHING"""
 
 
 def _one_page(rows: Iterable[Any]) -> Iterator[Record]:

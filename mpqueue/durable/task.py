@@ -11,7 +11,7 @@ from .._policy import checks
 from .job import Job
 
 if TYPE_CHECKING:
-    from .._pool.mapping import Failure
+    from .._pool.records import Failure
     from .queue import JobQueue
 
 P = ParamSpec("P")

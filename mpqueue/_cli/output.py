@@ -1,0 +1,137 @@
+"""Prints each job's output in one piece, in the order of the jobs if asked, above the status line."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import sys
+import time
+from collections import OrderedDict
+from contextlib import suppress
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+from ..durable.store import WAITING, Store
+from .invocation import say
+from .process import KEPT
+
+if TYPE_CHECKING:
+    from .status_line import StatusLine
+
+Stream = bytes | str
+"""The bytes themselves, or the path of a spool file, which does not exist if there were none."""
+
+
+class Output(NamedTuple):
+    stdout: Stream
+    stderr: Stream
+
+
+class _Place:
+    """A job's place in the order of output."""
+
+    def __init__(self) -> None:
+        self.outputs: list[Output] = []
+        self.running = True
+        self.comes_back = False
+
+
+class Printer:
+    def __init__(
+        self, store: Store, spool: str, *, keep_order: bool, quiet: bool, status: StatusLine | None
+    ) -> None:
+        self._store = store
+        self._spool = spool
+        self._keep_order = keep_order
+        self._quiet = quiet
+        self._status = status
+        self._lineup: OrderedDict[str, _Place] = OrderedDict()
+        self._next_check = 0.0
+        self.fault: OSError | None = None
+
+    def reserve(self, job_id: str) -> None:
+        if self._keep_order:
+            self._lineup.setdefault(job_id, _Place()).running = True
+
+    def add(self, job_id: str, output: Output) -> None:
+        if self._keep_order:
+            self._lineup[job_id].outputs.append(output)
+        else:
+            self._print(output)
+
+    def release(self, job_id: str, *, comes_back: bool = False) -> None:
+        if place := self._lineup.get(job_id):
+            place.running, place.comes_back = False, comes_back
+            self._advance()
+
+    def progress(self, done: int, failed: int, left: int) -> None:
+        if self._lineup and time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + 0.5
+            self._stop_waiting_in_vain()
+        if self._status:
+            self._status.draw(done, failed, left)
+
+    def tell(self, message: str) -> None:
+        if not self._quiet:
+            self.make_room()
+            say(message)
+
+    def make_room(self) -> None:
+        if self._status:
+            self._status.erase()
+
+    def close(self) -> None:
+        for place in self._lineup.values():
+            place.running = place.comes_back = False
+        self._advance()
+        self.make_room()
+        for path in glob.glob(glob.escape(self._spool) + "*"):  # of jobs that were put back
+            os.unlink(path)
+
+    def _stop_waiting_in_vain(self) -> None:
+        """The retry of the job at the head may have gone to another runner, or been removed."""
+        job_id, place = next(iter(self._lineup.items()))
+        if not place.running:
+            record = self._store.get([job_id]).get(job_id)
+            self.release(job_id, comes_back=bool(record and record.state in WAITING))
+
+    def _advance(self) -> None:
+        while self._lineup:
+            place = next(iter(self._lineup.values()))
+            if place.running or place.comes_back:
+                return
+            for output in self._lineup.popitem(last=False)[1].outputs:
+                self._print(output)
+
+    def _print(self, output: Output) -> None:
+        for stream, target in zip(output, (sys.stdout, sys.stderr), strict=True):
+            if not stream or self.fault:
+                continue
+            try:
+                with _open(stream) as source:
+                    while chunk := source.read(KEPT):
+                        self.make_room()
+                        target.buffer.write(chunk)
+                        target.buffer.flush()
+                        if self._status and target.isatty():
+                            self._status.mid_line = not chunk.endswith(b"\n")
+            except OSError as error:
+                self.fault = error
+            if isinstance(stream, str):
+                with suppress(FileNotFoundError):
+                    os.unlink(stream)
+
+
+def kept(stream: Stream) -> str:
+    """The end of the stream, as the store keeps it."""
+    if isinstance(stream, bytes):
+        return os.fsdecode(stream)
+    with _open(stream) as source:
+        skipped = source.seek(max(0, source.seek(0, os.SEEK_END) - KEPT))
+        return f"[{skipped:,} earlier bytes were not kept]\n" * bool(skipped) + os.fsdecode(source.read())
+
+
+def _open(stream: Stream) -> BinaryIO:
+    if isinstance(stream, bytes):
+        return io.BytesIO(stream)
+    return open(stream, "rb") if os.path.exists(stream) else io.BytesIO()

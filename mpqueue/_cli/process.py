@@ -1,0 +1,152 @@
+"""Runs in a worker: one shell job's process, from its start to its exit code and output."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from .._policy.redaction import digest
+from ..errors import Interrupted
+from ..validators import JobInfo
+from .placeholders import expand, has_placeholder
+
+KEPT = 1 << 20
+"""Bytes of each stream that the store keeps. Longer output travels to the runner in a file."""
+_EXIT_LOOK_MS = 50
+
+
+class Ran(NamedTuple):
+    status: int
+    """Negative for a signal."""
+    output: tuple[bytes | None, bytes | None]
+    """stdout and stderr; `None` for one that is in its spool file."""
+
+
+class CannotStart(Exception):
+    """The command itself is at fault, so every job would fail alike."""
+
+
+class Command:
+    def __init__(self, words: Sequence[str], program: str | None, store: str, spool: str) -> None:
+        self._words = words
+        self._program = program
+        self._store = store
+        self.spool = spool
+
+    def spool_file(self, job_id: str, attempt: int, stream: int) -> str:
+        """The runner can work this name out, so it finds the output of a job that never returned."""
+        return f"{self.spool}{digest(job_id)}-{attempt}-{stream}"
+
+    @cached_property
+    def _environment(self) -> dict[bytes, bytes]:
+        return {**os.environb, b"Q": os.fsencode(self._store), b"MPQUEUE_STORE": os.fsencode(self._store)}
+
+    def __call__(self, job: JobInfo) -> Ran:
+        with ExitStack() as stack:
+            streams = [
+                stack.enter_context(_Stream(partial(self.spool_file, job.id, job.attempt, number)))
+                for number in (0, 1)
+            ]
+            try:
+                pid = self._spawn(job, streams)
+            except OSError as error:
+                return self._not_started(error)
+            try:
+                status = _follow(pid, streams)
+            except Interrupted:
+                for stream in streams:
+                    stream.spill()
+                raise
+            return Ran(os.waitstatus_to_exitcode(status), (streams[0].take(), streams[1].take()))
+
+    def _spawn(self, job: JobInfo, streams: Sequence[_Stream]) -> int:
+        words = expand(self._words, job.args)
+        self._environment[b"Qn"] = b"%d" % job.attempt
+        self._environment[b"Qd"] = os.fsencode(job.kwargs.get("data", ""))
+        try:
+            return os.posix_spawnp(
+                self._program or words[0],
+                words,
+                self._environment,
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, stream.inlet, fd) for fd, stream in enumerate(streams, 1)
+                ],
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two
+            )
+        finally:
+            for stream in streams:
+                os.close(stream.inlet)
+
+    def _not_started(self, error: OSError) -> Ran:
+        """The job is at fault if it names the program, or if its arguments are too long."""
+        if error.errno != errno.E2BIG and not has_placeholder(self._words[0]):
+            hint = " (does it start with a correct #! line?)" * (error.errno in (errno.ENOEXEC, errno.ENOENT))
+            raise CannotStart(f"cannot run {self._words[0]}: {error.strerror}{hint}")
+        return Ran(127 if error.errno == errno.ENOENT else 126, (b"", os.fsencode(f"mpqueue: {error}\n")))
+
+
+class _Stream:
+    """A pipe and what came through it. In a file, a job's `> /dev/stderr` would wipe what it wrote before."""
+
+    def __init__(self, path: Callable[[], str]) -> None:
+        self._path = path
+        self._data = bytearray()
+        self._file: int | None = None
+        self.outlet, self.inlet = os.pipe()
+
+    def __enter__(self) -> _Stream:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        os.close(self.outlet)
+        if self._file is not None:
+            os.close(self._file)
+
+    def read(self) -> bool:
+        chunk = os.read(self.outlet, 1 << 16)
+        self._data += chunk
+        if len(self._data) > KEPT:
+            self.spill()
+        return bool(chunk)
+
+    def spill(self) -> None:
+        while self._data:
+            if self._file is None:
+                self._file = os.open(self._path(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            del self._data[: os.write(self._file, self._data)]
+
+    def take(self) -> bytes | None:
+        if self._file is None:
+            return bytes(self._data)
+        self.spill()
+        return None
+
+
+def _follow(pid: int, streams: Sequence[_Stream]) -> int:
+    """Read until the process ends. One that it leaves in the background may hold the pipes for ever."""
+    poll, flowing = select.poll(), {stream.outlet: stream for stream in streams}
+    for fd in flowing:
+        poll.register(fd, select.POLLIN)
+
+    def read(timeout_ms: int) -> bool:
+        for fd, _ in (ready := poll.poll(timeout_ms)):
+            if not flowing[fd].read():
+                poll.unregister(fd)
+                del flowing[fd]
+        return bool(ready)
+
+    while True:
+        read(_EXIT_LOOK_MS)
+        ended, status = os.waitpid(pid, os.WNOHANG if flowing else 0)
+        if ended:
+            break
+    for _ in range(16):  # a pipe holds at most this many reads
+        if not flowing or not read(0):
+            break
+    return status

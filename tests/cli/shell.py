@@ -1,0 +1,60 @@
+"""Calls the installed `mpqueue` command as a user would."""
+
+import json
+import os
+import subprocess
+import sysconfig
+
+import pytest
+
+SCRIPTS = sysconfig.get_path("scripts")
+
+
+class Shell:
+    def __init__(self, folder, spawn, store=None):
+        self.folder = folder
+        self._spawn = spawn
+        ignored = ("MPQUEUE_STORE", "NO_COLOR", "FORCE_COLOR", "COLUMNS", "LINES", "PYTHONUNBUFFERED")
+        self.env = {key: value for key, value in os.environ.items() if key not in ignored}
+        self.env |= {"PATH": f"{SCRIPTS}:{os.environ['PATH']}", "PYTHONWARNINGS": "error", "TERM": "xterm"}
+        if store:
+            self.env["MPQUEUE_STORE"] = store
+
+    def __call__(self, *arguments, code=0, stdin=""):
+        return self._run(["mpqueue", *arguments], code, stdin)
+
+    def bash(self, script, code=0):
+        return self._run(["bash", "-euc", script], code, "")
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        return self._spawn("mpqueue", *arguments, env=self.env, **options)
+
+    def push(self, *lines):
+        self("push", "--from", "-", stdin="\n".join(map(str, lines)))
+
+    def listed(self, state="all"):
+        return self("list", state).stdout.splitlines()
+
+    def jobs(self):
+        return [json.loads(line) for line in self("list", "--json").stdout.splitlines()]
+
+    def _run(self, command, code, stdin):
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.env, input=os.fsencode(stdin), capture_output=True, timeout=60
+        )
+        done.stdout, done.stderr = os.fsdecode(done.stdout), os.fsdecode(done.stderr)
+        assert done.returncode == code, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+
+@pytest.fixture
+def mpq(tmp_path, spawn):
+    """On the default store."""
+    return Shell(tmp_path, spawn)
+
+
+@pytest.fixture
+def each_store(tmp_path, spawn, location):
+    return Shell(tmp_path, spawn, location)

@@ -1,0 +1,285 @@
+"""A runner in the test's own process: outcomes, policies and stopping."""
+
+import logging
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+import mpqueue
+from mpqueue.durable import LOCK
+from tests.durable.support import eventually, lines
+
+
+def note(path, text):
+    with open(path, "a") as log:
+        print(text, file=log)
+
+
+def test_jobs_run_once_each_in_the_order_pushed(jobs, tmp_path):
+    jobs.register_many({"a": lambda n: note(tmp_path / "log", n), "b": lambda n: note(tmp_path / "log", n)})
+    for n in range(20):
+        jobs.push("ab"[n % 3 == 0], n)
+    jobs.push_many("a", [(n,) for n in range(20, 2000)])
+    jobs.run(1, until_empty=True)
+    assert lines(tmp_path / "log") == [str(n) for n in range(2000)]
+    assert jobs.stats() == (0, 0, 2000, 0, 0, 0, {"default": 0})
+    assert {job.attempts for job in jobs.list()} == {1}
+    assert jobs.health().runners == 0
+
+
+def test_a_task_sees_its_job_and_its_result_is_stored(make_queue):
+    jobs = make_queue(queues={"default": 1, "images": 1})
+
+    @jobs.task(queue="images")
+    def describe(a, *, b):
+        job = mpqueue.current_job()
+        return (a, b), job.id, job.name, job.queue, job.attempt
+
+    describe.options(id="x").push(1, b={"c": None})
+    jobs.run(1, until_empty=True)
+    assert make_queue().get("x").result(0) == [[1, {"c": None}], "x", "describe", "images", 1]
+
+
+def test_a_failing_job_is_retried_then_dead_and_can_be_revived(jobs):
+    @jobs.task
+    def flaky():
+        if (attempt := mpqueue.current_job().attempt) < 9:
+            raise OSError(f"attempt {attempt} \udcff")
+        return attempt
+
+    job = flaky.push()
+    jobs.run(1, until_empty=True)
+    [dead] = jobs.list("fail")
+    assert (dead.attempts, dead.error) == (6, "OSError: attempt 6 \\udcff")
+    with pytest.raises(mpqueue.JobFailed, match="6 attempts: OSError: attempt 6") as caught:
+        job.result()
+    assert "in flaky" in str(caught.value.__cause__)
+    jobs.retry(job.id)
+    jobs.run(1, until_empty=True)
+    assert (job.result(), job.error) == (9, None)
+
+
+def test_a_waiting_retry_is_in_the_retry_set_and_holds_no_worker(memory):
+    memory.register("fails", lambda: 1 / 0, backoff=60)
+    memory.register("works", lambda: 1)
+    waiting = memory.push("fails")
+    memory.start(1)
+    assert memory.push("works").result(20) == 1
+    assert list(memory.list("retry")) == [waiting]
+    assert waiting.error == "ZeroDivisionError: division by zero"
+
+
+@pytest.mark.parametrize(
+    ("fn", "settings", "attempts", "error"),
+    [
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), {"retries": 2}, 3, "WorkerCrashed.*SIGKILL"),
+        (lambda: time.sleep(60), {"retries": 1, "time_limit": 0.1}, 2, "JobTimeout"),
+        (lambda: {}[0], {"retry_on": OSError}, 1, "KeyError"),
+        (lambda: {"a": {1}}, {}, 1, r"the result of bad, at \['a'\], is of type set"),
+    ],
+    ids=["crash", "timeout", "not in retry_on", "result is not JSON"],
+)
+def test_a_jobs_trouble_is_its_own(memory, fn, settings, attempts, error):
+    memory.register("bad", fn, **settings)
+    memory.register("good", abs)
+    before, bad, after = memory.push("good", -1), memory.push("bad"), memory.push("good", -2)
+    memory.run(2, until_empty=True)
+    with pytest.raises(mpqueue.JobFailed, match=error):
+        bad.result(0)
+    assert (bad.attempts, before.result(0), after.result(0)) == (attempts, 1, 2)
+
+
+def test_a_runner_leaves_the_jobs_that_it_cannot_run(make_queue, caplog):
+    pusher, jobs = make_queue(queues={"default": 1, "gpu": 1}), make_queue()
+    jobs.register("known", abs)
+    left = [pusher.push("unknown"), pusher.options(queue="gpu").push("known", 1)]
+    pusher.push("known", 1)
+    jobs.run(1, until_empty=True)
+    assert [(job.state, job.attempts) for job in jobs.list()] == [("todo", 0), ("todo", 0), ("done", 1)]
+    assert list(jobs.list("todo")) == left
+    assert "no such task" in caplog.text and "no queue 'gpu'" in caplog.text
+
+
+def test_a_delayed_job_waits_and_lets_others_pass(jobs):
+    now = jobs.register("now", time.time)
+    pushed = time.time()
+    late, early = now.options(delay=0.4).push(), now.push()
+    jobs.run(1, until_empty=True)
+    assert late.result(0) >= max(pushed + 0.4, early.result(0))
+
+
+def test_only_done_jobs_with_fresh_ids_are_removed_after_keep(make_queue):
+    jobs = make_queue(keep=0.05, retries=0)
+    invert = jobs.register("invert", lambda x: 1 / x)
+    kept = [invert.options(id="named").push(1), invert.push(0)]
+    invert.push(1)
+    jobs.start(1)
+    eventually(lambda: list(jobs.list()) == kept)
+    assert [job.state for job in kept] == ["done", "fail"]
+
+
+def test_queues_take_turns_by_weight(make_queue, tmp_path):
+    jobs = make_queue(queues={"high": 3, "low": 1})
+    task = jobs.register("note", lambda queue: note(tmp_path / "log", queue))
+    for queue in ("low", "high"):
+        task.options(queue=queue).push_many([(queue,)] * 300)
+    jobs.run(1, until_empty=True)
+    order = lines(tmp_path / "log")
+    assert order[:8] == ["high", "high", "low", "high"] * 2
+    assert (order[:400].count("high"), len(order)) == (pytest.approx(300, abs=6), 600)
+
+
+def test_middleware_wraps_the_call_in_the_worker(make_queue):
+    def outer(job, call_next):
+        return [job.name, job.args, job.attempt, os.getpid() != caller, call_next()]
+
+    caller = os.getpid()
+    jobs = make_queue(middleware=[outer, lambda job, call_next: call_next() + 1])
+    job = jobs.register("abs", abs).push(-1)
+    jobs.run(1, until_empty=True)
+    assert job.result(0) == ["abs", [-1], 1, True, 2]
+
+
+def test_an_open_circuit_leaves_jobs_unclaimed_until_a_probe_succeeds(make_queue, tmp_path):
+    breaker = mpqueue.CircuitBreaker(failures=3, cooldown=1)
+    jobs = make_queue(breaker=breaker, retries=0)
+    jobs.register_many({"read": (tmp_path / "cure").read_text, "other": abs})
+    jobs.push_many("read", [()] * 20)
+    jobs.start(1)
+    assert jobs.push("other", -1).result(20) == 1
+    assert [(job.state, job.attempts) for job in jobs.list()][:20] == [("fail", 1)] * 3 + [("todo", 0)] * 17
+    eventually(lambda: jobs.stats().fail == 4)
+    (tmp_path / "cure").touch()
+    eventually(lambda: jobs.stats()[:5] == (0, 0, 17, 0, 4))
+
+
+def test_events_tell_a_jobs_life_and_mask_its_arguments(make_queue, caplog):
+    events = []
+    jobs = make_queue(on_event=events.append, redact={"password"}, retries=1, backoff=0)
+    caplog.set_level(logging.DEBUG, "mpqueue")
+    login = jobs.register("login", lambda user, password: 1 / len(user))
+    good, bad, gone = (login.push(user, password="hunter2") for user in ("ann", "", "bob"))
+    jobs.remove(gone.id)
+    jobs.run(1, until_empty=True)
+    life = {job: [(e.kind, e.attempt) for e in events if e.job_id == job.id] for job in (good, bad, gone)}
+    assert life[good] == [("submitted", 1), ("started", 1), ("succeeded", 1)]
+    assert life[bad] == [("submitted", 1), ("started", 1), ("retrying", 1), ("started", 2), ("failed", 2)]
+    assert [kind for kind, _ in life[gone]] == ["submitted", "cancelled"]
+    [failed] = [event for event in events if event.kind == "failed"]
+    assert (failed.name, failed.args, failed.kwargs, failed.worker) == (
+        "login",
+        ("",),
+        {"password": "***"},
+        0,
+    )
+    assert isinstance(failed.error, ZeroDivisionError)
+    assert {"worker_started", "worker_exited"} < {event.kind for event in events}
+    assert good.id in caplog.text and "hunter2" not in caplog.text
+
+
+def test_a_task_may_be_registered_after_the_start_and_the_runner_restarted(memory):
+    for name in ("first", "second"):
+        memory.start(1)
+        with pytest.raises(RuntimeError, match="already"):
+            memory.start()
+        assert memory.register(name, lambda name=name: name).push().result(20) == name
+        assert memory.health().runners == 1
+        memory.stop()
+
+
+def test_stop_gives_the_grace_and_puts_the_rest_back(jobs):
+    sleep = jobs.register("sleep", time.sleep)
+    sleep.push_many([(0.3,), (60,), (0,)])
+    jobs.start(2)
+    eventually(lambda: jobs.stats().running == 2)
+    time.sleep(0.1)
+    jobs.stop(grace=1)
+    assert [(job.state, job.attempts) for job in jobs.list()] == [("done", 1), ("todo", 0), ("todo", 0)]
+
+
+def test_stop_ends_a_run_from_another_thread_or_a_listener(make_queue):
+    jobs = make_queue(on_event=lambda event: event.kind == "succeeded" and jobs.stop())
+    job = jobs.register("abs", abs).push(-1)
+    jobs.run(1)
+    assert job.result(0) == 1
+    (thread := threading.Thread(target=jobs.run, args=(1,))).start()
+    eventually(lambda: jobs.health().runners)
+    jobs.stop()
+    thread.join()
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_running_job_cannot_be_retried_and_is_stopped_by_remove(jobs, tmp_path):
+    @jobs.task
+    def lingers():
+        try:
+            note(tmp_path / "log", "started")
+            time.sleep(60)
+        finally:
+            note(tmp_path / "log", "stopped")
+
+    job = lingers.push()
+    jobs.start(1)
+    eventually(lambda: lines(tmp_path / "log"))
+    with pytest.raises(ValueError, match="running"):
+        jobs.retry(job.id)
+    jobs.remove(job.id)
+    eventually(lambda: "stopped" in lines(tmp_path / "log"))
+    assert not list(jobs.list())
+
+
+def test_jobs_claimed_ahead_go_back_when_they_wait_behind_a_long_one(jobs):
+    sleep = jobs.register("sleep", time.sleep)
+    sleep.push_many([(0,)] * 200 + [(60,)] * 50)
+    jobs.start(1)
+    eventually(lambda: jobs.stats()[:3] == (49, 1, 200))
+    assert {job.attempts for job in jobs.list("todo")} == {0}
+    jobs.stop(0)
+
+
+def test_a_slow_listener_does_not_cost_the_lease(make_queue):
+    def dawdle(event):
+        if event.kind == "succeeded" and not lapsed:
+            time.sleep(1.2)
+            lapsed.append(jobs._store.leases()[0].lapsed)
+
+    lapsed = []
+    jobs = make_queue(lease=0.6, on_event=dawdle)
+    jobs.register("abs", abs).push(1)
+    jobs.run(1, until_empty=True)
+    assert lapsed == [False]
+
+
+def test_a_claim_whose_reply_was_lost_is_given_back(memory, monkeypatch):
+    def lose_reply(*args):
+        monkeypatch.undo()
+        memory._store.claim(*args)
+        raise mpqueue.StoreError("the connection broke")
+
+    job = memory.register("abs", abs).push(-1)
+    monkeypatch.setattr(memory._store, "claim", lose_reply)
+    memory.run(1, until_empty=True)
+    assert (job.result(0), job.attempts) == (1, 1)
+
+
+def test_a_pool_that_breaks_ends_the_runner_and_fails_no_job(memory):
+    @memory.task(retries=0)
+    def kills_template():
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(60)
+
+    kills_template.push_many([()] * 5)
+    with pytest.raises(mpqueue.WorkerCrashed, match="template"):
+        memory.run(1, until_empty=True)
+    assert [(job.state, job.attempts) for job in memory.list()] == [("todo", 0)] * 5
+
+
+def test_a_lock_ends_a_run_until_empty_with_its_cause(memory):
+    job = memory.register("abs", abs).push(1)
+    memory._store.swap(LOCK, None, b"backup")
+    with pytest.raises(mpqueue.StoreError, match="locked: backup"):
+        memory.run(1, until_empty=True)
+    assert job.state == "todo"
