@@ -43,7 +43,6 @@ def new_arrays(subject, effort):
 
 
 def one_array(subject, effort):
-    """loky's best case: it writes the array to a file once, while mpqueue gives each batch a private copy."""
     import numpy as np
 
     return mapped(subject, effort, np.sum, [np.arange(10**7)] * effort.size(40, least=4))

@@ -9,15 +9,15 @@ from mpqueue._cli.bench.subjects import Joblib
 pytestmark = pytest.mark.timeout(0)  # each trial has a limit of its own
 
 
-def calls(name, title, workload, *needs, target=LEVEL):
-    return Row(name, f"joblib: {title}", "calls/s", workload, (Joblib,), target, needs=("joblib", *needs))
+def calls(name, title, workload, *needs):
+    return Row(name, f"joblib: {title}", "calls/s", workload, (Joblib,), LEVEL, needs=("joblib", *needs))
 
 
 ROWS = [
     calls("empty", "empty calls", workloads.empty_calls),
     calls("1ms", "1 ms calls", workloads.millisecond_calls),
     calls("new-arrays", "an 8 MB array for each call", workloads.new_arrays, "numpy"),
-    calls("one-array", "one 80 MB array for all calls", workloads.one_array, "numpy", target=None),
+    calls("one-array", "one 80 MB array for all calls", workloads.one_array, "numpy"),
     calls("grid-search", "GridSearchCV", workloads.grid_search, "sklearn"),
 ]
 

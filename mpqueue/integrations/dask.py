@@ -28,8 +28,10 @@ class PoolPlugin(WorkerPlugin):
     name = "mpqueue"
 
     def __init__(self, *, time_limit: float | None = None, **pool_keywords: Any) -> None:
-        with Pool(**pool_keywords | {"inline": True, "initializer": None, "initargs": ()}) as trial:
-            trial.options(time_limit=time_limit)  # a wrong setting fails here, not on every Dask worker
+        # A pool that starts nothing checks the settings, so a wrong one fails here, not on every Dask worker.
+        inert: dict[str, Any] = {"inline": True, "initializer": None, "trace": None}
+        with Pool(**pool_keywords | inert) as trial:
+            trial.options(time_limit=time_limit)
         self.time_limit = time_limit
         self.pool_keywords = pool_keywords
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import functools
-import io
 import os
 import pickle
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-import cloudpickle
-
 from mpqueue import Pool
 from mpqueue.integrations import _missing
+from mpqueue.integrations._batches import BatchPickler, SharedCopies
 
 try:
     import joblib
@@ -55,10 +52,17 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
                 if own
                 else _reused_pool(workers, threads, os.getpid())
             )
+            # With any other mode a call may write to its arrays, so each batch needs its own.
+            read_only = keywords.get("mmap_mode") == "r"
+            self._copies = SharedCopies(self._pool, keywords.get("max_nbytes") if read_only else None)
         return workers
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
-        future = self._pool.submit(_run, _Batch(func))
+        try:
+            future: Future[Any] = self._pool.submit(_run, *BatchPickler(self._copies).arguments(func))
+        except Exception as error:  # joblib submits from callbacks too, where an error would be lost
+            future = Future()
+            future.set_exception(error)
         self._unfinished[future] = callback.parallel
         future.add_done_callback(self._unfinished.pop)
         future.add_done_callback(callback)
@@ -73,6 +77,9 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             if parallel._aborting:
                 future.kill()
 
+    def stop_call(self) -> None:
+        self._copies.clear()  # the caller may change its arrays before the next call
+
     def terminate(self) -> None:
         self.reset_batch_stats()
 
@@ -83,42 +90,9 @@ def _reused_pool(workers: int, threads: int | None, owner: int) -> Pool:
     return Pool(workers, name="joblib", threads_per_worker=threads)
 
 
-class _Batch:
-    """Pickles a batch as loky does: a `numpy.memmap` stays a view of its file, since programs write to it."""
-
-    def __init__(self, calls: Callable[[], Any]) -> None:
-        self.calls = calls
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        buffers: list[pickle.PickleBuffer] = []
-        _MemmapPickler(file := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(self.calls)
-        return tuple, ((file.getvalue(), *buffers),)
-
-
-class _MemmapPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def reducer_override(self, value: Any) -> Any:
-        numpy = sys.modules.get("numpy")
-        if numpy and type(value) in (numpy.ndarray, numpy.memmap) and value.size:
-            whole = value
-            while isinstance(whole.base, numpy.ndarray):
-                whole = whole.base
-            if getattr(whole, "mode", None) in ("r", "r+", "w+") and os.path.exists(whole.filename or ""):
-                mode = "r+" if value.flags.writeable else "r"
-                file = (whole.filename, "uint8", mode, whole.offset, whole.nbytes)
-                start = value.ctypes.data - whole.ctypes.data
-                return _view_of_file, (type(value), value.shape, value.dtype, file, start, value.strides)
-        return super().reducer_override(value)
-
-
-def _view_of_file(kind: Any, shape: Any, dtype: Any, file: Any, start: int, strides: Any) -> Any:
-    import numpy
-
-    return numpy.ndarray.__new__(kind, shape, dtype, numpy.memmap(*file), start, strides)
-
-
-def _run(batch: Any) -> Any:
-    calls, *buffers = batch
-    return pickle.loads(calls, buffers=buffers)()
+def _run(batch: bytes, *buffers: Any) -> Any:
+    """Lives in this module so that a worker registers the backend, which a nested call may name."""
+    return pickle.loads(batch, buffers=buffers)()
 
 
 joblib.register_parallel_backend("mpqueue", MpqueueBackend)
