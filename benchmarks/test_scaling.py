@@ -8,7 +8,7 @@ import pytest
 from benchmarks.scaling_workloads import backlog, backlog_memory, on_busy_cores, payload
 from mpqueue._cli.bench.rows import LEVEL, Row
 from mpqueue._cli.bench.subjects import StandardExecutor, StandardPool
-from mpqueue._cli.bench.workloads import even_jobs, round_trip, submit
+from mpqueue._cli.bench.workloads import map_items, round_trip, submit
 
 pytestmark = pytest.mark.timeout(0)  # each trial has a limit of its own
 
@@ -42,7 +42,7 @@ ROWS = [
     ),
     busy("submit", "jobs/s", submit),
     busy("round-trip", "µs", round_trip, higher_is_better=False),
-    busy("map", "times", partial(even_jobs, microseconds=100)),
+    busy("map", "items/s", partial(map_items, chunks=100)),
 ]
 
 

@@ -37,7 +37,7 @@ def verdict(comparison: Comparison) -> Text:
         parts.append("no peer measured")
     goals = [f"{row.target:.2g}x"] if row.target else []
     if row.bound:
-        goals.append(f"a figure of {row.bound:g} or {'more' if row.higher_is_better else 'less'}")
+        goals.append(f"{'at least' if row.higher_is_better else 'at most'} {row.bound:g}")
     if goals:
         parts.append(f"target {' and '.join(goals)}")
     outcome = {True: (": met", "green"), False: (": missed", "yellow"), None: ("", "")}[comparison.met]

@@ -1,0 +1,119 @@
+import json
+import math
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from mpqueue._cli.bench import workloads
+from mpqueue._cli.bench.chart import chart
+from mpqueue._cli.bench.comparison import Comparison, compare
+from mpqueue._cli.bench.report import figure
+from mpqueue._cli.bench.rows import ROWS
+from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, StandardExecutor, Subject
+from mpqueue._cli.bench.timing import QUICK, Sample, WrongResult
+
+ROW = {row.name: row for row in ROWS}
+
+
+def bench(*arguments, cwd=None):
+    command = [sys.executable, "-m", "mpqueue", "bench", "--quick", *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=110)
+
+
+def measured(row, **values):
+    return Comparison(ROW[row], {name: [Sample(value, 1)] for name, value in values.items()})
+
+
+def test_mpqueue_is_measured_in_every_row():
+    done = bench("--json", "--subjects", "mpqueue")
+    assert done.returncode == 0, done.stderr
+    rows = {row["name"]: row["values"] for row in json.loads(done.stdout)["rows"]}
+    assert list(rows) == list(ROW)
+    del rows["shortest"]  # has no figure on a busy machine
+    assert all(values["mpqueue"] > 0 for values in rows.values())
+
+
+def test_every_installed_peer_is_measured_and_the_best_gives_the_ratio():
+    submit, mapped = json.loads(bench("--json", "--only", "submit", "--only", "100us").stdout)["rows"]
+    assert set(mapped["values"]) == {subject.name for subject in SUBJECTS if subject.installed()}
+    assert not submit["errors"]
+    own = submit["values"].pop("mpqueue")
+    assert submit["ratio"] == own / max(submit["values"].values())
+
+
+def test_it_draws_bars_and_writes_a_chart(tmp_path):
+    done = bench("--only", "start", "--chart", "chart.svg", cwd=tmp_path)
+    assert "█" in done.stdout
+    assert "x against ProcessPoolExecutor; target 0.67x" in done.stdout
+    assert ROW["start"].title in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+
+
+@pytest.mark.parametrize("option", ["--only", "--subjects", "--chart"])
+def test_a_wrong_option_is_named_before_anything_is_measured(option):
+    done = bench(option, "no/such")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert option in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("comparison", "ratio", "met"),
+    [
+        (measured("submit", mpqueue=70, loky=5, pebble=10), 7, True),
+        (measured("submit", mpqueue=50, loky=5, pebble=10), 5, False),
+        (measured("round-trip", mpqueue=10, loky=400, pebble=100), 10, True),
+        (measured("skewed", mpqueue=1.5, loky=1.0), 1.5, False),
+        (measured("memory", mpqueue=1.0), None, True),
+        (measured("memory", mpqueue=2.0), None, False),
+        (measured("map", mpqueue=1), None, None),
+        (measured("shortest", mpqueue=math.nan, loky=100), None, None),
+    ],
+)
+def test_a_ratio_above_one_means_ahead_and_targets_are_judged(comparison, ratio, met):
+    assert (comparison.ratio, comparison.met) == (ratio, met)
+
+
+def test_the_charts_bars_are_to_scale():
+    svg = chart([measured("submit", mpqueue=4, loky=1), measured("start", mpqueue=2, loky=1)])
+    _, ahead, behind = ElementTree.fromstring(svg).findall("{*}rect")
+    assert float(ahead.get("width")) == pytest.approx(2 * float(behind.get("width")), abs=0.2)
+    assert float(behind.get("x")) + float(behind.get("width")) == pytest.approx(
+        float(ahead.get("x")), abs=0.2
+    )
+
+
+def test_figures_have_three_digits():
+    assert list(map(figure, [0.6712, 1.9, 158.4, 999.7, 7_600_000])) == [
+        "0.671",
+        "1.90",
+        "158",
+        "1.00k",
+        "7.60M",
+    ]
+
+
+class Idler(Subject):
+    """Hands the items back without running the job."""
+
+    def __init__(self, workers):
+        self.pool = memoryview(b"")
+
+    def map(self, job, items, chunksize):
+        return list(items)
+
+    def submit_all(self, job, items):
+        return list(items)
+
+
+@pytest.mark.parametrize("workload", [workloads.submit_closure, workloads.frames, workloads.photos])
+def test_a_wrong_result_is_caught(workload):
+    with pytest.raises(WrongResult):
+        workload(Idler, QUICK)
+
+
+def test_a_subject_that_fails_gets_its_error_and_no_figure():
+    row = ROW["submit"]._replace(workload=workloads.shared_frames)
+    comparison = compare(row, QUICK, [Mpqueue, StandardExecutor])
+    assert list(comparison.values) == ["mpqueue"]
+    assert comparison.errors["ProcessPoolExecutor"].endswith("NotImplementedError")
