@@ -1,0 +1,113 @@
+import textwrap
+
+IMPORTS = """
+    import ctypes, os, sys, time
+    import dask, psutil, pytest
+    import mpqueue
+"""
+
+
+def on_cluster(body, workers=1):
+    """A program that runs `body` with a `client` of Dask worker processes on loopback."""
+    return f"""
+from distributed import Client, LocalCluster, get_worker
+from mpqueue.integrations.dask import PoolPlugin
+
+if __name__ == "__main__":
+    loopback = dict(host="127.0.0.1", dashboard_address="127.0.0.1:0")
+    cluster = LocalCluster(n_workers={workers}, threads_per_worker=2, **loopback)
+    with cluster, Client(cluster) as client:
+        dask_pids = client.run(os.getpid)
+{textwrap.indent(textwrap.dedent(body), " " * 8)}
+        assert client.run(os.getpid) == dask_pids
+"""
+
+
+def test_a_pool_is_a_scheduler(run_script):
+    run_script(
+        IMPORTS,
+        """
+        import dask.array, dask.bag
+
+        def meet(index):
+            open(f"here-{index}", "w").close()
+            while not all(os.path.exists(f"here-{other}") for other in range(5)):
+                time.sleep(0.005)
+            return os.getpid()
+
+        with mpqueue.Pool(5) as pool:
+            total = dask.array.arange(1000, chunks=100).sum()
+            squares = dask.bag.from_sequence(range(10), npartitions=3).map(lambda n: n * n)
+            assert dask.compute(total, scheduler=pool) == (499500,)
+            assert squares.compute(scheduler=pool) == [n * n for n in range(10)]
+            pids = dask.compute(*map(dask.delayed(meet), range(5)), scheduler=pool)
+            assert set(pids) == {worker.pid for worker in pool.workers()}
+            with pytest.raises(mpqueue.WorkerCrashed):
+                dask.delayed(ctypes.string_at)(0).compute(scheduler=pool)
+            with pytest.raises(ZeroDivisionError):
+                dask.delayed(divmod)(1, 0).compute(scheduler=pool)
+        """,
+    )
+
+
+def test_a_task_fails_alone_and_the_dask_worker_keeps_its_data(run_script):
+    body = """
+        client.register_plugin(PoolPlugin(time_limit=3))
+        held = client.scatter(b"nowhere else" * 1000)
+        assert client.submit(os.getpid).result() not in dask_pids.values()
+
+        failures = {
+            client.submit(ctypes.string_at, 0): mpqueue.WorkerCrashed,
+            client.submit(time.sleep, 600): mpqueue.JobTimeout,
+            client.submit(sum, range(10**15)): mpqueue.JobTimeout,
+            client.submit(sys.exit, 1): RuntimeError,
+            client.submit(divmod, 1, 0): ZeroDivisionError,
+        }
+        others = client.map(lambda n: n * n, range(20))
+        for future, error in failures.items():
+            with pytest.raises(error):
+                future.result()
+        assert client.gather(others) == [n * n for n in range(20)]
+        assert client.submit(len, held).result() == 12000
+    """
+    run_script(IMPORTS, on_cluster(body))
+
+
+def test_tasks_that_need_the_dask_worker_stay_in_it(run_script):
+    body = """
+        import dask.array
+
+        client.register_plugin(PoolPlugin())
+        rows = dask.array.arange(64, chunks=8).reshape(8, 8).map_blocks(lambda block: block + 1)
+        assert rows.rechunk((8, 1), method="p2p").compute().ravel().tolist() == list(range(1, 65))
+
+        with dask.annotate(executor="threads"):
+            assert client.submit(lambda: get_worker().address).result() in dask_pids
+
+        class Tally:
+            home = None
+
+            def __init__(self):
+                self.home = get_worker().address
+
+        tally = client.submit(Tally, actor=True).result()
+        assert client.submit(lambda actor: actor.home, tally).result() == tally.home
+    """
+    run_script(IMPORTS, on_cluster(body, workers=2))
+
+
+def test_the_plugin_can_be_replaced_and_removed(run_script):
+    body = """
+        for wrong in ({"time_limit": -1}, {"max_memory": -1}):
+            with pytest.raises(ValueError, match="-1"):
+                PoolPlugin(**wrong)
+        client.register_plugin(PoolPlugin())
+        first = client.submit(os.getpid, pure=False).result()
+        client.register_plugin(PoolPlugin(initializer=os.umask, initargs=(0o123,)))
+        assert client.submit(os.umask, 0o123).result() == 0o123
+        second = client.submit(os.getpid, pure=False).result()
+        client.unregister_worker_plugin("mpqueue")
+        assert client.submit(os.getpid, pure=False).result() in dask_pids.values()
+        assert not psutil.pid_exists(first) and not psutil.pid_exists(second)
+    """
+    run_script(IMPORTS, on_cluster(body))

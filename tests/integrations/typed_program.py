@@ -1,0 +1,75 @@
+"""Read by mypy and pyright, never run. They must reject the lines marked `wrong`, and no others."""
+
+from collections.abc import Iterator
+from concurrent.futures import Executor, Future
+
+from typing_extensions import assert_type
+
+import mpqueue
+from mpqueue import Failure
+
+
+def label(number: int, unit: str = "m") -> str:
+    return f"{number} {unit}"
+
+
+def submitting(pool: mpqueue.Pool) -> tuple[Executor, Future[str]]:
+    assert_type(pool.submit(label, 1, unit="s").result(), str)
+    assert_type(pool.options(time_limit=1).submit(label, 1).result(), str)
+    pool.submit(label, 1).kill()
+    pool.submit(label, "one")  # wrong
+    pool.submit(label)  # wrong
+    pool.submit(label, 1, units="s")  # wrong
+    pool.options(retries=1).submit(label, "one")  # wrong
+    pool.options(time_limit="long")  # wrong
+    pool.options(timelimit=1)  # wrong
+    return pool, pool.submit(label, 1)
+
+
+def mapping(numbers: list[int], units: list[str]) -> Iterator[str]:
+    with mpqueue.Pool() as pool:
+        assert_type(pool, mpqueue.Pool)
+        assert_type(next(pool.map(label, numbers)), str)
+        assert_type(next(pool.map(label, numbers, units)), str)
+        assert_type(next(pool.map(label, numbers, errors="raise", ordered=False, progress=True)), str)
+        assert_type(next(pool.map(label, numbers, with_input=True)), tuple[int, str])
+        assert_type(next(pool.options(retries=1).map(label, numbers, with_input=True)), tuple[int, str])
+        for result in pool.map(label, numbers, errors="return"):
+            result.upper()  # wrong
+            if isinstance(result, Failure):
+                assert_type(result.index, int)
+            else:
+                assert_type(result, str)
+        for number, outcome in pool.map(label, numbers, errors="return", with_input=True):
+            assert_type(number, int)
+            outcome.upper()  # wrong
+            if not isinstance(outcome, Failure):
+                assert_type(outcome, str)
+        pool.map(label, numbers).close()
+        pool.map(label, units)  # wrong
+        pool.map(label, numbers, errors="ignore")  # wrong
+        return pool.map(label, numbers)
+
+
+async def awaiting(pool: mpqueue.Pool) -> None:
+    assert_type(await pool.arun(label, 1), str)
+    async for result in pool.amap(label, [1]):
+        assert_type(result, str)
+    await pool.arun(label, "one")  # wrong
+
+
+def tasks(jobs: mpqueue.JobQueue) -> None:
+    @jobs.task(retries=1)
+    def double(number: int) -> float:
+        return number * 2.0
+
+    assert_type(double(1), float)
+    assert_type(double.push(1).result(), float)
+    assert_type(double.options(delay=1).push(1).result(), float)
+    for result in double.map([1]):
+        assert_type(result, float)
+    double.push("one")  # wrong
+    double.options(delay=1).push()  # wrong
+
+
+print(mpqueue.Poool)  # wrong
