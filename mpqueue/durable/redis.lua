@@ -17,7 +17,9 @@ end
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local stamp = string.format('%.6f', now)
-local recount = {}  -- changes of counts, written once at the end
+-- Changes of counts and indexes are gathered and written at the end, which saves half of a job's cost.
+local recount, pending = {}, {ZREM = {}, SREM = {}, ZADD = {}, SADD = {}}
+local dues = {}  -- the end of each wait as text, which is slow to make
 local news = false  -- whether waiting runners should look again
 
 local function key(id) return P .. 'job:' .. id end
@@ -30,31 +32,40 @@ local function count(state, job, change)
 end
 
 local function load(id)
-    local got = call('HMGET', key(id), 'seq', 'state', 'queue', 'name', 'runner', 'deaths', 'transient')
+    local got = call('HMGET', key(id), 'seq', 'state', 'queue', 'name', 'runner', 'transient', 'error')
     return got[1] and {id = id, seq = got[1], state = got[2], lane = lane(got[3], got[4]), runner = got[5],
-                       deaths = tonumber(got[6]), transient = got[7] == '1'}
+                       transient = got[6] == '1', error = got[7]}
+end
+
+local function later(command, index, first, second)
+    local words = pending[command][index] or {}
+    pending[command][index] = words
+    words[#words + 1] = first
+    words[#words + 1] = second
 end
 
 -- `leave` and `enter` keep the indexes in step with a job's state.
 local function leave(job)
     count(job.state, job, -1)
-    call('ZREM', P .. 'state:' .. job.state, job.id)
+    later('ZREM', 'state:' .. job.state, job.id)
     if job.state == 'running' then
-        call('SREM', P .. 'held:' .. job.runner, job.id)
+        later('SREM', 'held:' .. job.runner, job.id)
         call('HDEL', key(job.id), 'runner')
-    elseif job.state ~= 'todo' or call('ZREM', P .. 'ready:' .. job.lane, job.id) == 0 then
-        call('ZREM', P .. 'timers', job.id)
+    else
+        later('ZREM', 'ready:' .. job.lane, job.id)
+        later('ZREM', 'timers', job.id)
     end
 end
 
 local function enter(job, state, wait, ...)
     count(state, job, 1)
     call('HSET', key(job.id), 'state', state, ...)
-    call('ZADD', P .. 'state:' .. state, job.seq, job.id)
+    later('ZADD', 'state:' .. state, job.seq, job.id)
     if wait then
-        call('ZADD', P .. 'timers', now + wait, job.id)
+        dues[wait] = dues[wait] or string.format('%.6f', now + wait)
+        later('ZADD', 'timers', dues[wait], job.id)
     elseif state == 'todo' then
-        call('ZADD', P .. 'ready:' .. job.lane, job.seq, job.id)
+        later('ZADD', 'ready:' .. job.lane, job.seq, job.id)
     end
     news = news or state == 'todo' or state == 'retry'
 end
@@ -65,7 +76,11 @@ local function remove(job)
 end
 
 local function note(job, field, text)
-    if text == cjson.null then call('HDEL', key(job.id), field) else call('HSET', key(job.id), field, text) end
+    if text ~= cjson.null then
+        call('HSET', key(job.id), field, text)
+    elseif job[field] then
+        call('HDEL', key(job.id), field)
+    end
 end
 
 -- Add a job's record to a page, and say whether the page is full.
@@ -77,10 +92,10 @@ local function append(page, id)
     return page.size > PAGE_BYTES
 end
 
-local function by_seq(a, b) return a.seq < b.seq end
+local function by_seq(a, b) return tonumber(a.seq) < tonumber(b.seq) end
 
 local function gather(into, scored)
-    for i = 1, #scored, 2 do into[#into + 1] = {id = scored[i], seq = tonumber(scored[i + 1])} end
+    for i = 1, #scored, 2 do into[#into + 1] = {id = scored[i], seq = scored[i + 1]} end
 end
 
 local calls = {}
@@ -115,7 +130,7 @@ function calls.scan(state, after, limit)
         gather(next_ones, call('ZRANGEBYSCORE', P .. 'state:' .. each, string.format('(%d', after), '+inf',
                                'WITHSCORES', 'LIMIT', 0, limit))
     end
-    table.sort(next_ones, by_seq)
+    if state == cjson.null then table.sort(next_ones, by_seq) end
     for i = 1, math.min(limit, #next_ones) do
         if append(page, next_ones[i].id) then break end
     end
@@ -154,15 +169,17 @@ function calls.tick()
     return true
 end
 
--- The first `limit` jobs of a lane that have at most `deaths` deaths.
+-- Add the first `limit` jobs of a lane that have at most `deaths` deaths.
 local function claimable(into, ready, limit, deaths)
     local wanted, from = #into + limit, 0
     repeat
-        local ids = call('ZRANGE', ready, from, from + wanted - #into - 1)
+        local ids = call('ZRANGE', P .. 'ready:' .. ready, from, from + wanted - #into - 1)
         from = from + #ids
         for _, id in ipairs(ids) do
-            local job = load(id)
-            if job.deaths <= deaths then into[#into + 1] = {seq = tonumber(job.seq), job = job} end
+            local got = call('HMGET', key(id), 'seq', 'deaths', 'attempts')
+            local job = {id = id, seq = got[1], state = 'todo', lane = ready, deaths = tonumber(got[2]),
+                         attempts = got[3]}
+            if job.deaths <= deaths then into[#into + 1] = job end
         end
     until #ids == 0 or #into == wanted
 end
@@ -172,17 +189,16 @@ function calls.claim(runner, queue, names, limit, deaths)
         return {}
     end
     local oldest, page = {}, {records = {}, size = 0}
-    for _, name in ipairs(names) do claimable(oldest, P .. 'ready:' .. lane(queue, name), limit, deaths) end
+    for _, name in ipairs(names) do claimable(oldest, lane(queue, name), limit, deaths) end
     if #names > 1 then table.sort(oldest, by_seq) end
     for i = 1, math.min(limit, #oldest) do
-        local job = oldest[i].job
+        local job = oldest[i]
         if job.deaths > 0 and i > 1 then break end
         leave(job)
-        enter(job, 'running', nil, 'runner', runner, 'started', stamp)
-        call('SADD', P .. 'held:' .. runner, job.id)
-        if call('HINCRBY', key(job.id), 'attempts', '1') > 1 then
-            call('HDEL', key(job.id), 'ended', 'result')
-        end
+        enter(job, 'running', nil, 'runner', runner, 'started', stamp,
+              'attempts', string.format('%d', job.attempts + 1))
+        later('SADD', 'held:' .. runner, job.id)
+        if job.attempts ~= '0' then call('HDEL', key(job.id), 'ended', 'result') end
         if append(page, job.id) or job.deaths > 0 then break end
     end
     return page.records
@@ -263,6 +279,13 @@ function calls.swap(name, old, new)
 end
 
 local reply = calls[ARGV[1]](unpack(cjson.decode(ARGV[6])))
+for _, command in ipairs({'ZREM', 'SREM', 'ZADD', 'SADD'}) do
+    for index, words in pairs(pending[command]) do
+        for from = 1, #words, 4000 do  -- Lua's stack holds 8000
+            call(command, P .. index, unpack(words, from, math.min(from + 3999, #words)))
+        end
+    end
+end
 for field, change in pairs(recount) do
     if change ~= 0 and call('HINCRBY', P .. 'counts', field, change) == 0 then
         call('HDEL', P .. 'counts', field)

@@ -1,6 +1,6 @@
 """A runner's jobs from claim to recorded outcome: what moves between its store and its pool.
 
-    store ── claim ──▶ held ── submit ──▶ pool ── callback ──▶ ended ── outcome ── finish ──▶ store
+    store ── claim ──▶ held ── submit ──▶ pool ── collect ──▶ outcome ── finish ──▶ store
 
 Each call deals with all the jobs that are ready, so short jobs share their trips to the store.
 """
@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import random
 import time
-from collections import deque
 from collections.abc import Callable, Collection
-from functools import cache, partial
+from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from .._pool.future import Future
@@ -30,13 +30,14 @@ UNSTARTED = 0.1
 
 
 class _Claim:
-    __slots__ = ("future", "handler", "record", "since", "worker")
+    __slots__ = ("future", "handler", "record", "since", "watched", "worker")
     future: Future[tuple[Any, float]]
 
     def __init__(self, record: Record, handler: Handler, since: float) -> None:
         self.record = record
         self.handler = handler
         self.since = since
+        self.watched = False
         self.worker: int | None = None
 
 
@@ -66,9 +67,7 @@ class Shift:
         self.inherited = dict(work.handlers())
         self.held: dict[str, _Claim] = {}
         self._by_seq: dict[int, _Claim] = {}
-        self._ended: deque[_Claim] = deque()
         self._endings: list[_Ending] = []
-        self._wake_after = 1
         self.attempts = 0
         self.stopping = False
         self.breakdown: BaseException | None = None
@@ -116,18 +115,21 @@ class Shift:
             raise
         self.held[record.id] = claim
         self._work.claimed(record)
-        claim.future.add_done_callback(partial(self._on_done, claim))
-
-    def _on_done(self, claim: _Claim, future: object) -> None:
-        self._ended.append(claim)
-        if len(self._ended) >= self._wake_after:
-            self._wake()
 
     def needs_attention(self) -> bool:
-        """Ask to be woken when half of the work in hand is done, and say whether it is already."""
-        low = max(self._workers - 1, self.claimer.capacity // 2)
-        self._wake_after = max(1, len(self.held) - low)
-        return len(self._ended) >= self._wake_after
+        """Say whether half of the work in hand is done; if not, ask to be woken when it is.
+
+        Jobs start in order, so it is enough to watch one for each worker. A callback for every job would cost
+        a fifth of the speed on short ones.
+        """
+        half = max(0, len(self.held) - max(self._workers, self.claimer.capacity // 2))
+        for claim in islice(self.held.values(), half, half + self._workers):
+            if claim.future.done():
+                return True
+            if not claim.watched:
+                claim.watched = True
+                claim.future.add_done_callback(lambda future: self._wake())
+        return False
 
     def on_pool_event(self, event: Event) -> None:
         """Runs in one of the pool's threads."""
@@ -163,6 +165,9 @@ class Shift:
 
     def _abandon(self, claim: _Claim) -> None:
         claim.future.kill()
+        claim.future.add_done_callback(
+            lambda future: future.cancelled() or future.exception()
+        )  # or it is logged
         self._release(claim)
         self.claimer.ended(claim.record, None)
         self._work.dropped(claim.record)
@@ -174,12 +179,9 @@ class Shift:
     def collect(self) -> None:
         """Decide the outcome of each job that has ended."""
         measured, spent, failed = 0, 0.0, False
-        for _ in range(len(self._ended)):
-            claim = self._ended.popleft()
+        for claim in [claim for claim in self.held.values() if claim.future.done()]:
             cancelled = claim.future.cancelled()
             error = None if cancelled else claim.future.exception()
-            if self.held.get(claim.record.id) is not claim:
-                continue
             self._release(claim)
             attempt = None
             if not cancelled and (error is None or self._is_the_jobs_own(error, claim)):

@@ -27,15 +27,15 @@ _UNSETTLED = "state != 'todo' AND state != 'done'"
 _HELD = f"{_UNSETTLED} AND state = 'running' AND runner = ?"
 _ROWS = 100
 """Jobs in one INSERT, which takes little more than half the time of a statement for each."""
-_CLAIMABLE = """
+_LANE = "state = 'todo' AND due IS NULL AND queue = ?3 AND name = ?4 AND deaths <= ?5"
+_CLAIMABLE = f"""
     SELECT seq, id, name, queue, payload, 'running', attempts + 1, failures, deaths, ?1, error, NULL,
            pushed, ?2, NULL
-    FROM jobs INDEXED BY ready
-    WHERE state = 'todo' AND due IS NULL AND queue = ?3 AND name = ?4 AND deaths <= ?5 ORDER BY seq"""
-_CLAIM = """
-    UPDATE jobs SET state = 'running', attempts = attempts + 1, runner = ?, started = ?, ended = NULL,
-                    result = NULL
-    WHERE seq = ?"""
+    FROM jobs INDEXED BY ready WHERE {_LANE} ORDER BY seq"""
+_CLAIM = f"""
+    UPDATE jobs INDEXED BY ready
+    SET state = 'running', attempts = attempts + 1, runner = ?1, started = ?2, ended = NULL, result = NULL
+    WHERE {_LANE} AND seq <= ?6"""
 _FINISH = """
     UPDATE jobs SET state = ?2, result = ?3, error = ?4, ended = ?6, runner = NULL,
                     failures = failures + (?2 != 'done'),
@@ -123,18 +123,17 @@ class SQLiteStore:
             if not leased or _value(db, LOCK) is not None:
                 return []
             now = time.time()
+            lanes = [(runner, now, queue, name, deaths) for name in names]
             taken: list[Record] = []
             with ExitStack() as stack:
-                lanes = [
-                    stack.enter_context(closing(db.execute(_CLAIMABLE, (runner, now, queue, name, deaths))))
-                    for name in names
-                ]
-                for record in _one_page(islice(heapq.merge(*lanes), limit)):
+                rows = [stack.enter_context(closing(db.execute(_CLAIMABLE, lane))) for lane in lanes]
+                for record in _one_page(islice(heapq.merge(*rows), limit)):
                     if not (record.deaths and taken):
                         taken.append(record)
                     if record.deaths:
                         break
-            db.executemany(_CLAIM, [(runner, now, record.seq) for record in taken])
+            if taken:
+                db.executemany(_CLAIM, [(*lane, taken[-1].seq) for lane in lanes])
             return taken
 
         return self._write(write)
