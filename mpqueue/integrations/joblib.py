@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
 from collections.abc import Callable
@@ -32,6 +31,9 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
 
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**keywords)
+        # Every `Parallel` under one `parallel_config` has this same backend, and several may be under way.
+        # joblib does not say which one a hook is called for, so the hooks ask each about its state.
+        self._open: dict[joblib.Parallel, tuple[Pool, SharedCopies]] = {}
         self._unfinished: dict[Any, joblib.Parallel] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -42,24 +44,20 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
 
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **keywords: Any) -> int:
         self.parallel = parallel
-        workers, threads = self.effective_n_jobs(n_jobs), self.inner_max_num_threads
-        own = self.backend_kwargs | {
-            key: keywords[key] for key in {"initializer", "initargs"} & set(keywords)
-        }
+        workers = self.effective_n_jobs(n_jobs)
         if workers > 1:  # joblib runs the calls itself otherwise
-            self._pool = (
-                Pool(workers, **{"threads_per_worker": threads, **own})
-                if own
-                else _reused_pool(workers, threads, os.getpid())
-            )
+            settings = {"threads_per_worker": self.inner_max_num_threads, **self.backend_kwargs}
+            settings |= {key: keywords[key] for key in ("initializer", "initargs") if key in keywords}
+            pool = _reused_pool(workers, settings)
             # With any other mode a call may write to its arrays, so each batch needs its own.
-            read_only = keywords.get("mmap_mode") == "r"
-            self._copies = SharedCopies(self._pool, keywords.get("max_nbytes") if read_only else None)
+            max_nbytes = keywords.get("max_nbytes") if keywords.get("mmap_mode") == "r" else None
+            self._open[parallel] = pool, SharedCopies(pool, max_nbytes)
         return workers
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
         try:
-            future: Future[Any] = self._pool.submit(_run, *BatchPickler(self._copies).arguments(func))
+            pool, copies = self._open[callback.parallel]
+            future: Future[Any] = pool.submit(_run, *BatchPickler(copies).arguments(func))
         except Exception as error:  # joblib submits from callbacks too, where an error would be lost
             future = Future()
             future.set_exception(error)
@@ -72,22 +70,34 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         return out.result()
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
-        # Generators that are open side by side share this backend; only the one that failed is ended.
         for future, parallel in reversed(self._unfinished.copy().items()):
-            if parallel._aborting:
+            if parallel._aborting and not future.done():
                 future.kill()
 
     def stop_call(self) -> None:
-        self._copies.clear()  # the caller may change its arrays before the next call
+        for parallel, (_, copies) in self._open.copy().items():
+            if not parallel._running:
+                copies.clear()  # the caller may change its arrays before the next call
 
     def terminate(self) -> None:
         self.reset_batch_stats()
+        for parallel in self._open.copy():
+            if not (parallel._running or parallel._managed_backend):
+                self._open.pop(parallel, None)
 
 
-@functools.lru_cache(maxsize=1)
-def _reused_pool(workers: int, threads: int | None, owner: int) -> Pool:
+_latest: tuple[object, object, Pool] | None = None
+
+
+def _reused_pool(workers: int, settings: dict[str, Any]) -> Pool:
     """The next call finds its workers started and its libraries imported. A dropped pool closes itself."""
-    return Pool(workers, name="joblib", threads_per_worker=threads)
+    global _latest
+    # Settings are compared by identity, as they may hold arrays; keeping them keeps their identities.
+    key = os.getpid(), workers, {name: id(value) for name, value in settings.items()}
+    latest = _latest
+    if latest is None or latest[0] != key:
+        latest = _latest = key, settings, Pool(workers, **settings)
+    return latest[2]
 
 
 def _run(batch: bytes, *buffers: Any) -> Any:

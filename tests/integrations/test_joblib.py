@@ -55,6 +55,7 @@ def test_workers_are_reused_until_their_number_changes(run_script):
             (folder := Path(str(time.time_ns()))).mkdir()
             return set(Parallel(workers, backend="mpqueue")(delayed(meet)(folder) for _ in range(workers)))
 
+        import gc; gc.disable()  # the old workers must go without waiting for a collection
         first = pids(2)
         assert len(first) == 2 and os.getpid() not in first
         assert pids(2) == first
