@@ -1,5 +1,6 @@
 """Checks around every test that nothing is left behind."""
 
+import contextlib
 import gc
 import os
 import threading
@@ -8,6 +9,10 @@ import time
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+
+import mpqueue
+from tests.jobs import Gate
+from tests.programs import Platform, Programs
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -38,3 +43,42 @@ def nothing_left_behind():
         gc.collect()
         time.sleep(0.02)
     assert not left
+
+
+@pytest.fixture(params=["mutex-fork", "mutex-fresh", "filelock-fork", "filelock-fresh"])
+def platform(request, monkeypatch):
+    """Each kind of lock with each kind of template."""
+    chosen = Platform(request.param.startswith("mutex"), request.param.endswith("fork"))
+    monkeypatch.setattr("mpqueue._shm.lock.ROBUST", chosen.robust)
+    return chosen
+
+
+@pytest.fixture
+def make_pool(platform):
+    """Makes pools, of two workers unless told otherwise, and stops them after the test."""
+    with contextlib.ExitStack() as pools:
+
+        def make(workers=2, **settings):
+            pool = mpqueue.Pool(workers, platform.context, **settings)
+            pools.callback(pool.stop, 0)
+            return pool
+
+        yield make
+
+
+@pytest.fixture
+def pool(make_pool):
+    return make_pool()
+
+
+@pytest.fixture
+def programs(platform, tmp_path):
+    """Runs programs as a user would, and checks that they leave no process behind."""
+    runner = Programs(platform, tmp_path)
+    yield runner
+    runner.check_and_clean_up()
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return Gate(tmp_path / "gate")

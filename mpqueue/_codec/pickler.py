@@ -68,7 +68,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(obj)
         if issubclass(cls, type):
             if obj.__flags__ & _HEAP_TYPE and not functions.is_importable(obj):
-                return self.codec.refer(obj, self) or super().reducer_override(obj)
+                return self.codec.refer(obj, self) or functions.without_hooks(super().reducer_override(obj))
             return super().reducer_override(obj)
         if reducer := REDUCERS.get(cls):
             return reducer(self, obj)

@@ -15,7 +15,9 @@ from .._codec.exceptions import untravelled
 from .._codec.values import ATOMS, NUMBERS, size_of
 from .._policy.batching import BatchSizer
 from .._shm.layout import BATCH, INLINE, JOB
-from .._worker.runner import ENTRY
+from .._shm.lock import Lock
+from .._shm.scoreboard import Row
+from .._worker.runner import ENTRY, OVERRUN
 from .fault import Fault
 from .future import CANCELLED, ENDED, FAILED, SUCCEEDED, Future
 from .map import Map, Opened, Piece
@@ -25,6 +27,7 @@ _LARGEST = 4096
 _RUN_BYTES = 1 << 20
 _RUN_SECONDS = 0.001
 _RESULT_BYTES = 4 << 20
+_SETTLED = 10_000_000  # nanoseconds after which a worker's stores can be seen without the lock
 
 
 class Run(NamedTuple):
@@ -51,50 +54,84 @@ class Batch(Future[None]):
         super().__init__(owner.ledger, owner.terms, next(owner.ledger.tickets))
         self._owner, self._run, self._scope = owner, run, run.scope
         self._sinks = (self._on_end,)
+        self._delivered = 0  # and `_run` is the rest
 
     def reported(self, count: int, nanoseconds: int, plain: bool, full: bool, tray: bytes) -> None:
         nbytes = self._deliver(count, plain, tray, None)
         self._owner.measured(count, nanoseconds / 1e9, nbytes, full)
+        self._end()
 
     def cut_short(self, count: int, tray: memoryview, fault: Fault) -> None:
         """The worker died after `count` items."""
-        self._deliver(count, False, tray, fault if count < len(self._run.items) else None)
+        self._deliver(count, False, tray, fault if count - self._delivered < len(self._run.items) else None)
+        self._end()
+
+    def relieve(self, row: Row, lock: Lock) -> None:
+        """If an item has overrun, take the outcomes before it, and give the items behind it to other workers.
+
+        The worker needs no telling. It looks at the clock after each item, and will find its time is up.
+        """
+        if len(self._run.items) < 2 or self._position < 0:
+            return
+        with lock.held():  # so the worker cannot go on to another batch
+            if not row.ticket == row.batch == self._ticket:
+                return
+            count, seconds = row.running_item()
+            if seconds * 1e9 < OVERRUN + _SETTLED:
+                return
+            tray = row.tray.tobytes()
+        self._owner.slow_down()
+        self._deliver(count, False, tray, None)
+        self._keep(1)
 
     def _deliver(self, count: int, plain: bool, tray: bytes | memoryview, fault: Fault | None) -> int:
+        """Pass on what is new among the first `count` outcomes, and then the fault. Returns their size."""
         ledger, run = self._ledger, self._run
         outcomes = marshal.loads(b"".join([b"[", count.to_bytes(4, "little"), tray]))
+        del outcomes[: self._delivered]
         nbytes = len(tray)
         faults: dict[int, Fault] = {}
         packets: dict[int, Any] = {}
         for index, outcome in () if plain else enumerate(outcomes):
             if type(outcome) is tuple:
-                packet = ledger.codec.detach(outcome[0])  # before the worker reuses its block
+                try:
+                    packet = ledger.codec.detach(outcome[0])  # before the worker reuses its block
+                except (MemoryError, OSError) as error:
+                    faults[index] = Fault.unloadable(self._owner.name, error)
+                    continue
                 nbytes += size_of(packet)
                 if len(outcome) == 1:
                     packets[index] = packet
                 else:
                     faults[index] = Fault.packed(ledger.codec, packet, run.scope)
         if fault:
-            faults[count] = fault
+            faults[len(outcomes)] = fault
             outcomes.append(None)
         for index, each in faults.items():
             each.log_unless_seen(self._owner.label(run.start + index))
-        items = run.items[: len(outcomes)]
-        if len(items) < len(run.items):
-            self._owner.hand_back(run.part(len(items)))
-        opener = partial(self._owner.open, outcomes, packets, faults, run.scope if packets else None)
-        item_bytes = len(items) * run.each_bytes
-        self._position = ENDED
-        ledger.in_order(
-            self._arrive, Piece(run.start, items, opener, [*faults.values()], nbytes + item_bytes), item_bytes
-        )
+        if items := run.items[: len(outcomes)]:
+            self._run, self._delivered = run.part(len(items)), count
+            opener = partial(self._owner.open, outcomes, packets, faults, run if packets else None)
+            item_bytes = len(items) * run.each_bytes
+            piece = Piece(run.start, items, opener, [*faults.values()], nbytes + item_bytes)
+            ledger.in_order(self._arrive, piece, item_bytes)
         return nbytes
+
+    def _keep(self, count: int) -> None:
+        """Hand back all but that many of the undelivered items."""
+        if count < len(self._run.items):
+            self._owner.hand_back(self._run.part(count))
+            self._run = self._run.part(0, count)
 
     def _arrive(self, piece: Piece, item_bytes: float) -> None:
         self._owner.count(SUCCEEDED, len(piece.items) - len(piece.faults))
         self._owner.count(FAILED, len(piece.faults))
         self._owner.arrive(piece, item_bytes)
-        self._ledger.settle(self, SUCCEEDED, None)
+
+    def _end(self) -> None:
+        self._keep(0)
+        self._position = ENDED
+        self._ledger.in_order(self._ledger.settle, self, SUCCEEDED, None)
 
     def _on_end(self, _: object) -> None:
         """Unless it has delivered, the batch as a whole was cancelled or could not be run."""
@@ -102,7 +139,7 @@ class Batch(Future[None]):
         owner.in_flight.discard(self)
         if self._status != SUCCEEDED:
             owner.count(self._status, len(run.items))
-        if fault := self._fault():
+        if (fault := self._fault()) and run.items:
             owner.fail(run.start, run.items, fault, len(run.items) * run.each_bytes)
 
 
@@ -122,6 +159,9 @@ class BatchedMap(Map):
         self._fitting = max(
             1, min(count * _RESULT_BYTES // nbytes, count if tray_was_full else 2 * self._fitting, _LARGEST)
         )
+
+    def slow_down(self) -> None:
+        self._sizer.size = 1
 
     def hand_back(self, run: Run) -> None:
         """Keep the staged runs in order, so that what the reader waits for is never behind what it does not."""

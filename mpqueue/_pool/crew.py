@@ -21,6 +21,7 @@ from .._worker.context import INTERRUPT
 from .._worker.plan import EXITED, SPAWNED
 from ..errors import JobKilled, JobTimeout, WorkerCrashed
 from ..events import logger
+from .batches import Batch
 from .fault import Fault
 from .future import Future
 from .launch import Template
@@ -191,6 +192,8 @@ class Crew:
         job = self._ledger.jobs.get(row.ticket)
         if job is None:
             return math.inf
+        if isinstance(job, Batch):
+            job.relieve(row, self._ledger.ring.lock)
         if seat.order is None or seat.order.gentle:
             wanted = self._judge(job, row, pid)
             if not isinstance(wanted, Order):
@@ -217,8 +220,8 @@ class Crew:
             return Order(job._ticket, ANY_ITEM, job._doom)
         if limit and (left := limit - _age(row)) <= 0:
             with ledger.ring.lock.held():  # makes sure that the ticket and the time belong together
-                ticket, item, left = row.ticket, row.items, limit - _age(row)
-            if ticket == job._ticket and left <= 0:
+                ticket, (item, age) = row.ticket, row.running_item()
+            if ticket == job._ticket and age >= limit:
                 return Order(
                     ticket, item, JobTimeout(f"{job._label()} ran past its time limit of {limit:g} s")
                 )

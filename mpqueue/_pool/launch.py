@@ -23,7 +23,7 @@ from .._codec.plain import fingerprint
 from .._codec.reach import names_reached_by, objects_reached_by
 from .._shm.layout import Descriptors, Layout
 from .._shm.segment import LINUX
-from .._worker import inheritance, process, relay, template, tree
+from .._worker import inheritance, measuring, process, relay, template, tree
 from .._worker.plan import Fresh, Plan, Setup
 from .courier import OwnThread
 from .settings import Settings
@@ -100,6 +100,7 @@ def _plan(settings: Settings, codec: CallerCodec, layout: Layout, fds: Descripto
         log_disabled=logging.root.manager.disable,
         log_configured=bool(logging.root.handlers),
         cwd=codec.surroundings()[0],
+        coverage=measuring.coverage_settings(),
         inherited=codec.inherited,
         setup=settings.setup,
     )
@@ -167,7 +168,7 @@ class _Handover:
         self.fds: list[int] = []
 
     def __enter__(self) -> _Handover:
-        context.set_spawning_popen(self)
+        context.set_spawning_popen(self)  # type: ignore[arg-type]
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -179,7 +180,7 @@ class _Handover:
 
     @staticmethod
     def DupFd(fd: int) -> Any:
-        from multiprocessing.popen_spawn_posix import _DupFd  # type: ignore[attr-defined]
+        from multiprocessing.popen_spawn_posix import _DupFd
 
         return _DupFd(fd)
 

@@ -393,6 +393,8 @@ class Ledger:
         try:
             self.poke()
             while not reached():
+                if self.work_here():
+                    continue
                 # Not every step is told of: a job that starts makes room too.
                 pause = 0.02 if deadline is None else min(0.02, deadline - time.monotonic())
                 if pause <= 0:

@@ -104,12 +104,6 @@ class _Monitor:
         if ledger.cancelling and not ledger.cancelled:
             ledger.cancel_all_waiting()
         ledger.release_retries(now)
-        for each in list(ledger.maps):
-            each.advance()
-        ledger.feed()
-        if ledger.closing and not ledger.sealed and ledger.is_idle():
-            ledger.sealed = True
-            self._crew.dismiss()
         if ledger.stop_at is not None and not self._stopping:
             self._stopping = True
             ledger.ring.announce_stop()
@@ -117,6 +111,14 @@ class _Monitor:
             ledger.doomed = False
             self._look_at = now + min(self._crew.supervise(), ledger.tick)
         self._look_at = min(self._look_at, now + ledger.tick)
+        for each in list(ledger.maps):
+            each.advance()
+        ledger.feed()
+        if ledger.closing and not ledger.sealed and ledger.is_idle():
+            ledger.sealed = True
+            self._crew.dismiss()
+        if ledger.doomed:
+            return 0
         doze = ledger.listen(harvested)
         if doze is None:
             return 0

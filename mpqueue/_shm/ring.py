@@ -45,11 +45,10 @@ from .layout import (
     Layout,
 )
 from .lock import FileLock, Lock, RobustMutex
-from .scoreboard import ITEMS, QUEUE, STARTED, TICKET, Row
+from .scoreboard import ITEMS, NOT_YET, QUEUE, STARTED, TICKET, Row
 
 _JOB_SIZE, _REPORT_SIZE = JOB.size, REPORT.size
 _unpack_job, _pack_report, _unpack_report = JOB.unpack_from, REPORT.pack, REPORT.unpack_from
-_FOREVER = 1 << 60
 _WITHDRAWN = bytes(8)  # ticket 0
 
 Claim = tuple[int, int, int, bytes, bytes]
@@ -238,7 +237,7 @@ class WorkerEnd(_Rings):
             position = words[REPORT_TAIL]
             reasons = RESULT | URGENT if kind == ERROR else RESULT
             if position - words[REPORT_HEAD] >= REPORT_SLOTS // 2:
-                row[STARTED] = now + _FOREVER  # waiting for the caller is not the job's time
+                row[STARTED] = NOT_YET  # waiting for the caller is not the job's time
                 reasons, position, now = RESULT | URGENT, self._await_room(), monotonic_ns()
             at = self._reports + position % REPORT_SLOTS * SLOT
             memory[at : at + len(record)] = record

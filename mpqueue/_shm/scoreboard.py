@@ -1,6 +1,6 @@
 """What each worker is doing, where the caller can see it even after the worker's death.
 
-    row:  ticket │ started │ items │ queue │ state │ done │ critical │ order, its item, gentle │ status
+    row:  ticket │ started │ items │ batch │ queue │ state │ done │ critical │ order, its item, gentle │ status
 
 The worker writes all but the order. `ticket` and `queue` change under the ring's lock. The other words are
 read without it, as hints while the worker lives and as facts once it is dead.
@@ -9,17 +9,19 @@ read without it, as hints while the worker lives and as facts once it is dead.
 from __future__ import annotations
 
 import mmap
+import time
 from typing import Any
 
 from .layout import ROW_WORDS, TRAY, Layout
 
-TICKET, STARTED, ITEMS, QUEUE, STATE, DONE, CRITICAL, ORDER, ORDER_ITEM, GENTLE, _STATUS_OF, _STATUS = range(
-    12
-)
+TICKET, STARTED, ITEMS, BATCH, QUEUE, STATE, DONE, CRITICAL = range(8)
+ORDER, ORDER_ITEM, GENTLE, _STATUS_OF, _STATUS = range(8, 13)
 _STATUS_BYTES = (ROW_WORDS - _STATUS) * 8
 
 BORN, INITIALIZING, READY, LEAVING = range(4)
 ANY_ITEM = -1
+NOT_YET = 1 << 62
+"""As a starting time: the worker is between two things, and no deadline runs."""
 
 
 def _word(index: int) -> Any:
@@ -39,6 +41,8 @@ class Row:
     """When the job, the batch's item, or leaving began, by `time.monotonic_ns`."""
     items: int = _word(ITEMS)
     """How many outcomes of the batch are on the tray, and so which item is running."""
+    batch: int = _word(BATCH)
+    """The ticket of the last batch whose clock was started."""
     queue: int = _word(QUEUE)
     state: int = _word(STATE)
     done: int = _word(DONE)
@@ -68,6 +72,11 @@ class Row:
     def status(self, text: str) -> None:
         self._bytes[_STATUS * 8 :] = text.encode(errors="replace")[:_STATUS_BYTES].ljust(_STATUS_BYTES, b"\0")
         self.words[_STATUS_OF] = self.ticket
+
+    def running_item(self) -> tuple[int, float]:
+        """Which item of its batch the worker is at, and for how many seconds it has been; if in doubt, none."""
+        now, item, started = time.monotonic_ns(), self.items, self.started
+        return item, max(0, now - started) / 1e9 if item == self.items else 0
 
     def clear(self) -> None:
         self._bytes[:] = bytes(len(self._bytes))

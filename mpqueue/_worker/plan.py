@@ -51,5 +51,6 @@ class Plan(NamedTuple):
     log_configured: bool
     """Whether the caller's root logger has a handler."""
     cwd: str | None
+    coverage: dict[str, Any] | None
     inherited: dict[int, Any]
     setup: Setup | Fresh

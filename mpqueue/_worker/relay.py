@@ -20,6 +20,8 @@ LOG, START_FAILED = "log", "start failed"
 
 _PLAIN = (str, int, float, bool, type(None))
 
+_retired: list[list[logging.Handler]] = []  # dropped, they would flush or close what is the caller's
+
 
 def tell(ring: WorkerEnd, topic: str, body: Any) -> None:
     """Send a note. It stays clear of the arena, so any thread of a worker, or a child of one, may."""
@@ -44,6 +46,7 @@ def all_loggers() -> list[logging.Logger]:
 def relay_logs(ring: WorkerEnd, plan: Plan) -> None:
     """Leave handling, filtering and propagation to the caller's loggers."""
     for logger in all_loggers():
+        _retired.append(logger.handlers)
         logger.handlers, logger.filters, logger.propagate = [], [], True
     for name, level in plan.log_levels.items():
         logging.getLogger(name).level = level
@@ -70,6 +73,7 @@ def logging_kept() -> Iterator[None]:
         yield
     finally:
         for logger in all_loggers():
+            _retired.append(logger.handlers)
             level, logger.handlers = before.get(logger, (logging.NOTSET, []))
             logger.propagate = True
             if logger.level != level:

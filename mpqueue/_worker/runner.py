@@ -29,7 +29,8 @@ from .._shm.layout import (
     VALUE,
 )
 from .._shm.ring import Claim, WorkerEnd
-from .._shm.scoreboard import ITEMS
+from .._shm.scoreboard import BATCH as BATCH_OF
+from .._shm.scoreboard import ITEMS, NOT_YET
 from .._shm.scoreboard import STARTED as STARTED_AT
 from ..errors import Interrupted
 from ..validators import JobInfo
@@ -78,7 +79,7 @@ class Runner:
             if mode == ARGS and not self._middleware:
                 value = self._scope.function(*marshal.loads(payload))
             elif mode == BATCH:
-                return OUTCOMES, self._run_batch(payload)
+                return OUTCOMES, self._run_batch(ticket, payload)
             elif mode == CHUNK:
                 return VALUE, self._run_chunk(payload)
             else:
@@ -139,7 +140,7 @@ class Runner:
             return call_through(self._middleware, info, fn)
         return fn(*args, **kwargs)
 
-    def _run_batch(self, payload: bytes) -> bytes:
+    def _run_batch(self, ticket: int, payload: bytes) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
 
         An entry, like an outcome, is an atom or `(packet,)`. An error is `(packet, None)`.
@@ -148,7 +149,8 @@ class Runner:
         fn, row, tray, dumps = self._scope.function, self._row, self._ring.row.tray, marshal.dumps
         at = count = 0
         plain = True
-        now = began = monotonic_ns()
+        row[STARTED_AT] = now = began = monotonic_ns()
+        row[BATCH_OF] = ticket
         deadline = began + OVERRUN
         for entry in entries:
             try:
@@ -163,8 +165,10 @@ class Runner:
             end = at + len(outcome)
             tray[at:end] = outcome
             at = end
-            row[STARTED_AT] = now = monotonic_ns()
+            # In this order, an item that the caller has seen overrun is the last: see `Batch.relieve`.
+            row[STARTED_AT] = NOT_YET
             row[ITEMS] = count = count + 1
+            row[STARTED_AT] = now = monotonic_ns()
             if now > deadline or at > _TRAY_FULL:
                 break
         self.done += count - 1

@@ -15,7 +15,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.context import ForkProcess
 from typing import NoReturn
 
-from . import inheritance, loop, process, threads, tree
+from . import inheritance, loop, measuring, process, threads, tree
 from .plan import EXITED, SPAWNED, UNBORN, Fresh, Plan, Setup
 
 _CALLER_CHECK_MS = 1000
@@ -98,7 +98,8 @@ class _Template:
         self._link.close()
         for fd in self._signalled:
             os.close(fd)
-        loop.main(self._plan, seat, self._pid, self._limiter)
+        with measuring.measured(self._plan.coverage):
+            loop.main(self._plan, seat, self._pid, self._limiter)
 
     def _reap(self) -> None:
         for seat, worker in list(self._workers.items()):

@@ -1,0 +1,213 @@
+"""Each fault at each stage. A worker is killed, and the caller interrupted, at one bytecode after another."""
+
+import concurrent.futures as cf
+import dis
+import functools
+import itertools
+import time
+
+import pytest
+
+import mpqueue
+from tests import jobs
+from tests.jobs import eventually
+from tests.tripwire import Tripwire, die_after, disarm
+
+
+@pytest.fixture(params=["mutex", "filelock"])
+def lock(request, monkeypatch):
+    monkeypatch.setattr("mpqueue._shm.lock.ROBUST", request.param == "mutex")
+
+
+def noted(path, item, size):
+    return jobs.note(path, item), b"x" * size
+
+
+@pytest.mark.parametrize(("kind", "stride"), [("small", 1), ("large", 3), ("error", 5), ("announced", 5)])
+def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most(
+    lock, tmp_path, kind, stride
+):
+    where, events = str(tmp_path / "where"), []
+    padding = bytes(9000 * (kind == "large"))
+
+    def job(path, padding):
+        jobs.note(path, "ran")
+        return 1 / 0 if kind == "error" else padding
+
+    with mpqueue.Pool(1, on_event=events.append if kind == "announced" else None) as pool:
+        for kills, steps in enumerate(itertools.count(0, stride), 1):
+            gate, ran = jobs.Gate(tmp_path / str(steps)), str(tmp_path / f"{steps}.ran")
+            pool.submit(gate)
+            futures = [
+                pool.submit(die_after, steps, where),
+                pool.submit(job, ran, padding),
+                pool.submit(disarm),
+            ]
+            gate.open()
+            errors = [future.exception(20) for future in futures]
+            assert pool.submit(abs, -1).result(20) == 1
+            if len(jobs.notes(where)) < kills:
+                break
+            assert sum(isinstance(error, mpqueue.WorkerCrashed) for error in errors) <= 1
+            if isinstance(errors[1], mpqueue.WorkerCrashed):
+                assert len(jobs.notes(ran)) <= 1
+            else:
+                assert jobs.notes(ran) == ["ran"]
+                assert (
+                    isinstance(errors[1], ZeroDivisionError)
+                    if kind == "error"
+                    else futures[1].result() == padding
+                )
+    assert {"exchange", "run", "_serve"} <= set(jobs.notes(where)) and kills > 100
+
+
+def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(lock, tmp_path):
+    where = str(tmp_path / "where")
+
+    def job(ran, steps, item):
+        jobs.note(ran, item)
+        if item == 30:
+            die_after(steps, where)
+        return disarm() if item == 59 else [item] * (item % 2 * 3000)
+
+    with mpqueue.Pool(1) as pool:
+        for kills, steps in enumerate(itertools.chain(range(0, 600, 2), range(600, 9000, 67)), 1):
+            ran = str(tmp_path / f"{steps}.ran")
+            results = list(
+                pool.map(functools.partial(job, ran, steps), range(60), errors="return", timeout=20)
+            )
+            pool.submit(disarm).exception(20)
+            failed = {each.index for each in results if isinstance(each, mpqueue.Failure)}
+            assert len(failed) <= 1 and len(jobs.notes(where)) <= kills
+            assert all(n in failed or results[n] == [n] * (n % 2 * 3000) for n in range(59))
+            started = list(map(int, jobs.notes(ran)))
+            assert len(started) == len(set(started)) and set(started) | failed == set(range(60))
+    assert {"_run_batch", "exchange", "store"} <= set(jobs.notes(where))
+
+
+def test_a_kill_on_the_way_to_sleep_or_back_loses_no_wake_up(lock, tmp_path):
+    where = str(tmp_path / "where")
+    with mpqueue.Pool(2) as pool:
+        for steps in range(150, 700, 5):
+            pool.submit(die_after, steps, where).exception(20)
+            time.sleep(0.002)
+            gate = jobs.Gate(tmp_path / str(steps))
+            futures = [pool.submit(lambda gate: disarm() or gate(), gate) for _ in range(3)]
+            gate.await_jobs(2)
+            gate.open()
+            assert sum(future.exception(20) is not None for future in futures) <= 1
+    assert "sleep" in jobs.notes(where)
+
+
+class CtrlC(Tripwire):
+    """Raises where CPython can: not between a `with` block's lock and its body, which it never separates."""
+
+    def __init__(self, steps):
+        super().__init__(steps, lambda _: jobs.fail(KeyboardInterrupt()))
+
+    def may_trip(self, frame):
+        return frame.f_lasti not in around_with_blocks(frame.f_code)
+
+
+@functools.cache
+def around_with_blocks(code):
+    steps = list(dis.get_instructions(code))
+    lines = [None]
+    for step in steps:
+        position = getattr(step, "positions", None)
+        lines.append(position.lineno if position else step.starts_line or lines[-1])
+    openers = ("BEFORE_WITH", "SETUP_WITH", "LOAD_SPECIAL")
+    with_lines = {line for step, line in zip(steps, lines[1:], strict=True) if step.opname in openers}
+    unguarded = ("NOP", "POP_BLOCK", "SWAP", "ROT_TWO")
+    return {
+        s.offset
+        for s, line in zip(steps, lines[1:], strict=True)
+        if line in with_lines or s.opname in unguarded
+    }
+
+
+def interrupt_everywhere(step):
+    """Yields after each run of `step` that Ctrl-C has cut short, one bytecode later each time."""
+    for steps in itertools.count():
+        try:
+            with CtrlC(steps) as wire:
+                step()
+        except KeyboardInterrupt:
+            yield wire.tripped
+        else:
+            assert not wire.tripped, "the interrupt was swallowed"
+            assert steps > 50
+            return
+
+
+@pytest.mark.parametrize("kind", ["small", "large", "id", "backlog", "policies"])
+def test_ctrl_c_at_any_point_of_submit_leaves_a_working_pool(lock, tmp_path, gate, kind):
+    ran, numbers = str(tmp_path / "ran"), itertools.count()
+    settings = (
+        {"on_event": lambda event: None, "breaker": mpqueue.CircuitBreaker()} if kind == "policies" else {}
+    )
+    with mpqueue.Pool(1, slots=1 if kind == "backlog" else 64, **settings) as pool:
+        view = pool.options(id="same") if kind == "id" else pool
+        padding = "x" * 9000 * (kind == "large")
+        if kind == "backlog":
+            gate.block(pool, 1)
+        kept = [view.submit(noted, ran, "first", 0)]
+
+        def submit():
+            kept.append(view.submit(noted, ran, f"{next(numbers)} {padding}", 0))
+
+        if kind == "id":
+            pool.drain(20)
+        for _ in interrupt_everywhere(submit):
+            kept.append(pool.submit(noted, ran, f"{next(numbers)}", 0))
+            if kind != "backlog":
+                pool.drain(20)
+        gate.open()
+        pool.drain(20)
+        assert {future.result(0)[0] for future in kept} <= set(lines := jobs.notes(ran))
+        assert len(lines) == len(set(lines))
+
+
+@pytest.mark.parametrize("size", [0, 9000])
+def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
+    with mpqueue.Pool(1) as pool:
+        ring = pool._ledger.ring
+
+        def finished_but_not_harvested():
+            pool.drain(20)
+            futures[:] = [pool.submit(jobs.echo, "x" * size or n) for n in range(2)]
+            eventually(lambda: not ring.waiting() and not ring.rows[0].ticket)
+
+        futures = []
+        finished_but_not_harvested()
+        stages = set()
+        for stage in interrupt_everywhere(lambda: futures[1].result()):
+            stages.add(stage)
+            assert [future.result(20) for future in futures] == ["x" * size or n for n in range(2)]
+            finished_but_not_harvested()
+        assert {"poll", "settle", "sync"} <= stages
+
+
+@pytest.mark.parametrize("call", ["cancel", "result", "wait", "map"])
+def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(lock, gate, call):
+    def step():
+        if call == "cancel":
+            futures[-1].cancel()
+        elif call == "result":
+            with pytest.raises(TimeoutError):
+                futures[-1].result(0.0001)
+        elif call == "wait":
+            cf.wait(futures[-1:], timeout=0)
+        else:
+            maps.append(pool.map(len, iter([[], "a"])))
+
+    maps = []
+    with mpqueue.Pool(1) as pool:
+        gate.block(pool, 1)
+        futures = [pool.submit(abs, -1)]
+        for _ in interrupt_everywhere(step):
+            futures.append(pool.submit(abs, -1))
+        gate.open()
+        pool.drain(20)
+        assert all(future.cancelled() or future.result(0) == 1 for future in futures)
+        assert not cf.wait(futures, timeout=0).not_done and all(list(each) == [0, 1] for each in maps)

@@ -1,0 +1,57 @@
+"""Makes something happen at an exact bytecode of mpqueue's own code. The package needs no hook for it."""
+
+import os
+import signal
+import sys
+
+import mpqueue
+
+PACKAGE = os.path.dirname(mpqueue.__file__)
+
+
+class Tripwire:
+    """Calls `action` before the bytecode number `steps` that this thread runs inside the package."""
+
+    def __init__(self, steps, action):
+        self.steps, self.action, self.tripped = steps, action, None
+
+    def __enter__(self):
+        sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to know before `settrace`
+        sys.settrace(self._on_call)
+        return self
+
+    def __exit__(self, *exc_info):
+        sys.settrace(None)
+
+    def _on_call(self, frame, event, arg):
+        if frame.f_code.co_filename.startswith(PACKAGE):
+            frame.f_trace = self._on_step
+            frame.f_trace_opcodes = True
+            return self._on_step
+        return None
+
+    def _on_step(self, frame, event, arg):
+        if event == "opcode" and not self.tripped:
+            self.steps -= 1
+            if self.steps < 0 and self.may_trip(frame):
+                self.tripped = frame.f_code.co_name
+                self.action(self.tripped)
+        return self._on_step
+
+    def may_trip(self, frame):
+        return True
+
+
+def die_after(steps, path):
+    """A job. Its worker is killed that many bytecodes later, and leaves word of where."""
+
+    def die(function):
+        with open(path, "a") as file:
+            file.write(f"{function}\n")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Tripwire(steps, die).__enter__()
+
+
+def disarm():
+    sys.settrace(None)
