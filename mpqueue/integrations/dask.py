@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import pickle
+import re
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -15,6 +17,9 @@ try:
     from distributed import Status, Worker, WorkerPlugin
 except ModuleNotFoundError as error:
     raise _missing("dask") from error
+
+# A shuffle's steps are functions of `distributed`, but for the first, which data frames wrap in their own.
+_DASKS_OWN = re.compile(r"distributed\..+|dask\..+_transfer")
 
 
 class PoolPlugin(WorkerPlugin):
@@ -69,16 +74,19 @@ def _run_task(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outcome = run(*args, **kwargs)
     except (SystemExit, KeyboardInterrupt) as error:  # either would end the Dask worker's event loop
         raise RuntimeError(f"the task raised {error!r}") from error
-    if isinstance(outcome, dict) and isinstance(outcome.get("actual_exception"), Interrupted):
-        raise outcome["actual_exception"]  # Dask caught the interrupt that ends a task at its time limit
+    if isinstance(outcome, dict) and "actual_exception" in outcome:
+        if isinstance(outcome["actual_exception"], Interrupted):
+            raise outcome["actual_exception"]  # Dask caught the interrupt that ends a task at its time limit
+        # The original may not pickle. Dask's copy for the client always does.
+        outcome["actual_exception"] = pickle.loads(outcome["exception"].data)
     return outcome
 
 
 def _is_dasks_own(node: object) -> bool:
-    """Whether a task, or one that was fused into it, calls a function of `distributed`."""
+    """Whether a task, or one that was fused into it, is a step of Dask's own that needs its worker."""
     if isinstance(node, dict):
         return any(map(_is_dasks_own, node.values()))
     if not isinstance(node, Task):
         return False
-    module = getattr(node.func, "__module__", None) or ""
-    return module.startswith("distributed.") or any(map(_is_dasks_own, node.args))
+    name = f"{getattr(node.func, '__module__', '')}.{getattr(node.func, '__name__', '')}"
+    return bool(_DASKS_OWN.fullmatch(name)) or any(map(_is_dasks_own, node.args))

@@ -75,12 +75,20 @@ def test_a_task_fails_alone_and_the_dask_worker_keeps_its_data(run_script):
 
 def test_tasks_that_need_the_dask_worker_stay_in_it(run_script):
     body = """
-        import dask.array
+        import dask.array, dask.dataframe
 
         client.register_plugin(PoolPlugin())
         rows = dask.array.arange(64, chunks=8).reshape(8, 8).map_blocks(lambda block: block + 1)
         assert rows.rechunk((8, 1), method="p2p").compute().ravel().tolist() == list(range(1, 65))
 
+        table = dask.dataframe.from_dict({"key": [n % 7 for n in range(100)], "n": range(100)}, npartitions=4)
+        with dask.config.set({"dataframe.shuffle.method": "p2p"}):
+            assert sorted(table.shuffle("key").compute().n) == list(range(100))
+            assert table.set_index("key").compute().index.is_monotonic_increasing
+            assert len(table.merge(table, on="n", broadcast=False).compute()) == 100
+
+        with pytest.raises(Exception, match="No worker found"):
+            client.submit(lambda: get_worker().name).result()
         with dask.annotate(executor="threads"):
             assert client.submit(lambda: get_worker().address).result() in dask_pids
 
