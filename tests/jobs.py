@@ -76,6 +76,11 @@ def note(path, text):
     return text
 
 
+def note_and_echo(path, text):
+    note(path, "ran")
+    return text + ""
+
+
 def notes(path):
     try:
         with open(path) as file:

@@ -1,5 +1,6 @@
 """Makes something happen at an exact bytecode of mpqueue's own code. The package needs no hook for it."""
 
+import inspect
 import os
 import signal
 import sys
@@ -12,19 +13,26 @@ PACKAGE = os.path.dirname(mpqueue.__file__)
 class Tripwire:
     """Calls `action` before the bytecode number `steps` that this thread runs inside the package."""
 
-    def __init__(self, steps, action):
-        self.steps, self.action, self.tripped = steps, action, None
+    def __init__(self, steps, action, folders=(PACKAGE,)):
+        self.steps, self.action, self.folders, self.tripped = steps, action, folders, None
 
     def __enter__(self):
         sys._getframe().f_trace_opcodes = True  # Python 3.12 wants to know before `settrace`
         sys.settrace(self._on_call)
+        frame = sys._getframe()
+        while frame := frame.f_back:
+            self._on_call(frame, "call", None)
         return self
 
     def __exit__(self, *exc_info):
         sys.settrace(None)
 
     def _on_call(self, frame, event, arg):
-        if frame.f_code.co_filename.startswith(PACKAGE):
+        # Python 3.12 crashes when another thread finalises a generator whose bytecodes are traced.
+        if (
+            frame.f_code.co_filename.startswith(self.folders)
+            and not frame.f_code.co_flags & inspect.CO_GENERATOR
+        ):
             frame.f_trace = self._on_step
             frame.f_trace_opcodes = True
             return self._on_step
@@ -50,7 +58,8 @@ def die_after(steps, path):
             file.write(f"{function}\n")
         os.kill(os.getpid(), signal.SIGKILL)
 
-    Tripwire(steps, die).__enter__()
+    # The codec touches nothing that is shared, so one point inside it is like any other.
+    Tripwire(steps, die, (f"{PACKAGE}/_shm", f"{PACKAGE}/_worker")).__enter__()
 
 
 def disarm():

@@ -60,7 +60,7 @@ async def run(ledger: Ledger, terms: Terms, fn: Any, args: tuple[Any, ...], kwar
             await _until(ledger, lambda: ledger.accept(job, limit))
     ended = asyncio.Event()
     try:
-        if not ledger.batches:
+        if ledger.inline:
             ledger.poke()
         with ledger.mutex:
             if job._status:
@@ -104,7 +104,7 @@ class AsyncResults(Generic[T]):
         self._lists = reader.lists()
         self._values: deque[T] = deque()
         self._news = asyncio.Event()
-        reader.map.feed(0.002)
+        reader.start(0.002)
 
     def __aiter__(self) -> AsyncResults[T]:
         return self

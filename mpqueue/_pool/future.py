@@ -36,6 +36,7 @@ class Future(concurrent.futures.Future[T]):
     _scope: Scope | None = None
     _record = b""
     _pins: list[Any] | None = None
+    _packet: Any = None
     _result: Any = None
     _id: Any = None
     _name = ""

@@ -31,7 +31,7 @@ _RUNNING = 0  # as a position
 
 
 class InlineLedger(Ledger):
-    batches = False
+    inline = True
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, CallerCodec((segment.open_growing_segment(), segment.open_file()), 1))

@@ -69,16 +69,15 @@ class ItemMap(Map):
             if not self.stage(len(items), nbytes):
                 return 0
             job._sinks, job._attended = (partial(self._on_end, start, items, nbytes),), True
+            self._held.append((start, job))  # first, so that it is cancelled with the map after any interrupt
             try:
                 if not ledger.accept(job, limit, held=True):
                     raise ledger.full()
             except (DuplicateJob, QueueFull) as error:
+                self._held.pop()
                 fault = Fault.of(error)
                 fault.log_unless_seen(self.label(start))
                 self.fail(start, items, fault, nbytes)
-            else:
-                if not job._status:
-                    self._held.append((start, job))
         return nbytes
 
     def _dispatch(self) -> None:
@@ -106,7 +105,7 @@ class ItemMap(Map):
         elif fault := job._fault():
             self.fail(start, items, fault, item_bytes)
         else:
-            nbytes = size_of(job._result) if job._status == PACKED else job._story.nbytes if job._story else 8
+            nbytes = size_of(job._packet) if job._status == PACKED else job._story.nbytes if job._story else 8
             fitting = min(self._window + 1, AHEAD_BYTES // nbytes, _MOST_IN_FLIGHT)
             self._window = max(2 * self.ledger.settings.workers, fitting)
             self.arrive(

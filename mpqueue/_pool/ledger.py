@@ -49,8 +49,7 @@ _pack_job = JOB.pack
 
 
 class Ledger:
-    batches = True
-    """Whether jobs run in workers, which can take batches and chunks."""
+    inline = False
 
     def __init__(self, settings: Settings, codec: CallerCodec) -> None:
         self.settings, self.codec = settings, codec
@@ -201,8 +200,12 @@ class Ledger:
         if not job._terms.block:
             raise self.full()
         asyncio = sys.modules.get("asyncio")
-        if threading.get_ident() == self.courier.ident or (asyncio and asyncio._get_running_loop()):
-            self.accept(job, None)  # waiting here would stall every review, or the whole event loop
+        if (
+            self.inline
+            or threading.get_ident() == self.courier.ident
+            or (asyncio and asyncio._get_running_loop())
+        ):
+            self.accept(job, None)  # waiting here would stall the very jobs it waits for, or the event loop
         else:
             self.await_progress(lambda: self.accept(job, self._max_pending), None)
 
@@ -231,7 +234,10 @@ class Ledger:
     def settle(self, job: Future[Any], status: int, result: Any) -> None:
         """Make the future done. After an interrupt this may be called again."""
         if not job._status:
-            job._result = result
+            if status == PACKED:
+                job._packet = result
+            else:
+                job._result = result
             job._status = status
         if status == FAILED:
             result.log_unless_seen(f"{self.settings.name}: {job._label()}")
@@ -245,7 +251,8 @@ class Ledger:
             self._tell_attendants(job)
         if job._id is not None and self._ids.get(job._id) is job:
             del self._ids[job._id]
-        if self.jobs.pop(job._ticket, None) is not None:
+        if job._ticket in self.jobs:  # no call in here, after which CPython would look for signals
+            del self.jobs[job._ticket]
             self.open[job._terms.lane] -= job._weight
             self.ended[status] += job._weight
 
@@ -262,7 +269,7 @@ class Ledger:
 
     def unpack(self, job: Future[Any]) -> None:
         """Turn a packed result into a value, in the thread that asks for it."""
-        packet = job._result
+        packet = job._packet
         if job._status != PACKED:
             return
         try:
@@ -271,7 +278,8 @@ class Ledger:
             status, result = FAILED, Fault.unloadable(job._job_name(), error)
         with self.mutex:
             if job._status == PACKED:
-                job._result, job._status, job._scope, job._pins = result, status, None, None
+                job._result, job._status = result, status
+                job._packet = job._scope = job._pins = None
                 if status == FAILED:
                     self.ended[PACKED] -= 1
                     self.ended[FAILED] += 1

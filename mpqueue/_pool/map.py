@@ -78,11 +78,11 @@ class Map:
 
     def feed(self, seconds: float) -> bool:
         """Capture items for about that long, while there is room. Returns whether there were any."""
-        fed = False
-        if self.exhausted or not self._feeding.acquire(blocking=False):
-            return False
+        me, fed = threading.get_ident(), False
         try:
-            self.feeder, deadline = threading.get_ident(), time.monotonic() + seconds
+            if self.exhausted or not self._feeding.acquire(blocking=False):
+                return False
+            self.feeder, deadline = me, time.monotonic() + seconds
             while not (self.exhausted or self.cancelled) and (room := self._room()) > 0:
                 self._capture(room)
                 self.exhausted = self.source.ended_at(self.fed)
@@ -90,12 +90,12 @@ class Map:
                 self.ledger.poke()
                 if self.fed_at > deadline:
                     break
-        except BaseException:  # Ctrl-C: an item may have been taken and lost, so the map cannot go on
-            self.cancel()
-            raise
-        finally:
             self.feeder = None
             self._feeding.release()
+        except BaseException:  # Ctrl-C: an item may have been taken and lost, so the map cannot go on
+            self.feeder = None
+            self.cancel()
+            raise
         return fed
 
     def stage(self, count: int, nbytes: float) -> bool:

@@ -48,7 +48,7 @@ class MapOptions(NamedTuple):
 
 
 class Reader:
-    """Starts a map, and turns its pieces into lists of what is yielded. It never blocks."""
+    """Makes a map, and turns its pieces into lists of what is yielded. It never blocks."""
 
     def __init__(
         self, ledger: Ledger, terms: Terms, fn: Any, iterables: tuple[Iterable[Any], ...], options: MapOptions
@@ -63,9 +63,18 @@ class Reader:
         if options.progress:
             length = self.map.source.length
             self.map.progress = Progress(self.map.name, None if length == math.inf else int(length))
-        with ledger.mutex:
-            ledger.refuse_when_closed()
-            ledger.maps[self.map] = None
+
+    def start(self, seconds: float) -> None:
+        """Enter the map in the ledger, and feed it for about that long."""
+        ledger = self.map.ledger
+        try:
+            with ledger.mutex:
+                ledger.refuse_when_closed()
+                ledger.maps[self.map] = None
+            self.map.feed(seconds)
+        except BaseException:
+            self.close()
+            raise
 
     def lists(self) -> Iterator[list[Any] | None]:
         """Yields `None` where the reader has to wait for the map's `wake`."""
@@ -91,6 +100,7 @@ class Reader:
         self.map.cancel()
         self.map.abandon(self._early.values())
         self._early.clear()
+        self.map.source.let_go()
 
     def _next_piece(self) -> Piece | None:
         pieces = self.map.pieces
@@ -147,7 +157,7 @@ else:
 class Results(_Chain[T]):
     """The iterator that `map` returns. As a `chain` of lists, it runs no Python code for most items."""
 
-    _reader: Reader
+    _reader: Reader | None = None
     _lists: Any
     _current: list[list[Any]]
 
@@ -157,17 +167,18 @@ class Results(_Chain[T]):
         lists = _blocking(reader, current)
         results: Any = cls.from_iterable(lists)
         results._reader, results._lists, results._current = reader, lists, current
-        reader.map.feed(0.02)
+        reader.start(0.02)
         return results  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Cancel the items that have not started."""
         self._lists.close()
         self._current[0].clear()
-        self._reader.close()
+        if self._reader:
+            self._reader.close()
 
     def __del__(self) -> None:
-        if not self._reader.map.seen:
+        if self._reader and not self._reader.map.seen:
             self._reader.map.abandon()  # it runs on; one that was read is cancelled by its generator's end
 
 
@@ -226,7 +237,7 @@ def _choose(ledger: Ledger, terms: Terms, fn: Any, source: Source, options: MapO
     each_counts = (
         terms.reviewed or terms.id or settings.setup.middleware or logger.isEnabledFor(logging.DEBUG)
     )
-    if each_counts or scope is None or not ledger.batches:
+    if each_counts or scope is None or ledger.inline:
         return ItemMap(ledger, terms, source, fn, scope, ahead)
     if size := options.chunksize:
         ahead = ahead * size if options.buffersize else max(ahead, 4 * settings.workers * size)

@@ -37,6 +37,10 @@ class Source:
     def ended_at(self, taken: int) -> bool:
         return taken >= self.length if self.is_sequence else self._ended
 
+    def let_go(self) -> None:
+        """So that a generator's `finally` runs now, in the reader's thread."""
+        self._iterator = iter(())
+
     def _noting_end(self, iterator: Iterator[Any]) -> Iterator[Any]:
         try:
             for item in iterator:  # noqa: UP028 (`yield from` would close the user's generator with this one)

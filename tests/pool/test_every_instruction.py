@@ -28,11 +28,7 @@ def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most
     lock, tmp_path, kind, stride
 ):
     where, events = str(tmp_path / "where"), []
-    padding = bytes(9000 * (kind == "large"))
-
-    def job(path, padding):
-        jobs.note(path, "ran")
-        return 1 / 0 if kind == "error" else padding
+    padding = {"large": "x" * 9000, "error": None}.get(kind, "")
 
     with mpqueue.Pool(1, on_event=events.append if kind == "announced" else None) as pool:
         for kills, steps in enumerate(itertools.count(0, stride), 1):
@@ -40,7 +36,7 @@ def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most
             pool.submit(gate)
             futures = [
                 pool.submit(die_after, steps, where),
-                pool.submit(job, ran, padding),
+                pool.submit(jobs.note_and_echo, ran, padding),
                 pool.submit(disarm),
             ]
             gate.open()
@@ -53,11 +49,7 @@ def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most
                 assert len(jobs.notes(ran)) <= 1
             else:
                 assert jobs.notes(ran) == ["ran"]
-                assert (
-                    isinstance(errors[1], ZeroDivisionError)
-                    if kind == "error"
-                    else futures[1].result() == padding
-                )
+                assert isinstance(errors[1], TypeError) if kind == "error" else futures[1].result() == padding
     assert {"exchange", "run", "_serve"} <= set(jobs.notes(where)) and kills > 100
 
 
@@ -106,7 +98,9 @@ class CtrlC(Tripwire):
         super().__init__(steps, lambda _: jobs.fail(KeyboardInterrupt()))
 
     def may_trip(self, frame):
-        return frame.f_lasti not in around_with_blocks(frame.f_code)
+        names = {frame.f_code.co_name, frame.f_back.f_code.co_name}
+        finalising = names & {"_blocking", "__del__"}  # where errors are ignored
+        return not finalising and frame.f_lasti not in around_with_blocks(frame.f_code)
 
 
 @functools.cache
@@ -170,11 +164,12 @@ def test_ctrl_c_at_any_point_of_submit_leaves_a_working_pool(lock, tmp_path, gat
 
 @pytest.mark.parametrize("size", [0, 9000])
 def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
-    with mpqueue.Pool(1) as pool:
+    with mpqueue.Pool(1) as pool, pytest.MonkeyPatch.context() as patch:
         ring = pool._ledger.ring
+        patch.setattr(pool._ledger, "harvest", lambda _: 0)  # or the monitor would get there first
 
         def finished_but_not_harvested():
-            pool.drain(20)
+            assert not pool.stats().running and not pool._ledger.jobs
             futures[:] = [pool.submit(jobs.echo, "x" * size or n) for n in range(2)]
             eventually(lambda: not ring.waiting() and not ring.rows[0].ticket)
 
@@ -188,7 +183,7 @@ def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
         assert {"poll", "settle", "sync"} <= stages
 
 
-@pytest.mark.parametrize("call", ["cancel", "result", "wait", "map"])
+@pytest.mark.parametrize("call", ["cancel", "result", "wait", "map", "map of jobs"])
 def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(lock, gate, call):
     def step():
         if call == "cancel":
@@ -199,12 +194,13 @@ def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(lock, gate, c
         elif call == "wait":
             cf.wait(futures[-1:], timeout=0)
         else:
-            maps.append(pool.map(len, iter([[], "a"])))
+            maps.append(view.map(len, iter([[], "a"])))
 
     maps = []
     with mpqueue.Pool(1) as pool:
         gate.block(pool, 1)
         futures = [pool.submit(abs, -1)]
+        view = pool.options(retries=int(call == "map of jobs"))
         for _ in interrupt_everywhere(step):
             futures.append(pool.submit(abs, -1))
         gate.open()

@@ -2,6 +2,7 @@ import concurrent.futures as cf
 import functools
 import itertools
 import sqlite3
+import threading
 import time
 
 import pytest
@@ -99,6 +100,19 @@ def test_an_endless_input_is_read_only_so_far_and_leaving_the_loop_cancels(pool,
     pool.drain()
     stats = pool.stats()
     assert source.read <= AHEAD_ITEMS + 2010 and stats.waiting == stats.running == 0
+
+
+def test_leaving_the_loop_closes_the_input_in_the_readers_thread(mapper):
+    def source():
+        try:
+            yield from itertools.count()
+        finally:
+            closed_in.append(threading.current_thread())
+
+    closed_in = []
+    for _ in mapper(abs, source()):
+        break
+    assert closed_in == [threading.current_thread()]
 
 
 def test_a_slow_reader_holds_back_large_items_and_large_results(pool, mapper):
