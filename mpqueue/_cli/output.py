@@ -25,6 +25,7 @@ Stream = bytes | str
 class Output(NamedTuple):
     stdout: Stream
     stderr: Stream
+    message: str | None
 
 
 class _Place:
@@ -104,13 +105,13 @@ class Printer:
                 self._print(output)
 
     def _print(self, output: Output) -> None:
-        for stream, target in zip(output, (sys.stdout, sys.stderr), strict=True):
+        for stream, target in (output.stdout, sys.stdout), (output.stderr, sys.stderr):
             if not stream or self.fault:
                 continue
             try:
+                self.make_room()
                 with _open(stream) as source:
                     while chunk := source.read(KEPT):
-                        self.make_room()
                         target.buffer.write(chunk)
                         target.buffer.flush()
                         if self._status and target.isatty():
@@ -120,6 +121,8 @@ class Printer:
             if isinstance(stream, str):
                 with suppress(FileNotFoundError):
                     os.unlink(stream)
+        if output.message:
+            self.tell(output.message)
 
 
 def kept(stream: Stream) -> str:

@@ -17,6 +17,7 @@ from typing import Any
 import click
 
 from .._policy.retry import Retry
+from .._pool.settings import MOST_WORKERS
 from ..durable.locations import is_url
 from ..durable.queue import JobQueue
 from ..durable.runner import Runner
@@ -68,7 +69,7 @@ _workers = click.option(
     "-j",
     "--jobs",
     "workers",
-    type=click.IntRange(min=1),
+    type=click.IntRange(1, MOST_WORKERS),
     metavar="N",
     help="Jobs at a time. Default: the cores.",
 )
@@ -103,8 +104,9 @@ _words = click.argument("words", metavar="CMD...", nargs=-1, required=True, type
 @_lease
 @_words
 def run(words: tuple[str, ...], workers: int | None, nowait: bool, keep_order: bool, **settings: Any) -> int:
-    """Run CMD... ARG... for each job, with no shell.
+    """Run a command for each job, with no shell.
 
+    The job's arguments follow the command, unless it has a placeholder:
     {} stands for the argument, {.} for it without its extension, {/} for its last part, {//} for its folder
     and {/.} for its last part without the extension.
 

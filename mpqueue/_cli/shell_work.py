@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._policy.retry import Retry
-from ..durable.store import SHELL, Record
+from ..durable.store import DIED, SHELL, Record
 from ..durable.work import Attempt, Handler, Work
 from ..errors import JobFailed, JobTimeout
 from .invocation import FAILED, counted
@@ -52,16 +52,20 @@ class ShellWork(Work):
             for number, data in enumerate((None, None) if error else value.output)
         )
         result = json.dumps({"exit_code": code, "stdout": kept(stdout), "stderr": kept(stderr)})
-        self._printer.add(record.id, Output(stdout, stderr))
+        attempt, message = Attempt(result), None
+        if problem:
+            attempt = Attempt(result, error or JobFailed(problem), problem)
+            again = record.failures < self._handlers[SHELL].retry.retries
+            message = f"{'will retry' if again else 'failed'}: {record.id}: {problem}"
+        self._printer.add(record.id, Output(stdout, stderr, message))
         self.last_code = code
-        return Attempt(result, error or JobFailed(problem), problem) if problem else Attempt(result)
+        return attempt
 
     def recorded(self, record: Record, state: str, attempt: Attempt) -> None:
         self.done += state == "done"
         self.failed += state == "fail"
-        if state != "done":
-            verb = "failed" if state == "fail" else "will retry"
-            self._printer.tell(f"{verb}: {record.id}: {attempt.summary}")
+        if attempt.summary == DIED:
+            self._printer.tell(f"failed: {record.id}: {DIED}")
         self._printer.release(record.id, comes_back=state == "retry")
 
     def dropped(self, record: Record) -> None:

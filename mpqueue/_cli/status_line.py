@@ -49,9 +49,10 @@ class StatusLine:
         self._shown, self._drawn_at, self.mid_line = True, now, False
 
     def erase(self) -> None:
-        if self._shown:
-            self._shown = False
-            _write(_ERASE)
+        """Leave the cursor at the start of an empty line."""
+        if self._shown or self.mid_line:
+            _write("\n" * self.mid_line + _ERASE)
+            self._shown = self.mid_line = False
 
 
 def clock(seconds: float) -> str:

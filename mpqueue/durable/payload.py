@@ -8,11 +8,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from json.encoder import encode_basestring_ascii
+from numbers import Integral, Real
 from typing import Any
 
 LIMIT = 32 << 20
 """The most bytes of JSON in one job's arguments, and in its result."""
 DEEPEST = 100
+_RUN = 4096
 
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
@@ -51,7 +53,8 @@ def encode(value: object, room: int = LIMIT, depth: int = 0) -> str:
             raise Unfit(ValueError, "has a pair of surrogates, which JSON would turn into one character")
         text = encode_basestring_ascii(value)
     elif isinstance(value, (tuple, list)):
-        text = f"[{','.join(_encode_items(value, room, depth))}]"
+        numbers = len(value) > 16 and _encode_numbers(value, room)
+        text = f"[{numbers or ','.join(_encode_items(value, room, depth))}]"
     elif value is None:
         text = "null"
     elif isinstance(value, bool):
@@ -68,6 +71,10 @@ def encode(value: object, room: int = LIMIT, depth: int = 0) -> str:
         text = _encode_dict(value, room, depth)
     elif isinstance(value, os.PathLike):
         text = encode(os.fsdecode(value), room)
+    elif isinstance(value, Integral):  # such as NumPy's
+        text = encode(int(value))
+    elif isinstance(value, Real) and float(value) == value:
+        text = encode(float(value))
     else:
         raise Unfit(
             TypeError,
@@ -77,6 +84,22 @@ def encode(value: object, room: int = LIMIT, depth: int = 0) -> str:
     if len(text) > room:
         raise _too_large()
     return text
+
+
+def _encode_numbers(items: Sequence[object], room: int) -> str | None:
+    """Ten times as fast as one by one. `None` unless all are plain and fit numbers."""
+    parts = []
+    for start in range(0, len(items), _RUN):
+        run = items[start : start + _RUN]
+        if not set(map(type, run)) <= {int, float}:
+            return None
+        try:
+            parts.append(json.dumps(run, separators=(",", ":"), allow_nan=False)[1:-1])
+        except ValueError:
+            return None
+        if (room := room - len(parts[-1])) < 2 * (len(items) - start - len(run)):
+            raise _too_large()
+    return ",".join(parts)
 
 
 def _encode_items(items: Sequence[object], room: int, depth: int) -> list[str]:

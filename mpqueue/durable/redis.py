@@ -32,7 +32,7 @@ try:
     from redis.retry import Retry
 except ImportError as error:
     raise StoreError(
-        "a Redis store needs the redis extra: run `pip install redis`, or install mpqueue[redis]"
+        'a Redis store needs the redis extra: pip install ".[redis]" in a checkout, or pip install redis'
     ) from error
 
 _SCRIPT = Path(__file__).with_suffix(".lua").read_text(encoding="utf-8")

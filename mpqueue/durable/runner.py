@@ -11,7 +11,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from queue import Empty, SimpleQueue
 
 from .._pool.courier import OwnThread
 from .._pool.pool import Pool
@@ -58,7 +57,9 @@ class Runner:
         self._max_attempts = max_attempts
         self._pid = os.getpid()
         self._id = f"{socket.gethostname()}:{self._pid}:{os.urandom(4).hex()}"
-        self._wakes: SimpleQueue[None] = SimpleQueue()  # its `put` is safe in a signal handler
+        # Released to wake the loop. An `Event` could deadlock in a signal handler, and before Python 3.13 a
+        # `SimpleQueue` may wait for ever when its timeout is short.
+        self._asleep = threading.Lock()
         self._shift = Shift(store, self._id, settings, work, self._wake)
         self._peers = Peers(self._id)
         self._over = threading.Event()
@@ -69,6 +70,7 @@ class Runner:
         self._empty_since: float | None = None
         self._out_since: float | None = None
         self._about = ""
+        self._leased = False
         self._restarts = -1
         self._signalled_at = math.inf
         self.signal: int | None = None
@@ -119,7 +121,8 @@ class Runner:
         self._wake()
 
     def _wake(self) -> None:
-        self._wakes.put(None)
+        with suppress(RuntimeError):  # released already
+            self._asleep.release()
 
     @contextmanager
     def _signals(self) -> Iterator[None]:
@@ -142,8 +145,6 @@ class Runner:
     def _open(self) -> None:
         shift = self._shift
         try:
-            if self._until_empty:  # someone is waiting for the end, and a wrong address would never get there
-                self._store.survey()
             pool = Pool(
                 self._max_workers,
                 initializer=install,
@@ -189,7 +190,7 @@ class Runner:
 
         def beat() -> None:
             while not done.wait(self._settings.lease / 3):
-                if self._about:
+                if self._leased:
                     with suppress(StoreError):  # the loop reports it
                         self._store.renew(self._id, self._about, self._settings.lease)
 
@@ -278,6 +279,7 @@ class Runner:
             self._restarts = restarts if all(pids) else -1
             self._about = str(About.of_this_process(filter(None, pids)))
         self._shift.reconcile(self._store.renew(self._id, self._about, self._settings.lease))
+        self._leased = True
         self._shift.record()
         for runner in self._peers.dead(self._store.leases()):
             logger.info("%s: runner %s is dead, so its jobs run again", self._store, runner)
@@ -292,20 +294,16 @@ class Runner:
         pause = max(0.0, min(pause, self._next_tend - now, self._stop_at - now))
         if shift.needs_attention():
             pause = 0
-        elif not shift.held and self._wakes.empty():
+        elif not shift.held and self._asleep.locked():
             self._token = self._store.wait(self._token, min(pause, _IDLE_LOOK))
             return
         elif not shift.full:
             pause = min(pause, _BUSY_LOOK)
-        self._sleep(pause)
-
-    def _sleep(self, seconds: float) -> None:
-        with suppress(Empty):
-            self._wakes.get(timeout=seconds)
-        while not self._wakes.empty():
-            self._wakes.get()
+        self._asleep.acquire(timeout=pause)
 
     def _ride_out(self, error: StoreError) -> None:
+        if self._until_empty and not self._leased:
+            raise error  # someone is waiting for the end, and this store has never worked
         now = time.monotonic()
         if self._out_since is None:
             self._out_since = now
@@ -314,13 +312,13 @@ class Runner:
         if only_notes_left and now > min(self._stop_at, self._out_since + _LAST_TRY):
             raise error
         self._next_tend = 0.0  # a claim may have gone through although its reply was lost
-        self._sleep(_RECONNECT)
+        self._asleep.acquire(timeout=_RECONNECT)
 
     def _leave(self) -> None:
         """If the store is out of reach, other runners will find this one dead, which comes to the same."""
         self._shift.collect()
         with suppress(StoreError):
-            if self._about and self._out_since is None:
+            if self._leased and self._out_since is None:
                 self._shift.reconcile(self._store.renew(self._id, self._about, self._settings.lease))
                 self._shift.record()
                 self._store.dismiss(self._id)

@@ -8,6 +8,7 @@ Each call deals with all the jobs that are ready, so short jobs share their trip
 from __future__ import annotations
 
 import random
+import re
 import time
 from collections.abc import Callable, Collection
 from functools import cache
@@ -184,7 +185,7 @@ class Shift:
             error = None if cancelled else claim.future.exception()
             self._release(claim)
             attempt = None
-            if not cancelled and (error is None or self._is_the_jobs_own(error, claim)):
+            if not cancelled and (error is None or self._is_the_jobs_own(error)):
                 value, seconds = (None, time.monotonic() - claim.since) if error else claim.future.result()
                 attempt = self._work.conclude(claim.record, value, error)
             if attempt is None:
@@ -204,9 +205,9 @@ class Shift:
         elif measured:
             self.claimer.sizer.observe(measured, spent)
 
-    def _is_the_jobs_own(self, error: BaseException, claim: _Claim) -> bool:
+    def _is_the_jobs_own(self, error: BaseException) -> bool:
         if isinstance(error, WorkerCrashed | JobTimeout):  # to the pool, every job is a call of `execute`
-            error.args = (str(error).replace(claim.future._label(), "the job"),)
+            error.args = (re.sub(r"^job 'execute' \(.*?\)", "the job", str(error)),)
         if isinstance(error, WorkerCrashed) and self.pool._ledger.broken:
             self.breakdown = error
             return False

@@ -18,7 +18,7 @@ from .store import DIED, LOCK, MAX_DEATHS, PAGE_BYTES, Lease, NewJob, Outcome, R
 
 T = TypeVar("T")
 
-POLL = 0.025
+POLL = 0.03
 """Seconds between looks at the file's change counter, since SQLite cannot wake another process."""
 
 _RECORDS = f"SELECT {', '.join(Record._fields)} FROM jobs"
@@ -229,16 +229,21 @@ class ScratchStore(SQLiteStore):
     def __init__(self) -> None:
         import tempfile  # too slow to import for every `mpqueue push`
 
-        folder = tempfile.mkdtemp(prefix="mpqueue-")
-        super().__init__(os.path.join(folder, "memory.db"))
+        # Made on first use: a worker that imports the user's module again would leave its own copy behind.
+        path = os.path.join(tempfile.gettempdir(), f"mpqueue-{os.urandom(12).hex()}", "memory.db")
+        self._file = SQLiteFile(path, create=True, own_folder=True)
         weakref.finalize(self, _discard, self._file, os.getpid())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._file.run(lambda db: None)
+        return super().__reduce__()
 
 
 def _discard(file: SQLiteFile, owner: int) -> None:
     import shutil
 
+    file.close()
     if os.getpid() == owner:  # a forked child leaves the file to its parent
-        file.close()
         shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
 
 

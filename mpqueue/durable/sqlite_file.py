@@ -22,10 +22,11 @@ Sync = Literal["FULL", "NORMAL", "OFF"]
 
 
 class SQLiteFile:
-    def __init__(self, path: str, create: bool) -> None:
+    def __init__(self, path: str, create: bool, *, own_folder: bool = False) -> None:
         self.path = path
         self.openings = 0
         self._create = create
+        self._own_folder = own_folder
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
         self._sync: Sync | None = None
@@ -60,6 +61,8 @@ class SQLiteFile:
                 db.close()
 
     def _open(self) -> sqlite3.Connection:
+        if self._own_folder:
+            os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         if not os.path.exists(self.path):
             if not self._create:
                 raise store_error(f"there is no store at {self.path}; 'mpqueue init' or a push makes one")

@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from .._policy.retry import Retry
@@ -72,5 +71,5 @@ def _join(store: Store, homes: Sequence[tuple[str, str]], default: queue.JobQueu
     """Runs in a worker, where importing a module again may have made a queue on another store."""
     queue.set_default(default)
     for module, name in homes:
-        if isinstance(twin := getattr(import_module(module), name, None), queue.JobQueue):
+        if isinstance(twin := getattr(sys.modules.get(module), name, None), queue.JobQueue):
             twin._configure(store)

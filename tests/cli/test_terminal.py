@@ -9,7 +9,7 @@ import pytest
 from tests.durable.servers import require
 from tests.durable.support import eventually, is_gone
 
-GATED = "sh -c 'echo \"out $0\"; [ $0 != bad ] && until [ $0 = ok -o -e go ]; do sleep 0.02; done'"
+GATED = "sh -c 'printf \"out $0\"; [ $0 != bad ] && until [ $0 = ok -o -e go ]; do sleep 0.02; done'"
 
 
 @pytest.fixture

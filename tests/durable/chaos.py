@@ -78,6 +78,7 @@ class Storm:
 
     def workers(self):
         """The workers of each runner that is at work."""
+        assert all(runner.poll() is None for runner in self.runners), (self.folder / "errors").read_text()
         families = ([pid for pid, _ in About.of(lease).processes] for lease in self.jobs._store.leases())
         ours = {runner.pid for runner in self.runners}
         return {runner: workers for runner, *workers in families if runner in ours}
@@ -122,7 +123,6 @@ class Storm:
                 seen, since = stats, time.monotonic()
             assert time.monotonic() - since < 30, f"the queue is stuck at {stats}"
             time.sleep(0.1)
-        assert all(runner.poll() is None for runner in self.runners), "a runner ended by itself"
 
     def judge(self, total):
         jobs = {int(job.id): (job.state, job._snapshot.result) for job in self.jobs.list()}

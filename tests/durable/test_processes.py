@@ -208,12 +208,14 @@ print(*sorted(job.error or job.result() for job in jobs.list() if job.name == "l
 @pytest.mark.parametrize("template", ["fork", "fresh"])
 @pytest.mark.parametrize("home", ["script", "module"])
 @pytest.mark.parametrize("store", ["jobs.db", ":memory:"])
-def test_tasks_push_further_jobs_from_workers(tmp_path, template, home, store):
+def test_tasks_push_further_jobs_from_workers(tmp_path, monkeypatch, template, home, store):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     (tmp_path / "tasks.py").write_text(TASKS.replace("sys.argv[1]", repr(store)))
     script = (TASKS if home == "script" else "from tasks import *") + FAN_OUT
     command = [sys.executable, "-W", "error", "-c", script, store, template]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
     assert (done.stdout, done.stderr) == ("AA AB BA BB aa ab ba bb\n", "")
+    assert not list(tmp_path.glob("mpqueue-*"))
 
 
 @pytest.mark.parametrize("template", ["fork", "fresh"])

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -103,6 +104,7 @@ def test_memory_stores_are_separate_and_leave_no_file():
     first, second = mpqueue.JobQueue(":memory:"), mpqueue.JobQueue(":memory:")
     first.push("t")
     assert (first.stats().todo, second.stats().todo) == (1, 0)
+    assert not pathlib.Path(str((unused := mpqueue.JobQueue(":memory:"))._store)).parent.exists(), unused
     folder = pathlib.Path(str(first._store)).parent
     assert folder.stat().st_mode & 0o077 == 0
     del first, second
@@ -174,6 +176,12 @@ def test_near_relatives_of_json_come_back_as_json(jobs):
     level = enum.IntEnum("Level", "LOW")
     job = jobs.push("t", (1, (2,)), pathlib.Path("a/\udcff"), level.LOW, collections.Counter("a"))
     assert repr(job.args) == repr([[1, [2]], "a/\udcff", 1, {"a": 1}])
+    assert repr(jobs.push("t", numpy.int64(3), numpy.float32(0.5)).args) == "[3, 0.5]"
+
+
+def test_long_lists_of_numbers_come_back_the_same(memory):
+    lists = [list(range(10_000)), [n / 3 for n in range(4096)], [0] * 5000 + [True, "a"]]
+    assert repr(memory.push("t", *lists).args) == repr(lists)
 
 
 def _cycle():
@@ -191,6 +199,8 @@ def _cycle():
         (float("nan"), ValueError, "nan"),
         ("\ud83d\ude00", ValueError, "surrogates"),
         pytest.param(10**5000, ValueError, "digits", id="huge integer"),
+        ([0.5] * 5000 + [float("inf")], ValueError, r"at \[5000\], is inf"),
+        pytest.param([[10**18] * 1000] * 10**5, ValueError, "32 MiB", id="many numbers"),
         (_cycle(), ValueError, "contains itself"),
         pytest.param("x" * payload.LIMIT, ValueError, "32 MiB", id="long string"),
         pytest.param([["x" * 10**6] * 10**6] * 10**6, ValueError, "32 MiB", id="an exabyte"),

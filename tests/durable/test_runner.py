@@ -75,7 +75,12 @@ def test_a_waiting_retry_is_in_the_retry_set_and_holds_no_worker(memory):
 @pytest.mark.parametrize(
     ("fn", "settings", "attempts", "error"),
     [
-        (lambda: os.kill(os.getpid(), signal.SIGKILL), {"retries": 2}, 3, "WorkerCrashed.*SIGKILL"),
+        (
+            lambda: os.kill(os.getpid(), signal.SIGKILL),
+            {"retries": 2},
+            3,
+            "WorkerCrashed: the job crashed.*SIGKILL",
+        ),
         (lambda: time.sleep(60), {"retries": 1, "time_limit": 0.1}, 2, "JobTimeout"),
         (lambda: {}[0], {"retry_on": OSError}, 1, "KeyError"),
         (lambda: {"a": {1}}, {}, 1, r"the result of bad, at \['a'\], is of type set"),
