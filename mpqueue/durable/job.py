@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from .._policy import checks
-from ..errors import JobFailed, RemoteError
+from ..errors import JobFailed, RemoteError, StoreError
 from .payload import decode_call
 from .store import Record, State, Store
 
 R = TypeVar("R")
+
+_OUTAGE = 10.0
 
 
 class Job(Generic[R]):
@@ -69,12 +71,23 @@ class Job(Generic[R]):
         limit = float("inf") if timeout is None else checks.seconds("timeout", timeout)
         deadline = time.monotonic() + limit
         pause = pauses()
-        while (record := self._store.get([self.id]).get(self.id)) and not has_ended(record):
+        while (record := self._look(deadline)) and not has_ended(record):
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"job {self.id!r} is still in state {record.state} after {limit:g} s")
             time.sleep(min(next(pause), left))
         result: R = result_of(self.id, record)
         return result
+
+    def _look(self, deadline: float) -> Record | None:
+        """Sit out an outage that is no longer than a restart of the server."""
+        deadline = min(deadline, time.monotonic() + _OUTAGE)
+        while True:
+            try:
+                return self._store.get([self.id]).get(self.id)
+            except StoreError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.05)
 
     def _record(self) -> Record:
         record = self._snapshot or self._store.get([self.id]).get(self.id)

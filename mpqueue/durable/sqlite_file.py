@@ -41,7 +41,7 @@ class SQLiteFile:
                 with self._lock:
                     db = self._db or self._open()
                     if sync and sync != self._sync:
-                        self._sync = None  # unknown, if an interrupt lands before the next line but one
+                        self._sync = None  # in case Ctrl-C comes between the change and the note of it
                         db.execute(f"PRAGMA synchronous = {sync}")
                         self._sync = sync
                     with db:

@@ -9,6 +9,7 @@ worker that had it was hit.
 import argparse
 import collections
 import contextlib
+import math
 import os
 import random
 import signal
@@ -50,7 +51,8 @@ for count, n in enumerate(numbers):
     time.sleep(max(0, began + seconds * count / len(numbers) - time.monotonic()))
     while True:
         try:
-            jobs.options(id=n).push("square", n)
+            # Odd jobs fall due together, twice a second, so that kills also meet runners with large batches.
+            jobs.options(id=n, delay=n % 2 * (-time.time() % 0.5)).push("square", n)
             break
         except mpqueue.DuplicateJob:  # the server took it and went down before it could say so
             break
@@ -66,8 +68,8 @@ class Storm:
         self.jobs = stack.enter_context(mpqueue.JobQueue(location))
         self.errors = stack.enter_context((folder / "errors").open("a"))
         self.runners = [self.start(RUNNER) for _ in range(4)]
-        self.hits = collections.defaultdict(list)
-        """For each PID, when it was hit."""
+        self.hits = {}
+        """For each PID, when it was first hit."""
         self.tally = collections.Counter()
 
     def start(self, script, *arguments):
@@ -84,8 +86,8 @@ class Storm:
         return {runner: workers for runner, *workers in families if runner in ours}
 
     def hit(self, pid, number, what):
+        self.hits.setdefault(pid, time.monotonic())
         os.kill(pid, number)
-        self.hits[pid].append(time.monotonic())
         self.tally[what] += 1
 
     def kill_something(self, spare=None):
@@ -114,7 +116,6 @@ class Storm:
         self.hit(pid := self.random.choice(pids), signal.SIGSTOP, "runners frozen")
         self.rage(LEASE + 1.5, spare=pid)
         os.kill(pid, signal.SIGCONT)
-        self.hits[pid].append(time.monotonic())
 
     def settle(self, total):
         seen, since = None, time.monotonic()
@@ -125,21 +126,25 @@ class Storm:
             time.sleep(0.1)
 
     def judge(self, total):
-        jobs = {int(job.id): (job.state, job._snapshot.result) for job in self.jobs.list()}
-        assert jobs == {n: ("done", str(n * n)) for n in range(total)}, self.jobs.stats()
+        jobs = {int(job.id): job._snapshot for job in self.jobs.list()}
+        assert sorted(jobs) == list(range(total)), self.jobs.stats()
+        assert not [job for n, job in jobs.items() if (job.state, job.result) != ("done", str(n * n))]
         starts = collections.defaultdict(list)
         for line in (self.folder / "starts").read_text().splitlines():
             n, runner, worker, moment = line.split()
             starts[int(n)].append((int(runner), int(worker), float(moment)))
         assert len(starts) == total
         for n, each in starts.items():
-            # A hit excuses a start only if it came soon after it, when the outcome was not yet recorded.
+            last = max(moment for _, _, moment in each)
             unharmed = [
-                moment
-                for runner, worker, moment in each
-                if not any(abs(hit - moment) < 2 * LEASE for hit in self.hits[runner] + self.hits[worker])
+                runner
+                for runner, worker, _ in each
+                if min(self.hits.get(runner, math.inf), self.hits.get(worker, math.inf)) > last
             ]
-            assert len(unharmed) <= 1, f"job {n} ran twice though nothing was hit: {each}"
+            assert len(unharmed) <= 1, f"job {n} started again before anything was hit: {each}"
+            assert len(each) <= 1 + jobs[n].deaths + jobs[n].failures, (
+                f"job {n} ran again for no cause: {each}"
+            )
         errors = (self.folder / "errors").read_text()
         assert "Traceback" not in errors and "is locked" not in errors, errors
         return {"jobs": total, **self.tally, "jobs that ran again": sum(len(s) > 1 for s in starts.values())}

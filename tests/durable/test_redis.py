@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 import traceback
 
 import pytest
@@ -96,9 +97,11 @@ def test_a_job_that_ends_during_an_outage_is_recorded_after_it(tmp_path, caplog)
         server.kill()
         (tmp_path / "go").touch()
         eventually(lambda: "ended" in lines(tmp_path / "log") and "trying again" in caplog.text)
-        server.start()
-        eventually(lambda: jobs.health().ok)
+        with pytest.raises(mpqueue.StoreError):
+            job.result(0)
+        (restart := threading.Timer(0.2, server.start)).start()
         assert (job.result(20), job.attempts, lines(tmp_path / "log")) == ("kept", 1, ["started", "ended"])
+        restart.join()
 
 
 def test_a_runner_that_starts_during_an_outage_waits_unless_it_runs_until_empty(tmp_path, caplog):
