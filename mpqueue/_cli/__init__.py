@@ -94,6 +94,9 @@ def _help(ctx: click.Context, name: str | None) -> None:
 
 
 def main() -> NoReturn:
+    for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
+        if getattr(sys, name) is None:  # closed, as by `>&-`
+            setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), mode, closefd=False))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # a job may have been pushed under another locale
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -35,8 +35,8 @@ class Unfit(Exception):
 
 def encode_call(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
     """Raises `Unfit`, whose path starts with the argument's position or keyword."""
-    positional = encode(args)
-    return f"[{positional},{encode(kwargs, LIMIT - len(positional)) if kwargs else '{}'}]"
+    positional = ",".join(_encode_items(args, LIMIT, 0))
+    return f"[[{positional}],{encode(kwargs, LIMIT - len(positional)) if kwargs else '{}'}]"
 
 
 def decode_call(payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -52,17 +52,15 @@ def encode(value: object, room: int = LIMIT, depth: int = 0) -> str:
         if not value.isascii() and _SURROGATE_PAIR.search(value):
             raise Unfit(ValueError, "has a pair of surrogates, which JSON would turn into one character")
         text = encode_basestring_ascii(value)
+    elif isinstance(value, int):
+        if value.bit_length() > 14000:
+            raise Unfit(ValueError, "is an integer with more digits than Python reads back")
+        text = "true" if value is True else "false" if value is False else int.__repr__(value)
     elif isinstance(value, (tuple, list)):
         numbers = len(value) > 16 and _encode_numbers(value, room)
         text = f"[{numbers or ','.join(_encode_items(value, room, depth))}]"
     elif value is None:
         text = "null"
-    elif isinstance(value, bool):
-        text = "true" if value else "false"
-    elif isinstance(value, int):
-        if value.bit_length() > 14000:
-            raise Unfit(ValueError, "is an integer with more digits than Python reads back")
-        text = int.__repr__(value)
     elif isinstance(value, float):
         if not math.isfinite(value):
             raise Unfit(ValueError, f"is {float(value)}, which JSON does not have")

@@ -6,7 +6,6 @@ import builtins
 import inspect
 import os
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
@@ -20,13 +19,14 @@ from ..errors import DuplicateJob, StoreError
 from ..events import Listener, logger
 from ..validators import JobInfo, Validator
 from . import liveness
+from .ids import fresh_id
 from .job import Health, Job, Stats
 from .locations import DEFAULT_STORE, anchored, open_store
 from .payload import Unfit, encode_call
 from .reporter import Reporter
 from .settings import BACKOFF, GRACE, KEEP, LEASE, RETRIES, Settings, check, check_text, read_config
 from .store import SHELL, STATES, NewJob, State, Store, pages, push_all
-from .task import PushOptions, QueueView, Task
+from .task import PLAIN, PushOptions, QueueView, Task
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -163,11 +163,11 @@ class JobQueue:
 
     def push(self, name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Store a job. The task need not be registered in this process."""
-        return self._push(name, args, kwargs, _PLAIN)
+        return self._push(name, args, kwargs, PLAIN)
 
     def push_many(self, name: str, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[Any]]:
         """Store a job for each tuple of arguments. If one of them is refused, none is stored."""
-        return self._push_many(name, arg_tuples, _PLAIN)
+        return self._push_many(name, arg_tuples, PLAIN)
 
     def options(
         self, *, id: str | int | None = None, queue: str | None = None, delay: float = 0
@@ -182,7 +182,7 @@ class JobQueue:
     def _push(
         self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], options: PushOptions
     ) -> Job[Any]:
-        job_id, queue = options.id or _fresh_id(), self._queue_of(name, options.queue)
+        job_id, queue = options.id or fresh_id(), self._queue_of(name, options.queue)
         job = NewJob(job_id, name, queue, self._encode(name, args, kwargs), options.delay, not options.id)
         self._validate(job, args, kwargs)
         if not self._store.push((job,)):
@@ -193,7 +193,7 @@ class JobQueue:
     def _push_many(
         self, name: str, arg_tuples: Iterable[Sequence[Any]], options: PushOptions
     ) -> builtins.list[Job[Any]]:
-        stem, queue, jobs = _fresh_id(), self._queue_of(name, options.queue), []
+        stem, queue, jobs = fresh_id(), self._queue_of(name, options.queue), []
         for index, args in enumerate(arg_tuples):
             if not isinstance(args, (tuple, list)):
                 raise TypeError(f"item {index} must be a tuple of arguments, got a {type(args).__name__}")
@@ -323,7 +323,6 @@ class JobQueue:
             return self._runner
 
 
-_PLAIN = PushOptions()
 _starting = threading.Lock()
 _default: JobQueue | None = None
 
@@ -341,11 +340,6 @@ def push(name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
     if _default is None:
         raise RuntimeError("there is no default queue: call mpqueue.set_default(jobs) first")
     return _default.push(name, *args, **kwargs)
-
-
-def _fresh_id() -> str:
-    """The time comes first, so that new IDs fall on the same few pages of the store's index."""
-    return f"{time.time_ns() // 1000:x}{os.urandom(6).hex()}"
 
 
 def _check_id(id: object) -> str:

@@ -24,6 +24,9 @@ class PushOptions(NamedTuple):
     delay: float = 0.0
 
 
+PLAIN = PushOptions()
+
+
 class Task(Generic[P, R]):
     """Calling it runs the function here and now; `push` stores a job for a runner."""
 
@@ -48,7 +51,7 @@ class Task(Generic[P, R]):
         return self.fn(*args, **kwargs)
 
     def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        return self._jobs._push(self.name, args, kwargs, PushOptions())
+        return self._jobs._push(self.name, args, kwargs, PLAIN)
 
     def push_many(self, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[R]]:
         return self._jobs.push_many(self.name, arg_tuples)

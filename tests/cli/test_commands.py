@@ -181,6 +181,11 @@ def test_a_mistake_gets_one_line_and_changes_nothing(mpq, tmp_path, call, code, 
     assert (done.stdout, sorted(os.listdir(tmp_path))) == ("", ["long", "nul"])
 
 
+def test_closed_streams_count_as_empty(mpq):
+    mpq.bash("mpqueue push a >&-; mpqueue hold a <&-; mpqueue make a; mpqueue one echo <&- >&- 2>&-")
+    assert mpq.listed() == ["done a"]
+
+
 def test_a_missing_job_exits_1(mpq):
     mpq("init")
     for call in ("show", "retry", "kick", "hold", "make", "rm todo *"):
