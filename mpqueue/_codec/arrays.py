@@ -7,46 +7,32 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import sys
-import weakref
 from typing import TYPE_CHECKING, Any
 
 from .._shm.arena import REFERENCE, Arena, Block
-from .._shm.segment import libc
+from .._shm.segment import map_range
 
 if TYPE_CHECKING:
     from .pickler import Pickler
 
 _ZEROS = 1 << 20
 
-_mmap = ctypes.CFUNCTYPE(
-    ctypes.c_ssize_t, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64, use_errno=True
-)(("mmap", libc))
-
 
 class Mapping:
-    """A block mapped into this process, and the base of arrays over it.
-
-    Unlike an `mmap.mmap` it holds no descriptor, so it can outlive its pool at no cost.
-    """
+    """A block mapped into this process, and the base of arrays over it. It may outlive its pool."""
 
     def __init__(self, key: int, arena: Arena, reference: bytes, block: Block | None = None) -> None:
         _, on_disk, _, offset, size, _ = REFERENCE.unpack(reference)
-        address = _mmap(
-            None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, arena.files[on_disk], offset
-        )
-        if address == -1:
-            raise OSError(ctypes.get_errno(), f"cannot map a shared array: {os.strerror(ctypes.get_errno())}")
-        self.key, self.reference, self.address, self._block = key, reference, address, block
+        self.key, self.reference, self._block = key, reference, block
+        self._memory = map_range(arena.files[on_disk], offset, size)
+        self.address = ctypes.addressof(self._memory)
         self.__array_interface__ = {
             "version": 3,
-            "data": (address, False),
+            "data": (self.address, False),
             "shape": (size,),
             "typestr": "|u1",
         }
-        unmap = weakref.finalize(self, libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size))
-        unmap.atexit = False
 
     def view(self, shape: Any, dtype: Any, offset: int = 0, strides: Any = None) -> Any:
         import numpy

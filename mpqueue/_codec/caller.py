@@ -6,6 +6,7 @@ reach, and the function if it has no state of its own. It is stored once and reu
 
 from __future__ import annotations
 
+import ctypes
 import marshal
 import os
 import pickle
@@ -25,11 +26,16 @@ from .exceptions import untravelled
 from .pickler import Pickler, Reduction
 from .plain import fingerprint
 from .reach import names_in
-from .values import MARSHAL_VERSION, NUMBERS, Codec, Packed
+from .values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Packed
 
 _MOST_SCOPES = 256
 _STATELESS = (types.FunctionType, types.BuiltinFunctionType, type)
 _NOTHING: frozenset[str] = frozenset()
+_LONGEST_PATH = 8192
+
+# `os.getcwd` hands the GIL over, and on every submit that would mean taking turns with any other busy thread.
+_getcwd = ctypes.PyDLL(None).getcwd
+_getcwd.restype = ctypes.c_void_p
 
 
 class Scope:
@@ -65,10 +71,11 @@ class CallerCodec(Codec):
         self._scopes: dict[Any, Scope] = {}  # by stateless function, or by the names reached
         self._main = sys.modules["__main__"].__dict__
         self._mutex = threading.RLock()
+        self._cwd_buffer = ctypes.create_string_buffer(_LONGEST_PATH)
         self._modules = set(sys.modules)
         self._module_count = len(sys.modules)
         self._path: list[str] | None = None
-        self._surroundings: tuple[str | None, list[str], dict[str, str]] = (None, [], {})
+        self._surroundings: tuple[bytes | None, list[str], dict[str, str]] = (None, [], {})
 
     def inherit_nothing(self, why: str) -> None:
         """The template is a fresh interpreter."""
@@ -83,18 +90,23 @@ class CallerCodec(Codec):
         `scope` is given for the items of a map, whose function was frozen at the call.
         """
         try:
+            values, recipe = args, None
             if not (frozen := scope):
                 scope = self._scopes.get(fn) if type(fn) in _STATELESS else None
                 if scope is None or not self._holds(scope):
-                    scope = self._scope_of(fn)
-            if scope and not kwargs and job_id is None:
-                # Saves a microsecond on the commonest calls.
-                for arg in args:
-                    if type(arg) not in NUMBERS and (type(arg) is not str or len(arg) > INLINE):
+                    if type(fn) is types.FunctionType and "<" in fn.__qualname__:
+                        scope = None
+                        recipe, values = self._recipe_of(fn, args)
+                    else:
+                        scope = self._scope_of(fn)
+            # Saves two microseconds on the commonest calls.
+            if (simple := scope or recipe) and not kwargs and job_id is None:
+                for value in values:
+                    if type(value) not in NUMBERS and (type(value) not in ATOMS or len(value) > INLINE):
                         break
                 else:
-                    if len(payload := marshal.dumps(args, MARSHAL_VERSION)) <= INLINE:
-                        return scope, ARGS, payload, None
+                    if len(payload := marshal.dumps(values, MARSHAL_VERSION)) <= INLINE:
+                        return simple, ARGS, payload, None
             packed = self.pack((None if scope else fn, args, kwargs, job_id), INLINE)
             if scope is None or (packed.names and not packed.names <= scope.bindings.keys()):
                 scope = self._widened(scope, packed.names, check=not frozen)
@@ -124,12 +136,9 @@ class CallerCodec(Codec):
         """The scope, or one like it that has these names too."""
         return scope if names <= scope.bindings.keys() else self._widened(scope, names, check=False)
 
-    def surroundings(self) -> tuple[str | None, list[str], dict[str, str]]:
+    def surroundings(self) -> tuple[bytes | None, list[str], dict[str, str]]:
         """The working directory, `sys.path`, and the files of own modules imported since the pool started."""
-        try:
-            cwd = os.getcwd()
-        except FileNotFoundError:
-            cwd = None
+        cwd = self._cwd_buffer.value if _getcwd(self._cwd_buffer, _LONGEST_PATH) else None
         known = self._surroundings
         if cwd != known[0] or len(sys.modules) != self._module_count or sys.path != self._path:
             loaded = set(sys.modules)
@@ -197,6 +206,28 @@ class CallerCodec(Codec):
         ):
             return None
         return self._keep(fn, self._frozen(fn))
+
+    def _recipe_of(
+        self, fn: types.FunctionType, args: tuple[Any, ...]
+    ) -> tuple[Scope | None, tuple[Any, ...]]:
+        """A scope with the function's `Recipe`, and the values that go with that."""
+        code, defaults = fn.__code__, fn.__defaults__ or ()
+        if fn.__dict__ or fn.__kwdefaults__:
+            return None, ()
+        try:
+            values = (*[cell.cell_contents for cell in fn.__closure__ or ()], *defaults, *args)
+        except ValueError:  # an empty cell
+            return None, ()
+        key = id(code), id(fn.__globals__), fn.__qualname__, len(defaults)  # the scope keeps the code alive
+        scope = self._scopes.get(key)
+        if scope is None or not self._holds(scope):
+            if (module := functions.home_of(fn)) is None:
+                return None, ()
+            with self._mutex:
+                packed = self.pack(functions.Recipe(code, module, fn.__qualname__, len(defaults)), INLINE)
+                names = names_in(code) if module == "__main__" else _NOTHING
+                scope = self._keep(key, Scope(self, self._reached(names, {}), packed, fn.__qualname__))
+        return scope, values
 
     def _frozen(self, fn: Any) -> Scope:
         with self._mutex:

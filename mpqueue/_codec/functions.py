@@ -69,6 +69,36 @@ def reduce(function: types.FunctionType, module: str, *, whole: bool) -> tuple[A
     return (_function, arguments, attributes, None, None, _assign) if attributes else (_function, arguments)
 
 
+class Recipe:
+    """A closure or lambda without its variables, which travel in front of each job's arguments.
+
+    Where those are all atoms, this takes a fifth of the time of pickling the function.
+    """
+
+    def __init__(self, code: types.CodeType, module: str, qualname: str, defaults: int) -> None:
+        self.parts = code, module, qualname, defaults
+        self._namespace: dict[str, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recipe, self.parts
+
+    def __call__(self, *values: Any) -> Any:
+        function, args = self.split(values)
+        return function(*args)
+
+    def split(self, values: tuple[Any, ...]) -> tuple[types.FunctionType, tuple[Any, ...]]:
+        code, module, qualname, defaults = self.parts
+        if self._namespace is None:
+            self._namespace = _namespace_of(module)
+        cells = len(code.co_freevars)
+        closure = tuple(map(types.CellType, values[:cells]))
+        function = types.FunctionType(
+            code, self._namespace, None, values[cells : cells + defaults] or None, closure
+        )
+        function.__qualname__ = qualname
+        return function, values[cells + defaults :]
+
+
 def reduce_cell(cell: types.CellType) -> tuple[Any, ...]:
     try:
         contents = cell.cell_contents
@@ -122,10 +152,13 @@ def reduce_cached(cached: Any) -> tuple[Any, ...]:
 
 
 def _function(code: types.CodeType, module: str, qualname: str, closure: Any) -> types.FunctionType:
-    namespace = vars(sys.modules.get(module) or importlib.import_module(module))
-    function = types.FunctionType(code, namespace, None, None, closure)
+    function = types.FunctionType(code, _namespace_of(module), None, None, closure)
     function.__qualname__ = qualname
     return function
+
+
+def _namespace_of(module: str) -> dict[str, Any]:
+    return vars(sys.modules.get(module) or importlib.import_module(module))
 
 
 def _cell(*contents: Any) -> types.CellType:

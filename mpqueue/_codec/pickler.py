@@ -80,9 +80,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reducer(obj) if reducer else NotImplemented
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
+        if function.__globals__.get("__package__") == __package__ and "<" not in function.__qualname__:
+            return NotImplemented  # one of the functions that rebuild things, and are in most pickles
         if functions.is_importable(function):
-            ours = function.__module__.startswith("mpqueue.")
-            return NotImplemented if ours else super().reducer_override(function)
+            return super().reducer_override(function)
         if functions.is_script_global(function) and (reference := self.codec.refer(function, self)):
             return reference
         module = functions.home_of(function)

@@ -24,7 +24,7 @@ _MOST_MAPPINGS = 256
 class Entered(NamedTuple):
     function: Any
     name: str
-    cwd: str | None
+    cwd: bytes | None
 
 
 class WorkerCodec(Codec):

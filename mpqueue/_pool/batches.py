@@ -53,6 +53,7 @@ class Batch(Future[None]):
     def __init__(self, owner: BatchedMap, run: Run) -> None:
         super().__init__(owner.ledger, owner.terms, next(owner.ledger.tickets))
         self._owner, self._run, self._scope = owner, run, run.scope
+        self._name = owner.name
         self._sinks = (self._on_end,)
         self._delivered = 0  # and `_run` is the rest
 

@@ -125,8 +125,6 @@ class Crew:
         fate = f"its worker (pid {seat.pid}) {_fate(code)}"
 
         def explain(job: Future[Any]) -> BaseException:
-            if job._story:
-                job._story.worker = row.index
             return order.error if order else WorkerCrashed(f"{job._label()} crashed: {fate}", code)
 
         ledger.recover(row, explain)
@@ -177,13 +175,23 @@ class Crew:
 
     # Deadlines and interrupts.
 
-    def supervise(self) -> float:
+    def supervise(self, harvested_at: float) -> float:
         """End what has to end. Returns the seconds until the next look is due."""
+        self._tell_starts(int(harvested_at * 1e9))
         due = math.inf
         for seat in self.seats:
             if seat.taken and seat.pid:
                 due = min(due, self._watch_job(seat, seat.pid), self._watch_leaving(seat, seat.pid))
         return due
+
+    def _tell_starts(self, before: int) -> None:
+        """A short job's start is told with its end. This is for the others."""
+        for seat in self.seats:
+            job = self._ledger.jobs.get(ticket := seat.row.ticket)
+            if job and job._story and job._position >= 0 and self._ledger.has_started(job):
+                started = seat.row.started
+                if started < before and seat.row.ticket == ticket:
+                    self._ledger.review.note_start(job, seat.row.index, started)
 
     def _watch_job(self, seat: Seat, pid: int) -> float:
         row = seat.row

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import marshal
-import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from logging import DEBUG
+from pickle import PicklingError
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from .._codec.caller import CallerCodec
+from .._codec.functions import name_of
 from .._codec.values import PICKLE, Detached
-from .._shm.layout import DRY, ERROR, NOTE_MORE, OUTCOMES, REPORT_TAIL, RESULT, STARTED, URGENT, VALUE
+from .._shm.layout import DRY, ERROR, JOB, NOTE_MORE, OUTCOMES, REPORT_TAIL, RESULT, URGENT, VALUE
 from .._shm.ring import CallerEnd
 from .._shm.scoreboard import Row
+from .._shm.spin import Spinner
+from ..events import logger
 from .batches import Batch
 from .fault import Fault
 from .future import ENDED, PACKED, SUCCEEDED, WAITING, Future
 from .ledger import Ledger
 from .notes import Notes
 from .records import WorkerInfo
-from .settings import Settings
+from .settings import Settings, Terms
 
 if TYPE_CHECKING:
     from .crew import Crew
 
-_SPIN = 60_000
-TICK = 0.05
-"""How often the monitor looks at running jobs, unless a time limit is shorter."""
+_pack_job = JOB.pack
+
+_TICK = 0.05
+"""How often the monitor looks at running jobs, unless a time limit is shorter or a listener wants to know."""
 
 
 class Dispatcher(Ledger):
@@ -38,13 +43,44 @@ class Dispatcher(Ledger):
         super().__init__(settings, codec)
         self.ring = ring
         self.notes = Notes(self)
-        self.tick = TICK
+        self._spinner = Spinner()
+        self.tick = self.usual_tick = _TICK / 5 if settings.listeners else _TICK
         self.parked = False
         """The monitor sleeps with no timeout."""
         self._released = False
         self._bell = threading.RLock()  # so that nobody writes to its number once that means something else
 
     # To the workers.
+
+    def submit(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], terms: Terms) -> Future[Any]:
+        """`prepare`, `accept` and `place` in one, for a job with no options. That saves a quarter of the time."""
+        mutex = self.mutex
+        if not terms.plain or logger.isEnabledFor(DEBUG) or mutex._is_owned():
+            return Ledger.submit(self, fn, args, kwargs, terms)
+        try:
+            scope, mode, payload, pins = self.codec.call(fn, args, kwargs, None, None)
+        except PicklingError:
+            return Ledger.submit(self, fn, args, kwargs, terms)
+        ticket, lane = next(self.tickets), terms.lane
+        job: Future[Any] = Future(self, terms, ticket)
+        job._scope, job._pins = scope, pins
+        job._name = scope.name or name_of(fn)
+        job._record = record = _pack_job(ticket, len(payload), mode, 1, scope.key) + payload
+        with mutex:
+            if self.closing or self.parked or self.broken:
+                self.accept(job, None)
+                return job
+            try:
+                self.jobs[ticket] = job
+                self.open[lane] += 1
+                if self.backlogs[lane] or (position := self.ring.add(lane, record)) < 0:
+                    self._put_aside(job)
+                else:
+                    job._position = position
+            except BaseException:
+                self.mend(job)
+                raise
+        return job
 
     def place(self, job: Future[Any]) -> None:
         terms = job._terms
@@ -64,7 +100,7 @@ class Dispatcher(Ledger):
             return self._put_aside(job)
         job._position = position
         if self.parked or (terms.time_limit and terms.time_limit < self.tick):
-            self.parked, self.tick = False, min(self.tick, terms.time_limit or TICK)
+            self.parked, self.tick = False, min(self.tick, terms.time_limit or _TICK)
             self.poke()
 
     def _put_aside(self, job: Future[Any]) -> None:
@@ -109,63 +145,52 @@ class Dispatcher(Ledger):
             ring = self.ring
             if self.sealed or ring.words[REPORT_TAIL] == ring.read:
                 return
-            for position in range(ring.read, ring.sync()):
-                ticket, _, kind, _, payload = ring.report(position)
-                job = self.jobs.get(ticket)
-                if (
-                    kind != VALUE
-                    or self.notes.pending
-                    or (job and (job._attended or not self._succeed(job, payload)))
-                ):
-                    return self.poke()
-                ring.read = position + 1
+            if not self._sweep(ring.sync(), only_plain=True):
+                self.poke()
 
     def harvest(self, listen_for: int) -> int:
         """Deal with all reports, and return how many there were. Only the monitor calls this."""
-        ring, jobs = self.ring, self.jobs
-        first, tail = ring.read, ring.sync(listen_for, only=True)
-        for position in range(first, tail):
-            ticket, when, kind, worker, payload = ring.report(position)
-            if kind >= NOTE_MORE:
-                self.notes.take(ticket, kind, worker, payload)
-            elif (job := jobs.get(ticket)) is None or job._position < 0:
-                continue
-            elif (
-                kind != VALUE
-                or job._story
-                or job._doom
-                or self.notes.pending
-                or not self._succeed(job, payload)
-            ):
-                self._take(job, when, kind, worker, payload)
-        ring.read = tail
-        return tail - first
+        first = self.ring.read
+        self._sweep(self.ring.sync(listen_for, only=True), only_plain=False)
+        return self.ring.read - first
 
-    def _succeed(self, job: Future[Any], payload: bytes) -> bool:
-        if payload[0] & ~PICKLE:
-            self.settle(job, SUCCEEDED, marshal.loads(payload))
-            return True
-        try:
-            packet = self.codec.detach(payload)
-        except (MemoryError, OSError):
-            return False
-        self.settle(job, PACKED, packet)
+    def _sweep(self, tail: int, *, only_plain: bool) -> bool:
+        """Returns whether it got to `tail`. A plain report is the success of a job that nobody attends."""
+        ring, jobs, notes, settle = self.ring, self.jobs, self.notes, self.settle
+        for position in range(ring.read, tail):
+            ticket, kind, payload, worker, started, ended = ring.report(position)
+            job = jobs.get(ticket)
+            plain = job is not None and kind == VALUE and not (job._attended or notes.pending)
+            if job and plain and payload[0] & ~PICKLE:
+                settle(job, SUCCEEDED, marshal.loads(payload))
+            elif job and plain and (packet := self._try_detach(payload)):
+                settle(job, PACKED, packet)
+            elif only_plain and (job or kind != VALUE):
+                return False
+            elif kind >= NOTE_MORE:
+                notes.take(ticket, kind, worker, payload)
+            elif job and job._position >= 0:
+                if job._story:
+                    self.review.note_start(job, worker, started)
+                    job._story.started, job._story.ended = started, ended
+                self._take(job, kind, payload)
+            ring.read = position + 1
         return True
 
-    def _take(self, job: Future[Any], when: int, kind: int, worker: int, payload: bytes) -> None:
-        if story := job._story:
-            story.worker = worker
-            if kind == STARTED:
-                story.started = when
-                return self.review.announce("started", job, when)
-            story.ended = when
+    def _try_detach(self, payload: bytes) -> Detached | None:
+        try:
+            return self.codec.detach(payload)
+        except (MemoryError, OSError):  # the monitor tries again, and then fails the job
+            return None
+
+    def _take(self, job: Future[Any], kind: int, payload: bytes) -> None:
         try:
             outcome: Detached = self.codec.detach(payload)
             if kind == OUTCOMES:
                 assert isinstance(job, Batch)
                 return job.reported(*self.codec.unpack(outcome))
         except (MemoryError, OSError) as error:
-            return self.finish(job, Fault.unloadable(job._job_name(), error))
+            return self.finish(job, Fault.unloadable(job._name, error))
         if kind == ERROR:
             self.finish(job, Fault.packed(self.codec, outcome, (job._scope, job._pins)))
         else:
@@ -179,6 +204,7 @@ class Dispatcher(Ledger):
         row.ticket = 0
         self.harvest(URGENT)
         if job and claimed and not job._status and job._position == position:
+            self.review.note_start(job, row.index, min(row.started, monotonic_ns()))
             fault = Fault.of(explain(job))
             if isinstance(job, Batch):
                 job.cut_short(row.items, row.tray, fault)
@@ -208,23 +234,19 @@ class Dispatcher(Ledger):
     # Waiting.
 
     def wait(self, job: Future[Any], timeout: float | None) -> None:
-        ring = self.ring
-        if self.mutex._is_owned() or self.foreign:
-            return super().wait(job, timeout)
-        deadline = 0
-        try:
-            while not job._status and not job._attended:
+        if not (job._attended or self.foreign or self.mutex._is_owned()):
+            ring = self.ring
+
+            def ended() -> int:
                 if ring.words[REPORT_TAIL] != ring.read:
                     self.poll()
-                    if job._status:
-                        return
-                if not deadline:
-                    deadline = monotonic_ns() + _SPIN
-                elif timeout == 0 or monotonic_ns() > deadline:
-                    break
-                os.sched_yield()
-        except ValueError:  # the segment is closed, so the job has just ended
-            return
+                return job._status
+
+            try:
+                if ended() or (timeout != 0 and self._spinner.until(ended)):
+                    return
+            except ValueError:  # the segment is closed, so the job has just ended
+                return
         super().wait(job, timeout)
 
     def attend(self, job: Future[Any]) -> None:

@@ -31,31 +31,37 @@ _STATES = "PENDING", "FINISHED", "FINISHED", "FINISHED", "CANCELLED_AND_NOTIFIED
 class Future(concurrent.futures.Future[T]):
     """A `concurrent.futures.Future` with an `id`, which can also be killed."""
 
-    # What most jobs never need is left at these defaults, which cost them neither time nor memory. The base
-    # class's `__init__` is skipped for the same reason: its `Condition` costs more than the rest of a job.
-    _scope: Scope | None = None
-    _record = b""
-    _pins: list[Any] | None = None
-    _packet: Any = None
-    _result: Any = None
-    _id: Any = None
-    _name = ""
+    __slots__ = (
+        "_attended", "_callbacks", "_doom", "_id", "_ledger", "_name", "_packet", "_pins", "_position",
+        "_record", "_result", "_scope", "_sinks", "_status", "_story", "_terms", "_ticket", "_watch",
+    )  # fmt: skip
+
     _weight = 1
-    _story: Story | None = None
-    _doom: BaseException | None = None
-    _attended = False
-    """Whether anyone is to be told of the end. Only the monitor settles such a job."""
-    _sinks: tuple[Callable[[Any], object], ...] = ()
-    """mpqueue's own callbacks, which run under the ledger's mutex."""
-    _callbacks: tuple[Callable[[Any], object], ...] = ()
-    _watch: Watch | None = None
+    """How many jobs it counts as."""
 
     def __init__(self, ledger: Ledger, terms: Terms, ticket: int) -> None:
+        # The base class's `__init__` is skipped: its `Condition` alone costs as much as the rest of a job.
         self._ledger = ledger
         self._terms = terms
         self._ticket = ticket
         self._status = PENDING
         self._position = WAITING
+        self._name = ""
+        self._record = b""
+        """What goes into the slot."""
+        self._scope: Scope | None = None
+        self._pins: list[Any] | None = None
+        self._id: Any = None
+        self._packet: Any = None
+        self._result: Any = None
+        self._story: Story | None = None
+        self._doom: BaseException | None = None
+        self._attended = False
+        """Whether anyone is to be told of the end. Only the monitor settles such a job."""
+        self._sinks: tuple[Callable[[Any], object], ...] = ()
+        """mpqueue's own callbacks, which run under the ledger's mutex."""
+        self._callbacks: tuple[Callable[[Any], object], ...] = ()
+        self._watch: Watch | None = None
 
     def __repr__(self) -> str:
         state = ("running" if self.running() else "pending", "finished", "finished", "failed", "cancelled")
@@ -119,12 +125,9 @@ class Future(concurrent.futures.Future[T]):
             except Exception:
                 concurrent.futures._base.LOGGER.exception("exception calling callback for %r", self)
 
-    def _job_name(self) -> str:
-        return self._name or (self._scope.name if self._scope else "")
-
     def _label(self) -> str:
         """The job, for messages and logs."""
-        name = self._job_name()
+        name = self._name
         return f"job {f'{name!r} ' if name else ''}(id {self._story.shown_id if self._story else self.id!r})"
 
     def _fault(self) -> Fault | None:

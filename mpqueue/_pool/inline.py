@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import marshal
 import os
 import threading
 import time
@@ -12,13 +11,13 @@ from typing import Any
 
 from .._codec.caller import CallerCodec
 from .._codec.exceptions import pack_error
-from .._codec.values import size_of
+from .._codec.worker import Entered
 from .._policy.middleware import call_through
 from .._policy.weights import pick
 from .._shm import segment
-from .._shm.layout import ANNOUNCE, ARGS, INLINE, JOB
+from .._shm.layout import INLINE, JOB
 from .._worker.context import CurrentJob, inline_job
-from .._worker.runner import pack_result, unpack_arguments
+from .._worker.runner import load_call, pack_result
 from ..errors import JobKilled, WorkerCrashed
 from ..validators import JobInfo
 from .fault import Fault
@@ -110,9 +109,7 @@ class InlineLedger(Ledger):
                 return tuple
             job._position = _RUNNING
             self._running.add(job)
-            if job._story:
-                job._story.worker, job._story.started = 0, time.monotonic_ns()
-                self.review.announce("started", job)
+            self.review.note_start(job, 0, time.monotonic_ns())
             return partial(self._run, job)
         if self.retries:
             return partial(time.sleep, min(0.05, max(0, self.retries[0][0] - time.monotonic())))
@@ -124,7 +121,7 @@ class InlineLedger(Ledger):
     def _run(self, job: Future[Any]) -> None:
         outcome: Any = Fault.of(JobKilled(f"{job._label()} was interrupted"))
         try:
-            packed = pack_result(self.codec, self._call(job), INLINE, job._job_name())
+            packed = pack_result(self.codec, self._call(job), INLINE, job._name)
             outcome = self.codec.detach(packed.packet)
             job._pins = [*(job._pins or ()), *packed.pins]
         except KeyboardInterrupt:
@@ -141,15 +138,11 @@ class InlineLedger(Ledger):
         if self._broken:
             raise WorkerCrashed(f"{job._label()} cannot run: the initializer failed: {self._broken!r}")
         _, _, mode, attempt, _ = JOB.unpack_from(job._record)
-        name, packet = job._job_name(), self.codec.detach(job._record[JOB.size :])
-        if mode & ~ANNOUNCE == ARGS:
-            fn, args, kwargs = None, marshal.loads(job._record[JOB.size :]), {}
-        else:
-            fn, args, kwargs, _ = unpack_arguments(self.codec, packet, name)
-        if fn is None:
-            assert job._scope and job._scope.function
-            fn = self.codec.unpack(job._scope.function.packet)
-        info = JobInfo(job.id, name, job._terms.queue, attempt, args, kwargs, size_of(packet))
+        assert job._scope
+        name, packed = job._name, job._scope.function
+        scope = Entered(packed and self.codec.unpack(packed.packet), name, None)
+        fn, args, kwargs, _, nbytes = load_call(self.codec, scope, mode, job._record[JOB.size :])
+        info = JobInfo(job.id, name, job._terms.queue, attempt, args, kwargs, nbytes)
         outer = inline_job.set(CurrentJob(job.id, name, info.queue, attempt, 0))
         try:
             return call_through(self.settings.setup.middleware, info, fn)

@@ -25,14 +25,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from logging import DEBUG
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from .._codec.caller import CallerCodec, Scope
 from .._codec.functions import name_of
 from .._codec.values import STORED, Detached
 from .._shm.arena import Block
-from .._shm.layout import ANNOUNCE, ARGS, JOB
+from .._shm.layout import ARGS, JOB
 from ..errors import DuplicateJob, JobKilled, QueueFull, StillRunning
 from ..events import logger
 from .courier import Courier
@@ -40,7 +39,8 @@ from .fault import Fault
 from .future import CANCELLED, ENDED, FAILED, PACKED, SUCCEEDED, WAITING, Future
 from .records import Stats, WorkerInfo
 from .review import Review
-from .settings import Settings, Terms, patience
+from .settings import Settings, Terms
+from .wakeup import Wakeup
 
 if TYPE_CHECKING:
     from .map import Map
@@ -120,18 +120,12 @@ class Ledger:
         try:
             scope, mode, payload, pins = self.codec.call(fn, args, kwargs, job_id, scope)
         except pickle.PicklingError as error:
-            job._doom, job._name = error, name_of(fn)
+            job._doom = error
             scope, mode, payload, pins = None, ARGS, b"", None
-        job._scope = scope
-        if mode != ARGS:
-            job._pins = pins
-            if scope and not scope.name:
-                job._name = name_of(fn)
-        if job_id is not None:
-            job._id = job_id
+        job._scope, job._pins, job._id = scope, pins, job_id
+        job._name = (scope and scope.name) or name_of(fn)
         if terms.reviewed or logger.isEnabledFor(DEBUG) or callable(terms.id):
             job._story = self.review.open(job, args, kwargs, payload_size(payload, pins))
-            mode += ANNOUNCE * job._story.told
         if scope:
             job._record = _pack_job(job._ticket, len(payload), mode, 1, scope.key) + payload
         return job
@@ -275,7 +269,7 @@ class Ledger:
         try:
             status, result = SUCCEEDED, self.codec.unpack(packet)
         except Exception as error:
-            status, result = FAILED, Fault.unloadable(job._job_name(), error)
+            status, result = FAILED, Fault.unloadable(job._name, error)
         with self.mutex:
             if job._status == PACKED:
                 job._result, job._status = result, status
@@ -379,25 +373,22 @@ class Ledger:
         """Return once the job has ended. Raises `TimeoutError`."""
         if timeout is None or timeout > 0:
             self.refuse_to_deadlock()
-            ended: SimpleQueue[object] = SimpleQueue()
+            ended = Wakeup()
             with self.mutex:
                 if job._status:
                     return
-                job._sinks += (ended.put,)
+                job._sinks += (ended,)
                 self.attend(job)
-            try:
-                ended.get(timeout=patience(timeout))
-            except Empty:
+            if not ended.wait(timeout):
                 with self.mutex:
-                    job._sinks = tuple(sink for sink in job._sinks if sink != ended.put)
+                    job._sinks = tuple(sink for sink in job._sinks if sink is not ended)
         if not job._status:
             raise StillRunning(f"{job._label()} has not ended within {timeout} s")
 
     def await_progress(self, reached: Callable[[], bool], timeout: float | None) -> bool:
         """Call `reached` whenever jobs have ended, until it says yes or the time is up."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        progress: SimpleQueue[None] = SimpleQueue()
-        self.watchers.append(tell := progress.put)
+        self.watchers.append(progress := Wakeup())
         try:
             self.poke()
             while not reached():
@@ -407,15 +398,10 @@ class Ledger:
                 pause = 0.02 if deadline is None else min(0.02, deadline - time.monotonic())
                 if pause <= 0:
                     return False
-                try:
-                    progress.get(timeout=pause)
-                    while True:
-                        progress.get_nowait()
-                except Empty:
-                    continue
+                progress.wait(pause)
             return True
         finally:
-            self.watchers.remove(tell)
+            self.watchers.remove(progress)
 
     def cannot_wait_here(self) -> str | None:
         """Why this thread would wait for ever, if it would."""

@@ -147,7 +147,11 @@ class Map:
         else:
             self._dispatch()
             hungry = self.fed - self.ended < self.ahead // 2 + 1 and self._room() > 0
-            if self.source.is_sequence and hungry and not (self.exhausted or self._refill_posted):
+            if (
+                self.source.is_sequence
+                and hungry
+                and not (self.exhausted or self.feeder or self._refill_posted)
+            ):
                 self._refill_posted = True
                 ledger.courier.post(self._refill)
         if self.progress and (self.ended, self._failed) != self._shown:

@@ -13,7 +13,7 @@ from .._shm.layout import DRY, URGENT, Descriptors, Layout
 from .._shm.ring import CallerEnd
 from .courier import OwnThread
 from .crew import Crew
-from .dispatch import TICK, Dispatcher
+from .dispatch import Dispatcher
 from .fault import Fault
 from .launch import launch
 from .settings import Settings
@@ -109,7 +109,7 @@ class _Monitor:
             ledger.ring.announce_stop()
         if now >= self._look_at or ledger.closing or ledger.doomed:
             ledger.doomed = False
-            self._look_at = now + min(self._crew.supervise(), ledger.tick)
+            self._look_at = now + min(self._crew.supervise(now), ledger.tick)
         self._look_at = min(self._look_at, now + ledger.tick)
         for each in list(ledger.maps):
             each.advance()
@@ -133,7 +133,7 @@ class _Monitor:
         """An idle pool gives its memory back, and takes no CPU."""
         ledger = self._ledger
         if not ledger.parked:
-            ledger.parked, ledger.tick = True, TICK
+            ledger.parked, ledger.tick = True, ledger.usual_tick
             ledger.open = [0] * len(ledger.open)  # Ctrl-C between two counts may have left one wrong
             ledger.codec.trim()
             ledger.codec.arena.trim_workers()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import math
@@ -12,7 +11,6 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from .._codec.exceptions import add_note
@@ -27,6 +25,7 @@ from .progress import Progress
 from .records import Failure
 from .settings import Terms
 from .source import Source
+from .wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -184,8 +183,7 @@ class Results(_Chain[T]):
 
 def _blocking(reader: Reader, current: list[list[Any]]) -> Iterator[list[Any]]:
     ledger = reader.map.ledger
-    news: SimpleQueue[None] = SimpleQueue()
-    reader.map.wake = lambda _: news.put(None) if news.empty() else None
+    reader.map.wake = news = Wakeup()
     try:
         for values in reader.lists():
             if values is not None:
@@ -193,8 +191,7 @@ def _blocking(reader: Reader, current: list[list[Any]]) -> Iterator[list[Any]]:
                 yield values
             elif not ledger.work_here():
                 ledger.refuse_to_deadlock()
-                with contextlib.suppress(Empty):
-                    news.get(timeout=max(0, min(LOOK_AGAIN, reader.deadline - time.monotonic())))
+                news.wait(min(LOOK_AGAIN, reader.deadline - time.monotonic()))
     except KeyboardInterrupt:  # in a notebook the pool lives on, and must be free for the next cell
         reader.map.killing = True
         raise

@@ -60,11 +60,13 @@ class Review:
         self._ledger = ledger
         self._settings = ledger.settings
         self._breaker = ledger.settings.breaker
+        self._clocks_read, self._wall_offset = -(1 << 62), 0.0
+        self._passed: list[tuple[Future[Any], Any]] = []
         self._chance = random.Random().random  # jitter must not move the user's own random stream
 
     def open(self, job: Future[Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], nbytes: int) -> Story:
         """Raises what a validator raises."""
-        settings, job_id, name = self._settings, job.id, job._job_name()
+        settings, job_id, name = self._settings, job.id, job._name
         if settings.validators:
             info = JobInfo(job_id, name, job._terms.queue, 1, args, kwargs, nbytes)
             for validator in settings.validators:
@@ -78,6 +80,11 @@ class Review:
         """Queue an event for the listeners."""
         if job._story and job._story.told:
             self._ledger.courier.post(self._tell, self._event(kind, job, when or time.monotonic_ns(), None))
+
+    def note_start(self, job: Future[Any], worker: int, when: int) -> None:
+        if (story := job._story) and not story.started:
+            story.worker, story.started = worker, when
+            self.announce("started", job, when)
 
     def announce_worker(self, kind: Kind, index: int, error: BaseException | None = None) -> None:
         if self._settings.listeners or logger.isEnabledFor(logging.INFO):
@@ -129,8 +136,9 @@ class Review:
         if error is None:
             if story.told:
                 self._tell(self._event("succeeded", job, when, None))
-            with ledger.mutex:
-                ledger.settle(job, SUCCEEDED, value)
+            if not self._passed:
+                ledger.courier.post(self._settle_passed)
+            self._passed.append((job, value))
         elif ran and retry.allows(error, story.attempt) and not (job._doom or ledger.cancelling):
             self._tell(self._event("retrying", job, when, error))
             ledger.retry(job, retry.delay(story.attempt, self._chance()))
@@ -142,17 +150,27 @@ class Review:
             with ledger.mutex:
                 ledger.settle(job, FAILED, outcome)
 
+    def _settle_passed(self) -> None:
+        """All in one hold of the mutex: taking turns at it with a submitting thread doubles a job's cost."""
+        passed, self._passed = self._passed, []
+        with self._ledger.mutex:
+            for job, value in passed:
+                self._ledger.settle(job, SUCCEEDED, value)
+
     def _event(self, kind: Kind, job: Future[Any], when: int, error: BaseException | None) -> Event:
         story = job._story
         assert story
         duration = (when - story.started) / 1e9 if story.started and kind != "started" else None
-        wall = time.time() - (time.monotonic_ns() - when) / 1e9
-        return Event(
+        if abs(when - self._clocks_read) > 1_000_000_000:  # the wall clock can be set
+            self._clocks_read = time.monotonic_ns()
+            self._wall_offset = time.time() - self._clocks_read / 1e9
+        return tuple.__new__(Event, (  # in half the time of `Event(...)`
             kind, story.shown_id, story.name, story.args, story.kwargs,
-            job._terms.queue, story.attempt, story.worker, wall, duration, error,
-        )  # fmt: skip
+            job._terms.queue, story.attempt, story.worker, when / 1e9 + self._wall_offset, duration, error,
+        ))  # fmt: skip
 
     def _tell(self, event: Event) -> None:
-        notable = event.kind == "retrying" or (event.kind == "worker_exited" and event.error)
-        log_event(self._settings.name, event, logging.INFO if notable else logging.DEBUG)
+        if logger.isEnabledFor(logging.INFO):
+            notable = event.kind == "retrying" or (event.kind == "worker_exited" and event.error)
+            log_event(self._settings.name, event, logging.INFO if notable else logging.DEBUG)
         notify(self._settings.listeners, event)

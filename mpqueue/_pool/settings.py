@@ -45,7 +45,7 @@ class Settings(NamedTuple):
 class Terms:
     """The options under which jobs are submitted."""
 
-    __slots__ = ("block", "given", "id", "lane", "queue", "retry", "reviewed", "time_limit")
+    __slots__ = ("block", "given", "id", "lane", "plain", "queue", "retry", "reviewed", "time_limit")
 
     def __init__(self, settings: Settings, given: Mapping[str, Any]) -> None:
         self.given = given
@@ -70,14 +70,10 @@ class Terms:
             self.retry.retries or settings.validators or settings.breaker or settings.listeners
         )
         """Whether a policy in the caller has a say in each job."""
+        self.plain = not (self.reviewed or self.id is not None or self.time_limit or settings.max_pending)
 
 
 def bounded(name: str, value: Any, most: int) -> int:
     if checks.count(name, value) > most:
         raise ValueError(f"{name} must be at most {most}, got {value!r}")
     return int(value)
-
-
-def patience(timeout: float | None) -> float | None:
-    """A `timeout` that locks and queues accept."""
-    return None if timeout is None else min(max(timeout, 0.0), _A_CENTURY)

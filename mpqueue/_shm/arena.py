@@ -7,8 +7,9 @@ nothing to repair: the next worker in that seat starts the region afresh.
     file:   │ caller's region │ shared arrays │ worker 0 │ worker 1 │ ...
     block:  │ the buffers' sizes │ body │ buffer │ buffer │ ... │
 
-Blocks are written and read by system calls, not through a mapping. That costs less than faulting fresh pages
-in, lets go of the GIL, and meets a full /dev/shm with an error, never with SIGBUS.
+Small blocks, and those on disk, are written and read by system calls. Large ones in shared memory go through
+mappings that are kept, which is more than twice as fast. Their pages are reserved first, so that a full
+/dev/shm is an error and never SIGBUS.
 """
 
 from __future__ import annotations
@@ -25,20 +26,23 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from .segment import LINUX, discard
+from .segment import LINUX, discard, map_range
 
 REFERENCE = struct.Struct("<B?2xIqqq")
 """A zero, on disk, number of buffers, offset, size of the body, a serial number that makes it unique."""
 
 IN_USE = 256 << 20
 """How much a writer keeps in shared memory before it spills."""
-KEPT = 128 << 20
+KEPT = 256 << 20
 """How much freed space a writer keeps ready. Reused pages cost a fraction of fresh ones."""
 
 CALLER, SHARED_ARRAYS, FIRST_WORKER = range(3)
 
 _QUARTER = 1 << 42  # ext4's largest file is four of these
+_MAPPED = 1 << 20
+_MOST_WINDOWS = 512
 _HUGE_PAGE = 2 << 20
+_STRIDE = 16 << 20
 _LARGEST_CALL = 1 << 30  # the kernel moves less than 2 GB at a time
 
 Bytes = bytes | bytearray | memoryview
@@ -79,6 +83,7 @@ class Arena:
         self._taken: dict[int, _Extent] = {}
         # The weak references' callback is a C method: Ctrl-C in Python code there would be swallowed.
         self._dropped: list[_Extent] = []
+        self._windows: dict[tuple[int, int], memoryview] = {}
         self._in_use = self._kept = 0
         self._few = 2 * workers + 2 if region == CALLER else 2
         self._budget = _QUARTER if region == SHARED_ARRAYS else IN_USE
@@ -106,14 +111,18 @@ class Arena:
         """Private, writable copies of a block's body and buffers."""
         _, on_disk, count, offset, size, _ = REFERENCE.unpack(reference)
         fd = self.files[on_disk]
-        if not count and size < _HUGE_PAGE:
+        if not count and size < _MAPPED:
             return os.pread(fd, size, offset), []
-        parts = []
-        sizes = array.array("q", os.pread(fd, 8 * count, offset))
-        offset += 8 * count
-        for each in size, *sizes:
-            parts.append(_read(fd, each, offset))
-            offset += each
+        sizes = [size, *array.array("q", os.pread(fd, 8 * count, offset))]
+        window = self._window(on_disk, offset, 8 * count + sum(sizes))
+        parts, at = [], 8 * count
+        for each in sizes:
+            parts.append(copy := _private_memory(each))
+            if window:
+                _copy(window[at : at + each], copy)
+            else:
+                _read(fd, copy, offset + at)
+            at += each
         return parts[0], parts[1:]
 
     def trim(self) -> None:
@@ -124,6 +133,7 @@ class Arena:
                 for extent in itertools.chain.from_iterable(free.values()):
                     self._discard(extent)
             self._kept = 0
+            self._windows = {}
 
     def trim_workers(self) -> None:
         """Give the workers' regions back to the system. No report may be on its way."""
@@ -145,7 +155,13 @@ class Arena:
                 raise RuntimeError("the pool is closed")
             extent = self._allocate(block, on_disk, size)
             try:
-                _write(self.files[on_disk], pieces, size, extent.offset)
+                if size >= _MAPPED and (window := self._window(on_disk, extent.offset, size)):
+                    os.posix_fallocate(self.files[on_disk], extent.offset, size)
+                    for piece in pieces:
+                        _copy(memoryview(piece), window)
+                        window = window[len(piece) :]
+                else:
+                    _write(self.files[on_disk], pieces, size, extent.offset)
             except OSError:
                 discard(self.files[on_disk], extent.offset, extent.capacity)
                 raise
@@ -153,11 +169,20 @@ class Arena:
         block.reference = REFERENCE.pack(0, on_disk, count, extent.offset, body_size, next(self._serials))
         return block
 
+    def _window(self, on_disk: bool, offset: int, size: int) -> memoryview | None:
+        if on_disk or size < _MAPPED or not LINUX:
+            return None
+        key = offset, _capacity(size)
+        if (window := self._windows.get(key)) is None:
+            if len(self._windows) >= _MOST_WINDOWS:
+                self._windows = {}
+            window = self._windows[key] = memoryview(map_range(self.files[on_disk], *key)).cast("B")
+        return window
+
     def _allocate(self, block: Block, on_disk: bool, size: int) -> _Extent:
         if self._dropped:
             self._collect()
-        # Rounding up costs only addresses: pages that are never written do not exist.
-        capacity = 1 << (size - 1).bit_length()
+        capacity = _capacity(size)
         if free := self._free[on_disk].get(capacity):
             last = free.pop()
             offset = last.offset
@@ -192,6 +217,11 @@ class Arena:
         extent.size = 0
 
 
+def _capacity(size: int) -> int:
+    """Rounding up costs only addresses: pages that are never written do not exist."""
+    return 1 << (size - 1).bit_length()
+
+
 def _write(fd: int, pieces: Sequence[Bytes], size: int, offset: int) -> None:
     if len(pieces) < 512 and size < _LARGEST_CALL and os.pwritev(fd, pieces, offset) == size:
         return
@@ -202,17 +232,23 @@ def _write(fd: int, pieces: Sequence[Bytes], size: int, offset: int) -> None:
             rest, offset = rest[written:], offset + written
 
 
-def _read(fd: int, size: int, offset: int) -> memoryview:
-    if size < _HUGE_PAGE or not LINUX:
-        copy = memoryview(bytearray(size))
-    else:
-        pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        copy = memoryview(pages)[:size]
-    rest = copy
+def _read(fd: int, rest: memoryview, offset: int) -> None:
     while rest:
         if not (read := os.preadv(fd, [rest[:_LARGEST_CALL]], offset)):
             raise EOFError("a block of the pool's arena is cut short")
         rest, offset = rest[read:], offset + read
-    return copy
+
+
+def _copy(source: memoryview, target: memoryview) -> None:
+    for at in range(0, len(source), _STRIDE):  # between strides, other threads can have the GIL
+        stride = source[at : at + _STRIDE]
+        target[at : at + len(stride)] = stride
+
+
+def _private_memory(size: int) -> memoryview:
+    if size < _HUGE_PAGE or not LINUX:
+        return memoryview(bytearray(size))
+    pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(pages)[:size]

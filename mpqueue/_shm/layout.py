@@ -5,8 +5,8 @@
     │       │        │ of each  │ a row for  │ slots for     │ report slots │ each worker  │
     │       │        │ queue    │ each worker│ each queue    │              │              │
     └───────┴────────┴──────────┴────────────┴───────────────┴──────────────┴──────────────┘
-    job slot:    ticket, size, mode, attempt, scope │ payload
-    report slot: ticket, time, size, kind, worker   │ payload
+    job slot:    ticket, size, mode, attempt, scope         │ payload
+    report slot: ticket, started, ended, size, kind, worker │ payload
 
 Everything left of the rings is 64-bit words, and the constants below are indexes of words. A ticket is a
 job's number, from 1. It stands outside the payload, so a payload that cannot be loaded fails the right job.
@@ -23,7 +23,7 @@ from . import lock, segment
 
 SLOT = 512
 JOB = struct.Struct("qHHI32s")
-REPORT = struct.Struct("qqHHI")
+REPORT = struct.Struct("qqqHHI")
 INLINE = SLOT - JOB.size
 """The largest payload that fits in a slot. Larger ones go to the arena."""
 REPORT_SLOTS = 2048
@@ -36,7 +36,8 @@ CLOSED = 10  # workers leave when they find no job
 STOPPING = 11
 REPORT_HEAD = 12
 REPORT_TAIL = 16
-CURSORS = 24
+SPINNER = 24  # a hint that a worker is watching for jobs
+CURSORS = 32
 
 # The cursors of a queue. Positions only grow; a position's slot is its remainder by the ring's size.
 HEAD, CREDIT, TAIL, CURSOR_WORDS = 0, 1, 8, 16
@@ -54,10 +55,9 @@ CALL = 1  # (function or None, args, kwargs, id)
 BATCH = 2  # items of a map
 CHUNK = 3  # items of a map that travel, and crash, together
 
-ANNOUNCE = 4  # added to a mode: report the start too
 
 # Kinds of report. A note is something that a worker tells the caller in passing, in as many slots as it takes.
-VALUE, ERROR, OUTCOMES, STARTED, NOTE_MORE, NOTE_END = range(6)
+VALUE, ERROR, OUTCOMES, NOTE_MORE, NOTE_END = range(5)
 NOTE_START = 8  # added to the kind of a note's first slot
 
 

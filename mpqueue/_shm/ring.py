@@ -37,6 +37,7 @@ from .layout import (
     RESULT,
     SLEEPERS,
     SLOT,
+    SPINNER,
     STOPPING,
     TAIL,
     URGENT,
@@ -46,6 +47,10 @@ from .layout import (
 )
 from .lock import FileLock, Lock, RobustMutex
 from .scoreboard import ITEMS, NOT_YET, QUEUE, STARTED, TICKET, Row
+from .spin import Spinner
+
+_NAP = 0.0005
+_POURING, _SHORT_JOB = 8, 30_000  # at least that many jobs, at one for each that many nanoseconds
 
 _JOB_SIZE, _REPORT_SIZE = JOB.size, REPORT.size
 _unpack_job, _pack_report, _unpack_report = JOB.unpack_from, REPORT.pack, REPORT.unpack_from
@@ -53,6 +58,8 @@ _WITHDRAWN = bytes(8)  # ticket 0
 
 Claim = tuple[int, int, int, bytes, bytes]
 """Ticket, mode, attempt, scope, payload."""
+Report = tuple[int, int, bytes, int, int, int]
+"""Ticket, kind, payload, worker, and when the job started and ended."""
 
 
 class _Rings:
@@ -172,12 +179,12 @@ class CallerEnd(_Rings):
             raise
         return tail
 
-    def report(self, position: int) -> tuple[int, int, int, int, bytes]:
-        """Ticket, time, kind, worker and payload of a report that `sync` has counted."""
+    def report(self, position: int) -> Report:
+        """A report that `sync` has counted."""
         at = self._reports + position % REPORT_SLOTS * SLOT
-        ticket, when, size, kind, worker = _unpack_report(self.memory, at)
+        ticket, started, ended, size, kind, worker = _unpack_report(self.memory, at)
         at += _REPORT_SIZE
-        return ticket, when, kind, worker, self.memory[at : at + size]
+        return ticket, kind, self.memory[at : at + size], worker, started, ended
 
     def vacate(self, row: Row, queue: int, position: int) -> bool:
         """Take the ticket off a dead worker's row. Returns whether that worker had really claimed it.
@@ -219,6 +226,8 @@ class WorkerEnd(_Rings):
         self.reported = 0
         """A position past all of this worker's reports."""
         self._index = index
+        self._spinner = Spinner()
+        self._last_look = (0, 0)
         self._low = layout.slots // 2
         self._row = self.row.words
         self._credits = self.words[layout.cursors(0) + CREDIT : layout.row(0) : CURSOR_WORDS]
@@ -228,7 +237,7 @@ class WorkerEnd(_Rings):
         """Report the end of a job, if `ticket` is not 0, and claim the next, in one hold of the lock."""
         words, memory, row, lock = self.words, self.memory, self._row, self.lock
         now = monotonic_ns()
-        record = ticket and _pack_report(ticket, now, len(payload), kind, self._index) + payload
+        record = ticket and _pack_report(ticket, row[STARTED], now, len(payload), kind, self._index) + payload
         job = None
         reasons = 0
         if code := lock.take():
@@ -270,9 +279,9 @@ class WorkerEnd(_Rings):
         return job
 
     def post(self, ticket: int, kind: int, payload: bytes) -> None:
-        """Report something other than a job's end. Any thread may, and may be interrupted."""
+        """Report a piece of a note. Any thread may, and may be interrupted."""
         words, lock = self.words, self.lock
-        record = _pack_report(ticket, monotonic_ns(), len(payload), kind, self._index) + payload
+        record = _pack_report(ticket, 0, 0, len(payload), kind, self._index) + payload
         try:
             if code := lock.take():
                 lock.wait(code)
@@ -289,22 +298,35 @@ class WorkerEnd(_Rings):
         if bell:
             self.ring_bell()
 
-    def spin(self, nanoseconds: int) -> bool:
-        """Watch for a job for that long. Returns whether one seems to have come."""
-        words, deadline = self.words, monotonic_ns() + nanoseconds
-        while True:
-            for head, tail, _ in self._queues:
-                if words[head] != words[tail]:
+    def linger(self) -> bool:
+        """Stay awake for a moment. Returns whether a job seems to have come."""
+        words = self.words
+        if words[SPINNER]:
+            # While short jobs pour in and another worker keeps up with them, this one would only take the
+            # caller's core. It naps instead of sleeping, which also saves the caller from waking it.
+            (reports_then, then), reports = self._last_look, words[REPORT_TAIL]
+            if reports - reports_then >= _POURING:
+                self._last_look = reports, (now := monotonic_ns())
+                if now - then < (reports - reports_then) * _SHORT_JOB:
+                    time.sleep(_NAP)
                     return True
-            if monotonic_ns() > deadline:
-                return False
-            os.sched_yield()
+        words[SPINNER] = 1
+        came = self._spinner.until(self._has_job)
+        words[SPINNER] = 0
+        return came
+
+    def _has_job(self) -> bool:
+        words = self.words
+        for head, tail, _ in self._queues:  # noqa: SIM110 (a generator would take as long as the rest)
+            if words[head] != words[tail]:
+                return True
+        return False
 
     def sleep(self) -> bool:
         """Sleep until there may be a job. Returns False if none will ever come."""
         words = self.words
         with self.lock.held():
-            if self.waiting():
+            if self._has_job():
                 return True
             if words[CLOSED]:
                 return False

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import mmap
 import os
 import sys
 import tempfile
 import types
+import weakref
 from multiprocessing import shared_memory
 from typing import Any
 
@@ -19,6 +21,9 @@ LINUX = sys.platform == "linux"
 _PUNCH_HOLE_KEEP_SIZE = 3
 
 libc = ctypes.CDLL(None, use_errno=True)
+_mmap = ctypes.CFUNCTYPE(
+    ctypes.c_ssize_t, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64, use_errno=True
+)(("mmap", libc))
 
 
 def _untracked(method: Any) -> Any:
@@ -62,6 +67,16 @@ def open_growing_segment() -> int:
 def open_file() -> int:
     with tempfile.TemporaryFile(buffering=0) as file:
         return os.dup(file.fileno())
+
+
+def map_range(fd: int, offset: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    """Map a range for as long as the result lives. Unlike an `mmap.mmap`, that holds no descriptor."""
+    address = _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
+    mapped = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(mapped, libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size)).atexit = False
+    return mapped
 
 
 def discard(fd: int, offset: int, size: int) -> None:

@@ -18,8 +18,6 @@ from .context import state
 from .plan import Fresh, Plan, Setup
 from .runner import Runner
 
-_SPIN = 50_000
-
 
 def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> None:
     ring = WorkerEnd(plan.layout, plan.fds, index)
@@ -81,7 +79,7 @@ def _serve(ring: WorkerEnd, runner: Runner, max_memory: int | None) -> None:
 
 def _await_job(ring: WorkerEnd) -> Claim | None:
     while True:
-        if not ring.spin(_SPIN) and not ring.sleep():
+        if not ring.linger() and not ring.sleep():
             return None
         if claim := ring.exchange(0, 0, b""):
             return claim

@@ -8,6 +8,12 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+_QUIET = [
+    "no-data-collected",
+    "module-not-imported",
+    "module-not-measured",
+]  # a worker may run none of the code
+
 
 def coverage_settings() -> dict[str, Any] | None:
     coverage = sys.modules.get("coverage")
@@ -33,11 +39,10 @@ def measured(settings: dict[str, Any] | None) -> Iterator[None]:
         return
     import coverage
 
+    if own := coverage.Coverage.current():  # inherited, or started by coverage's support for multiprocessing
+        own.set_option("run:disable_warnings", _QUIET)
     measurement = coverage.Coverage(**settings, data_suffix=True)
-    # A worker may well run none of the measured code.
-    measurement.set_option(
-        "run:disable_warnings", ["no-data-collected", "module-not-imported", "module-not-measured"]
-    )
+    measurement.set_option("run:disable_warnings", _QUIET)
     measurement.start()
     try:
         yield

@@ -50,7 +50,7 @@ class Plan(NamedTuple):
     log_disabled: int
     log_configured: bool
     """Whether the caller's root logger has a handler."""
-    cwd: str | None
+    cwd: bytes | None
     coverage: dict[str, Any] | None
     inherited: dict[int, Any]
     setup: Setup | Fresh

@@ -11,12 +11,11 @@ from time import monotonic_ns
 from typing import Any
 
 from .._codec.exceptions import pack_error, untravelled
-from .._codec.functions import name_of
+from .._codec.functions import Recipe, name_of
 from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._codec.worker import Entered, WorkerCodec
 from .._policy.middleware import Middleware, call_through
 from .._shm.layout import (
-    ANNOUNCE,
     ARGS,
     BATCH,
     CHUNK,
@@ -24,14 +23,12 @@ from .._shm.layout import (
     INLINE,
     OUTCOMES,
     REPORT_HEAD,
-    STARTED,
     TRAY,
     VALUE,
 )
 from .._shm.ring import Claim, WorkerEnd
 from .._shm.scoreboard import BATCH as BATCH_OF
-from .._shm.scoreboard import ITEMS, NOT_YET
-from .._shm.scoreboard import STARTED as STARTED_AT
+from .._shm.scoreboard import ITEMS, NOT_YET, QUEUE, STARTED
 from ..errors import Interrupted
 from ..validators import JobInfo
 from .context import CurrentJob, generated_id, state
@@ -69,9 +66,6 @@ class Runner:
         ticket, mode, _, key, payload = self._claim = claim
         self.done += 1
         try:
-            if mode & ANNOUNCE:
-                self._ring.post(ticket, STARTED, b"")
-                mode -= ANNOUNCE
             if key != self._key:
                 self._enter(key)
             if self._cwd is not None and _getcwd() != self._cwd:
@@ -116,29 +110,30 @@ class Runner:
 
     def _enter(self, key: bytes) -> None:
         self._key = b""
-        self._row[STARTED_AT] += _IMPORT_ALLOWANCE
+        self._row[STARTED] += _IMPORT_ALLOWANCE
         state.loading = True
         try:
             self._scope = self._codec.enter(key)
         finally:
             state.loading = False
-            self._row[STARTED_AT] = monotonic_ns()
+            self._row[STARTED] = monotonic_ns()
         self._key = key
         self._cwd = self._home if self._scope.cwd == self._plan.cwd else self._scope.cwd
 
     def _call(self, claim: Claim, mode: int) -> Any:
-        packet = self._codec.detach(claim[4])
-        nbytes = size_of(packet)
-        loaded = self._unpack(packet)
-        fn, args, kwargs, job_id = (None, loaded, {}, None) if mode == ARGS else loaded
-        del packet, loaded
-        self._labels = claim, job_id, "" if fn is None else name_of(fn)
-        if fn is None:
-            fn = self._scope.function
-        if self._middleware and (job := self.describe()):
-            info = JobInfo(job.id, job.name, job.queue, job.attempt, args, kwargs, nbytes)
-            return call_through(self._middleware, info, fn)
-        return fn(*args, **kwargs)
+        state.loading = True
+        try:
+            fn, args, kwargs, job_id, nbytes = load_call(self._codec, self._scope, mode, claim[4])
+        finally:
+            state.loading = False
+        name = self._scope.name or name_of(fn)
+        self._labels = claim, job_id, name
+        if not self._middleware:
+            return fn(*args, **kwargs)
+        if job_id is None:
+            job_id = generated_id(claim[0])
+        info = JobInfo(job_id, name, self._plan.queues[self._row[QUEUE]], claim[2], args, kwargs, nbytes)
+        return call_through(self._middleware, info, fn)
 
     def _run_batch(self, ticket: int, payload: bytes) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
@@ -149,7 +144,7 @@ class Runner:
         fn, row, tray, dumps = self._scope.function, self._row, self._ring.row.tray, marshal.dumps
         at = count = 0
         plain = True
-        row[STARTED_AT] = now = began = monotonic_ns()
+        row[STARTED] = now = began = monotonic_ns()
         row[BATCH_OF] = ticket
         deadline = began + OVERRUN
         for entry in entries:
@@ -166,9 +161,9 @@ class Runner:
             tray[at:end] = outcome
             at = end
             # In this order, an item that the caller has seen overrun is the last: see `Batch.relieve`.
-            row[STARTED_AT] = NOT_YET
+            row[STARTED] = NOT_YET
             row[ITEMS] = count = count + 1
-            row[STARTED_AT] = now = monotonic_ns()
+            row[STARTED] = now = monotonic_ns()
             if now > deadline or at > _TRAY_FULL:
                 break
         self.done += count - 1
@@ -187,7 +182,7 @@ class Runner:
                 errors[len(results)] = self._pack_error(error, 1 << 62)
                 results.append(None)
             if timed:
-                row[STARTED_AT] = monotonic_ns()
+                row[STARTED] = monotonic_ns()
             if state.leaving:
                 raise Interrupted
         return self._pack((results, errors), INLINE)
@@ -195,7 +190,7 @@ class Runner:
     def _unpack(self, packet: Any) -> Any:
         state.loading = True
         try:
-            return unpack_arguments(self._codec, packet, self._scope.name)
+            return _unpack_arguments(self._codec, packet, self._scope.name)
         finally:
             state.loading = False
 
@@ -216,7 +211,19 @@ class Runner:
         return packed.packet
 
 
-def unpack_arguments(codec: Codec, packet: Detached, name: str) -> Any:
+def load_call(codec: Codec, scope: Entered, mode: int, payload: bytes) -> tuple[Any, Any, Any, Any, int]:
+    """The function, arguments, keywords, ID and size of a job."""
+    if mode == ARGS:
+        fn, args = scope.function, marshal.loads(payload)
+        if type(fn) is Recipe:
+            fn, args = fn.split(args)
+        return fn, args, {}, None, len(payload)
+    packet = codec.detach(payload)
+    fn, args, kwargs, job_id = _unpack_arguments(codec, packet, scope.name)
+    return scope.function if fn is None else fn, args, kwargs, job_id, size_of(packet)
+
+
+def _unpack_arguments(codec: Codec, packet: Detached, name: str) -> Any:
     try:
         return codec.unpack(packet)
     except Exception as error:
@@ -232,8 +239,8 @@ def pack_result(codec: Codec, value: Any, inline: int, name: str) -> Packed:
         raise untravelled(pickle.PicklingError, what, error) from error
 
 
-def _getcwd() -> str | None:
+def _getcwd() -> bytes | None:
     try:
-        return os.getcwd()
+        return os.getcwdb()
     except FileNotFoundError:
         return None

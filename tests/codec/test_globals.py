@@ -1,7 +1,5 @@
 """A job sees what the script saw at `submit`."""
 
-import pytest
-
 
 def test_each_job_sees_the_globals_of_its_own_submit(programs):
     programs.run("""
@@ -123,9 +121,8 @@ def test_a_large_global_is_pickled_once_at_most(programs):
 
 
 def test_a_global_that_cannot_be_sent_is_named_with_the_thread_that_ruled_out_a_fork(programs):
-    if not programs.platform.fork:
-        pytest.skip("the rule for threads applies where a fork is possible")
     programs.run("""
+        mpqueue._pool.launch.CAN_FORK = True
         LOCK = threading.Lock()
         def job():
             with LOCK: return "locked"

@@ -23,14 +23,14 @@ def noted(path, item, size):
     return jobs.note(path, item), b"x" * size
 
 
-@pytest.mark.parametrize(("kind", "stride"), [("small", 1), ("large", 3), ("error", 5), ("announced", 5)])
+@pytest.mark.parametrize(("kind", "stride"), [("small", 1), ("large", 3), ("error", 5), ("policies", 5)])
 def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most(
     lock, tmp_path, kind, stride
 ):
     where, events = str(tmp_path / "where"), []
     padding = {"large": "x" * 9000, "error": None}.get(kind, "")
 
-    with mpqueue.Pool(1, on_event=events.append if kind == "announced" else None) as pool:
+    with mpqueue.Pool(1, on_event=events.append if kind == "policies" else None) as pool:
         for kills, steps in enumerate(itertools.count(0, stride), 1):
             gate, ran = jobs.Gate(tmp_path / str(steps)), str(tmp_path / f"{steps}.ran")
             pool.submit(gate)

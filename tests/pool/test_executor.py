@@ -40,7 +40,7 @@ def test_wait_and_as_completed(pool, gate):
 def test_a_timeout_means_still_running(pool, gate):
     [future] = gate.block(pool, 1)
     for wait in future.result, future.exception, pool.drain:
-        for timeout in 0, 0.01:
+        for timeout in 0, 1e-9, 0.01:
             with pytest.raises(cf.TimeoutError) as caught:
                 wait(timeout)
             assert isinstance(caught.value, TimeoutError)

@@ -82,7 +82,7 @@ def test_the_rings_behave_like_bounded_queues(robust, slots, script):
                 assert caller.rows[which].ticket == running[which]
             elif step == "harvest":
                 found = [caller.report(position) for position in range(caller.read, caller.sync())]
-                assert [(ticket, worker, data) for ticket, _, _, worker, data in found] == reports
+                assert [(ticket, worker, data) for ticket, _, data, worker, _, _ in found] == reports
                 caller.read += len(found)
                 reports.clear()
 
@@ -93,7 +93,7 @@ def test_report_slots_are_reused(robust):
         for ticket in range(1, 3 * REPORT_SLOTS):
             worker.exchange(ticket, VALUE, b"%d" % ticket)
             assert caller.sync() == ticket
-            assert caller.report(caller.read)[4] == b"%d" % ticket
+            assert caller.report(caller.read)[2] == b"%d" % ticket
             caller.read += 1
 
 

@@ -1,0 +1,26 @@
+"""A way to wake one sleeping thread."""
+
+from __future__ import annotations
+
+import threading
+
+_A_CENTURY = 3e9
+
+
+class Wakeup:
+    """Safe under Ctrl-C, unlike `threading.Event`; and unlike `SimpleQueue.get` before Python 3.13, it cannot
+    turn a very short timeout into an endless one.
+    """
+
+    def __init__(self) -> None:
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
+
+    def __call__(self, _: object = None) -> None:
+        try:  # noqa: SIM105 (on the way of every result that is waited for)
+            self._asleep.release()
+        except RuntimeError:  # it has been woken already
+            pass
+
+    def wait(self, timeout: float | None) -> bool:
+        return self._asleep.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), _A_CENTURY))
