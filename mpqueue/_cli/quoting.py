@@ -13,7 +13,7 @@ _NAMED = {"\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
 def quote(arguments: Iterable[str]) -> str:
-    """One line that bash and zsh read back as exactly these arguments."""
+    """One line that bash reads back as exactly these arguments."""
     return " ".join(map(_quote_word, arguments))
 
 
