@@ -19,6 +19,7 @@ from typing import Any
 
 from .._shm.arena import CALLER, SHARED_ARRAYS, Arena
 from .._shm.layout import ARGS, CALL, INLINE
+from .._shm.segment import libc_with_gil
 from . import arrays, functions, modules
 from .bindings import MISSING, Binding, Bindings, submodules
 from .catalog import Catalog, inheritable
@@ -33,8 +34,7 @@ _STATELESS = (types.FunctionType, types.BuiltinFunctionType, type)
 _NOTHING: frozenset[str] = frozenset()
 _LONGEST_PATH = 8192
 
-# `os.getcwd` hands the GIL over, and on every submit that would mean taking turns with any other busy thread.
-_getcwd = ctypes.PyDLL(None).getcwd
+_getcwd = libc_with_gil["getcwd"]
 _getcwd.restype = ctypes.c_void_p
 
 

@@ -35,7 +35,7 @@ def digest(job_id: object) -> str:
 
 
 def _mask_all(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
-    return (MASK,) * len(args), dict.fromkeys(kwargs, MASK)
+    return (MASK,) * len(args), dict.fromkeys(kwargs, MASK) if kwargs else {}
 
 
 def _ask_user(redact: Redactor, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:

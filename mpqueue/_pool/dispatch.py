@@ -89,7 +89,7 @@ class Dispatcher(Ledger):
             self.finish(job, self.broken(job), ran=False)
             self.poke()
             return
-        if job._story:
+        if self.settings.breaker:
             starting = not backlog and self.ring.room(terms.lane) > 0
             if not self.review.admits(job, starting=starting):
                 self.poke()
@@ -113,12 +113,13 @@ class Dispatcher(Ledger):
 
     def feed(self) -> None:
         """Move jobs from the backlogs into the rings."""
+        breaker = self.settings.breaker
         for lane, backlog in enumerate(self.backlogs):
             if backlog and (room := self.ring.room(lane)):
                 position, records = self.ring.tail(lane), list[bytes]()
                 while backlog and len(records) < room:
                     job = backlog.popleft()
-                    if not job._status and (not job._story or self.review.admits(job, starting=True)):
+                    if not job._status and (not breaker or self.review.admits(job, starting=True)):
                         job._position = position + len(records)
                         records.append(job._record)
                 self.ring.add_many(lane, records)
@@ -170,9 +171,8 @@ class Dispatcher(Ledger):
             elif kind >= NOTE_MORE:
                 notes.take(ticket, kind, worker, payload)
             elif job and job._position >= 0:
-                if job._story:
-                    self.review.note_start(job, worker, started)
-                    job._story.started, job._story.ended = started, ended
+                if story := job._story:
+                    story.worker, story.started, story.ended = worker, started, ended
                 self._take(job, kind, payload)
             ring.read = position + 1
         return True
@@ -251,7 +251,8 @@ class Dispatcher(Ledger):
 
     def attend(self, job: Future[Any]) -> None:
         first = not self.attended
-        super().attend(job)
+        job._attended = True
+        self.attended.add(job)
         if first and not self.sealed and self.ring.sync(RESULT | URGENT) != self.ring.read:
             self.poke()
 

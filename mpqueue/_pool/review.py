@@ -25,23 +25,16 @@ from .future import FAILED, SUCCEEDED, Future
 if TYPE_CHECKING:
     from .ledger import Ledger
 
+_SECOND = 1_000_000_000
+
 
 class Story:
     """What is known of a job over all its attempts. Times are by `time.monotonic_ns`."""
 
     __slots__ = (
-        "args",
-        "attempt",
-        "ended",
-        "kwargs",
-        "name",
-        "nbytes",
-        "probe",
-        "shown_id",
-        "started",
-        "told",
-        "worker",
-    )
+        "args", "attempt", "ended", "kwargs", "name", "nbytes", "probe", "shown_id", "start_told", "started",
+        "told", "worker",
+    )  # fmt: skip
 
     def __init__(self, shown_id: Any, name: str, args: Any, kwargs: Mapping[str, Any], told: bool) -> None:
         self.shown_id, self.name, self.args, self.kwargs = shown_id, name, args, kwargs
@@ -52,6 +45,8 @@ class Story:
         """Of the result."""
         self.probe = False
         self.started = self.ended = 0
+        self.start_told = 0
+        """The last attempt whose start the listeners know of."""
         self.worker: int | None = None
 
 
@@ -76,15 +71,16 @@ class Review:
         told = bool(settings.listeners) or logger.isEnabledFor(logging.DEBUG)
         return Story(job_id, name, *settings.redact(args, kwargs), told)
 
-    def announce(self, kind: Kind, job: Future[Any], when: int | None = None) -> None:
+    def announce(self, kind: Kind, job: Future[Any]) -> None:
         """Queue an event for the listeners."""
         if job._story and job._story.told:
-            self._ledger.courier.post(self._tell, self._event(kind, job, when or time.monotonic_ns(), None))
+            self._ledger.courier.post(self._tell_of, kind, job, time.monotonic_ns())
 
     def note_start(self, job: Future[Any], worker: int, when: int) -> None:
+        """For a job that is still running. The start of a short one is told with its end."""
         if (story := job._story) and not story.started:
             story.worker, story.started = worker, when
-            self.announce("started", job, when)
+            self._ledger.courier.post(self._tell_start, job, story)
 
     def announce_worker(self, kind: Kind, index: int, error: BaseException | None = None) -> None:
         if self._settings.listeners or logger.isEnabledFor(logging.INFO):
@@ -117,6 +113,7 @@ class Review:
         """Retry the job, or settle it. Runs on the courier's thread."""
         ledger, story = self._ledger, job._story
         assert story
+        self._tell_start(job, story)
         value = error = None
         if not isinstance(outcome, Fault):
             story.nbytes = size_of(outcome)
@@ -135,18 +132,18 @@ class Review:
         when, retry = story.ended or time.monotonic_ns(), job._terms.retry
         if error is None:
             if story.told:
-                self._tell(self._event("succeeded", job, when, None))
+                self._tell_of("succeeded", job, when)
             if not self._passed:
                 ledger.courier.post(self._settle_passed)
             self._passed.append((job, value))
         elif ran and retry.allows(error, story.attempt) and not (job._doom or ledger.cancelling):
-            self._tell(self._event("retrying", job, when, error))
+            self._tell_of("retrying", job, when, error)
             ledger.retry(job, retry.delay(story.attempt, self._chance()))
         else:
             if retry.retries and ran:
                 attempts = f"{story.attempt} attempt{'s' * (story.attempt > 1)}"
                 add_note(error, f"{job._label()} failed after {attempts}")
-            self._tell(self._event("failed", job, when, error))
+            self._tell_of("failed", job, when, error)
             with ledger.mutex:
                 ledger.settle(job, FAILED, outcome)
 
@@ -157,17 +154,23 @@ class Review:
             for job, value in passed:
                 self._ledger.settle(job, SUCCEEDED, value)
 
-    def _event(self, kind: Kind, job: Future[Any], when: int, error: BaseException | None) -> Event:
+    def _tell_start(self, job: Future[Any], story: Story) -> None:
+        if story.told and story.started and story.start_told < story.attempt:
+            story.start_told = story.attempt
+            self._tell_of("started", job, story.started)
+
+    def _tell_of(self, kind: Kind, job: Future[Any], when: int, error: BaseException | None = None) -> None:
         story = job._story
         assert story
-        duration = (when - story.started) / 1e9 if story.started and kind != "started" else None
-        if abs(when - self._clocks_read) > 1_000_000_000:  # the wall clock can be set
+        if not -_SECOND < when - self._clocks_read < _SECOND:  # the wall clock can be set
             self._clocks_read = time.monotonic_ns()
             self._wall_offset = time.time() - self._clocks_read / 1e9
-        return tuple.__new__(Event, (  # in half the time of `Event(...)`
+        worker = None if kind == "submitted" else story.worker
+        duration = (when - story.started) / 1e9 if worker is not None and kind != "started" else None
+        self._tell(tuple.__new__(Event, (  # in half the time of `Event(...)`
             kind, story.shown_id, story.name, story.args, story.kwargs,
-            job._terms.queue, story.attempt, story.worker, when / 1e9 + self._wall_offset, duration, error,
-        ))  # fmt: skip
+            job._terms.queue, story.attempt, worker, when / 1e9 + self._wall_offset, duration, error,
+        )))  # fmt: skip
 
     def _tell(self, event: Event) -> None:
         if logger.isEnabledFor(logging.INFO):

@@ -24,17 +24,13 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from .segment import LINUX, libc
+from .segment import LINUX, libc, libc_with_gil
 
 ROBUST = LINUX
 """Whether the platform has robust mutexes."""
 
 _PROCESS_SHARED, _ROBUST, _ERRORCHECK = 1, 1, 2
 _TRIES_BEFORE_SLEEP = range(40)
-
-_libc_with_gil = ctypes.PyDLL(
-    None
-)  # for calls that never block: handing the GIL over costs more than they do
 
 
 class Lock:
@@ -68,8 +64,8 @@ class RobustMutex(Lock):
         self._memory = memory  # the address below is valid for as long as this lives
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._mutex = ctypes.byref(ctypes.c_char.from_address(address))
-        self.take = partial(_libc_with_gil.pthread_mutex_trylock, self._mutex)
-        self.give = partial(_libc_with_gil.pthread_mutex_unlock, self._mutex)
+        self.take = partial(libc_with_gil.pthread_mutex_trylock, self._mutex)
+        self.give = partial(libc_with_gil.pthread_mutex_unlock, self._mutex)
         if create:
             attributes = ctypes.create_string_buffer(64)
             _check(libc.pthread_mutexattr_init(attributes))

@@ -13,7 +13,6 @@ Slots change hands under the lock alone, which orders the stores on aarch64. Cur
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import time
@@ -47,9 +46,11 @@ from .layout import (
 )
 from .lock import FileLock, Lock, RobustMutex
 from .scoreboard import ITEMS, NOT_YET, QUEUE, STARTED, TICKET, Row
+from .segment import libc_with_gil
 from .spin import Spinner
 
-_NAP = 0.0005
+_NAP = 0.0003
+_UNREAD = 64
 _POURING, _SHORT_JOB = 8, 30_000  # at least that many jobs, at one for each that many nanoseconds
 
 _JOB_SIZE, _REPORT_SIZE = JOB.size, REPORT.size
@@ -301,9 +302,9 @@ class WorkerEnd(_Rings):
     def linger(self) -> bool:
         """Stay awake for a moment. Returns whether a job seems to have come."""
         words = self.words
-        if words[SPINNER]:
-            # While short jobs pour in and another worker keeps up with them, this one would only take the
-            # caller's core. It naps instead of sleeping, which also saves the caller from waking it.
+        if words[SPINNER] or words[REPORT_TAIL] - words[REPORT_HEAD] > _UNREAD:
+            # Another worker is watching, or nobody waits for each result. If short jobs are pouring in, a nap
+            # leaves the core to the caller, and unlike sleep costs it no wake-up call.
             (reports_then, then), reports = self._last_look, words[REPORT_TAIL]
             if reports - reports_then >= _POURING:
                 self._last_look = reports, (now := monotonic_ns())
@@ -353,5 +354,5 @@ class WorkerEnd(_Rings):
 
 
 def _poke(fd: int, times: int) -> None:
-    with contextlib.suppress(BlockingIOError):  # a full pipe wakes its readers as well
-        os.write(fd, bytes(times))
+    """Never blocks, and can fail only on a full pipe, which wakes its readers as well."""
+    libc_with_gil.write(fd, bytes(times), times)

@@ -21,6 +21,8 @@ LINUX = sys.platform == "linux"
 _PUNCH_HOLE_KEEP_SIZE = 3
 
 libc = ctypes.CDLL(None, use_errno=True)
+libc_with_gil = ctypes.PyDLL(None)
+"""For calls that never block. Handing the GIL over would mean taking turns with every other busy thread."""
 _mmap = ctypes.CFUNCTYPE(
     ctypes.c_ssize_t, ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64, use_errno=True
 )(("mmap", libc))

@@ -24,7 +24,7 @@ def tracker_descriptor() -> int | None:
 
 def meant_for_workers(setup: Setup) -> set[int]:
     """The descriptors of `multiprocessing`'s queues, and of connections and sockets handed to the initializer."""
-    roots: list[Any] = [setup]
+    roots: list[Any] = [setup] if any(setup) else []
     if queues := sys.modules.get("multiprocessing.queues"):
         known = [*util._afterfork_registry.values(), *script_globals().values()]  # type: ignore[attr-defined]
         roots += [each for each in known if issubclass(type(each), queues.Queue | queues.SimpleQueue)]

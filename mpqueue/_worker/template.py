@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import multiprocessing
+import multiprocessing.popen_fork  # or each template would import it before its first worker
 import os
 import select
 import signal
@@ -79,6 +80,7 @@ class _Template:
                     else:
                         for seat in self._link.recv():
                             self._spawn(seat)
+                            os.sched_yield()  # a worker that shares this core gets to its first job sooner
         self._kill_all()
 
     def _spawn(self, seat: int) -> None:
