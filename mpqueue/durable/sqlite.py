@@ -142,17 +142,7 @@ class SQLiteStore:
         def write(db: Connection) -> set[str]:
             held, now = _held(db, runner), time.time()
             valid = [outcome for outcome in outcomes if outcome.id in held]
-            db.executemany(
-                _FINISH,
-                [
-                    (
-                        *each,
-                        now,
-                    )
-                    for each in valid
-                    if each.state != "todo"
-                ],
-            )
+            db.executemany(_FINISH, [(*each, now) for each in valid if each.state != "todo"])
             db.executemany(_GIVE_BACK, [(each.id,) for each in valid if each.state == "todo"])
             return {outcome.id for outcome in outcomes} - held
 
@@ -227,24 +217,10 @@ class ScratchStore(SQLiteStore):
     _USERS_SYNC = _RUNNERS_SYNC = "OFF"
 
     def __init__(self) -> None:
-        import tempfile  # too slow to import for every `mpqueue push`
+        from .scratch import ScratchFolder  # too slow to import for every `mpqueue push`
 
-        # Made on first use: a worker that imports the user's module again would leave its own copy behind.
-        path = os.path.join(tempfile.gettempdir(), f"mpqueue-{os.urandom(12).hex()}", "memory.db")
-        self._file = SQLiteFile(path, create=True, own_folder=True)
-        weakref.finalize(self, _discard, self._file, os.getpid())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self._file.run(lambda db: None)
-        return super().__reduce__()
-
-
-def _discard(file: SQLiteFile, owner: int) -> None:
-    import shutil
-
-    file.close()
-    if os.getpid() == owner:  # a forked child leaves the file to its parent
-        shutil.rmtree(os.path.dirname(file.path), ignore_errors=True)
+        self._folder = ScratchFolder()
+        super().__init__(os.path.join(self._folder.path, "memory.db"))
 
 
 def _insert(jobs: Sequence[NewJob], db: Connection) -> int:

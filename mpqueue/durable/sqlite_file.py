@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Literal, TypeVar
 
 from .store import FORMAT, newer_format, store_error
@@ -22,13 +23,13 @@ Sync = Literal["FULL", "NORMAL", "OFF"]
 
 
 class SQLiteFile:
-    def __init__(self, path: str, create: bool, *, own_folder: bool = False) -> None:
+    def __init__(self, path: str, create: bool) -> None:
         self.path = path
         self.openings = 0
         self._create = create
-        self._own_folder = own_folder
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
+        self._opened: int | None = None
         self._sync: Sync | None = None
         with _files_lock:
             _files.add(self)
@@ -39,6 +40,8 @@ class SQLiteFile:
         while True:
             try:
                 with self._lock:
+                    if sync and self._identity() != self._opened:
+                        self.close()  # someone has removed the file, and nobody would see a write to it
                     db = self._db or self._open()
                     if sync and sync != self._sync:
                         self._sync = None  # in case Ctrl-C comes between the change and the note of it
@@ -61,8 +64,6 @@ class SQLiteFile:
                 db.close()
 
     def _open(self) -> sqlite3.Connection:
-        if self._own_folder:
-            os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
         if not os.path.exists(self.path):
             if not self._create:
                 raise store_error(f"there is no store at {self.path}; 'mpqueue init' or a push makes one")
@@ -79,9 +80,15 @@ class SQLiteFile:
         except BaseException:
             db.close()
             raise
-        self._db = db
+        self._db, self._opened = db, self._identity()
         self.openings += 1
         return db
+
+    def _identity(self) -> int | None:
+        try:
+            return os.stat(self.path).st_ino
+        except OSError:
+            return None
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
         """Only reads, so that a file that is not ours to write stays as it is."""
@@ -100,6 +107,11 @@ class SQLiteFile:
         with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as schema:
             statements = schema.read().split("\n\n")
         db.execute("PRAGMA page_size = 1024")  # a push syncs four pages, so small ones make it faster
+        with db:
+            db.execute("BEGIN EXCLUSIVE")
+            if db.execute("PRAGMA journal_mode").fetchone() != ("wal",):
+                with suppress(FileNotFoundError):  # of a removed store, which a runner may still have open
+                    os.unlink(f"{self.path}-shm")
         db.execute("PRAGMA journal_mode = WAL")
         with db:
             db.execute("BEGIN IMMEDIATE")

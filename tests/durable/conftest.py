@@ -22,3 +22,4 @@ def jobs(make_queue):
 def memory():
     with mpqueue.JobQueue(":memory:", backoff=0.01) as jobs:
         yield jobs
+    del jobs._store._folder  # pytest holds a fixture's value until after the check for leaks

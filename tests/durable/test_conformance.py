@@ -18,3 +18,4 @@ class TestMemory(StoreConformance):
     def store(self):
         with contextlib.closing(open_store(":memory:")) as store:
             yield store
+        del store._folder  # pytest holds a fixture's value until after the check for leaks

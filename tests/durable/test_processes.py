@@ -172,6 +172,17 @@ def test_the_end_of_a_program_stops_its_background_runner(jobs, spawn, location,
     assert not jobs._store.leases()
 
 
+def test_a_killed_program_leaves_no_memory_store_behind(spawn, tmp_path, monkeypatch):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    script = "import mpqueue; jobs = mpqueue.JobQueue(':memory:'); jobs.start(1); print(flush=True); input()"
+    program = spawn(sys.executable, "-c", script, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    program.stdout.readline()
+    assert list(temporary.glob("*/memory.db"))
+    os.killpg(program.pid, signal.SIGKILL)
+    eventually(lambda: not os.listdir(temporary))
+
+
 TASKS = """
 import sys
 import mpqueue

@@ -132,3 +132,16 @@ def test_the_work_of_a_call_does_not_grow_with_the_store(tmp_path):
         return len(steps)
 
     assert instructions(3000) == instructions(30)
+
+
+@pytest.mark.parametrize("removed", ["jobs.db", "jobs.db*"])
+def test_runners_and_pushers_follow_a_store_that_is_removed_and_made_again(tmp_path, removed):
+    with mpqueue.JobQueue(tmp_path / "jobs.db") as runner, mpqueue.JobQueue(tmp_path / "jobs.db") as pusher:
+        runner.register("abs", abs)
+        runner.start(1)
+        assert pusher.push("abs", -1).result(20) == 1
+        for path in tmp_path.glob(removed):
+            path.unlink()
+        assert pusher.push("abs", -2).result(20) == 2
+        with mpqueue.JobQueue(tmp_path / "jobs.db") as newcomer:
+            assert [job.args for job in newcomer.list()] == [[-2]]
