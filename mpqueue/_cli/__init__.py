@@ -43,6 +43,10 @@ class _LazyGroup(click.Group):
         except BrokenPipeError:  # as in `mpqueue list | head`: end as quietly as a program in C does
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             ctx.exit(128 + signal.SIGPIPE)
+        except click.NoSuchOption as error:
+            if any(error.option_name in each.opts for each in self.params):
+                raise click.UsageError(f"{error.option_name} goes before the command", ctx) from None
+            raise
         except Exception as error:
             from ..errors import Error  # too slow to import for a call that succeeds
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import click
 
-from ..durable.locations import DEFAULT_STORE, open_store
+from ..durable.locations import DEFAULT_STORE, MEMORY, open_store
 from ..durable.store import LOCK, SHELL, Record, Store
 from .quoting import printable, quote
 
@@ -53,6 +53,8 @@ def options() -> Options:
 
 
 def connect(*, create: bool = False, even_if_locked: bool = False) -> Store:
+    if options().location == MEMORY:
+        raise click.UsageError(f"a {MEMORY} store would end with this command; name a file or a Redis URL")
     try:
         store = open_store(options().location, create=create)
     except ValueError as error:

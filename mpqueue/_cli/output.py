@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import io
 import os
 import sys
@@ -38,11 +37,8 @@ class _Place:
 
 
 class Printer:
-    def __init__(
-        self, store: Store, spool: str, *, keep_order: bool, quiet: bool, status: StatusLine | None
-    ) -> None:
+    def __init__(self, store: Store, *, keep_order: bool, quiet: bool, status: StatusLine | None) -> None:
         self._store = store
-        self._spool = spool
         self._keep_order = keep_order
         self._quiet = quiet
         self._status = status
@@ -86,8 +82,6 @@ class Printer:
             place.running = place.comes_back = False
         self._advance()
         self.make_room()
-        for path in glob.glob(glob.escape(self._spool) + "*"):  # of jobs that were put back
-            os.unlink(path)
 
     def _stop_waiting_in_vain(self) -> None:
         """The retry of the job at the head may have gone to another runner, or been removed."""

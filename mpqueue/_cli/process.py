@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import select
 import signal
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
 from .._policy.redaction import digest
+from .._shm.segment import LINUX, libc
+from .._worker import tree
 from ..errors import Interrupted
 from ..validators import JobInfo
 from .placeholders import expand, has_placeholder
@@ -19,6 +22,7 @@ from .placeholders import expand, has_placeholder
 KEPT = 1 << 20
 """Bytes of each stream that the store keeps. Longer output travels to the runner in a file."""
 _EXIT_LOOK_MS = 50
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Ran(NamedTuple):
@@ -37,11 +41,11 @@ class Command:
         self._words = words
         self._program = program
         self._store = store
-        self.spool = spool
+        self._spool = spool
 
     def spool_file(self, job_id: str, attempt: int, stream: int) -> str:
         """The runner can work this name out, so it finds the output of a job that never returned."""
-        return f"{self.spool}{digest(job_id)}-{attempt}-{stream}"
+        return os.path.join(self._spool, f"{digest(job_id)}-{attempt}-{stream}")
 
     @cached_property
     def _environment(self) -> dict[bytes, bytes]:
@@ -62,6 +66,7 @@ class Command:
             except Interrupted:
                 for stream in streams:
                     stream.spill()
+                _end_descendants()
                 raise
             return Ran(os.waitstatus_to_exitcode(status), (streams[0].take(), streams[1].take()))
 
@@ -128,6 +133,22 @@ class _Stream:
         return None
 
 
+def adopt_orphans() -> None:
+    """Keep a process in this worker's tree when its parent ends, as a daemon's does."""
+    if LINUX:
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def _end_descendants() -> None:
+    """The pool kills those that it saw before the interrupt, and they may have started more since."""
+    with suppress(ChildProcessError):
+        while True:
+            tree.kill_each(tree.descendants(os.getpid()))
+            os.wait()
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+
+
 def _follow(pid: int, streams: Sequence[_Stream]) -> int:
     """Read until the process ends. One that it leaves in the background may hold the pipes for ever."""
     poll, flowing = select.poll(), {stream.outlet: stream for stream in streams}
@@ -143,7 +164,9 @@ def _follow(pid: int, streams: Sequence[_Stream]) -> int:
 
     while True:
         read(_EXIT_LOOK_MS)
-        ended, status = os.waitpid(pid, os.WNOHANG if flowing else 0)
+        ended, status = os.waitpid(-1, os.WNOHANG if flowing else 0)
+        while ended not in (0, pid):  # an adopted orphan
+            ended, status = os.waitpid(-1, os.WNOHANG)
         if ended:
             break
     for _ in range(16):  # a pipe holds at most this many reads

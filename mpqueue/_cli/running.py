@@ -7,7 +7,6 @@ import math
 import os
 import shutil
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -21,6 +20,7 @@ from .._pool.settings import MOST_WORKERS
 from ..durable.locations import is_url
 from ..durable.queue import JobQueue
 from ..durable.runner import Runner
+from ..durable.scratch import ScratchFolder
 from ..durable.settings import BACKOFF, GRACE, LEASE, Settings, check, read_config
 from ..durable.store import LOCK
 from ..events import logger
@@ -180,16 +180,16 @@ def _serve(
 ) -> tuple[Runner, ShellWork]:
     program = None if has_placeholder(words[0]) else _find_program(words[0])
     store, given = connect(create=True), options()
-    spool = os.path.join(tempfile.gettempdir(), f"mpqueue-{os.urandom(8).hex()}-")
+    spool = ScratchFolder()  # lasts as long as this call
     status = None
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet and max_attempts > 1:
         from .status_line import StatusLine  # rich is slow to import
 
         status = StatusLine()
-    with closing(Printer(store, spool, keep_order=keep_order, quiet=given.quiet, status=status)) as printer:
+    with closing(Printer(store, keep_order=keep_order, quiet=given.quiet, status=status)) as printer:
         _log_to_stderr(printer.make_room)
         work = ShellWork(
-            Command(words, program, given.location if is_url(given.location) else str(store), spool),
+            Command(words, program, given.location if is_url(given.location) else str(store), spool.path),
             Retry(settings.retries, Exception, settings.backoff),
             settings.time_limit,
             printer,

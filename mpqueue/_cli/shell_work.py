@@ -13,7 +13,7 @@ from ..durable.work import Attempt, Handler, Work
 from ..errors import JobFailed, JobTimeout
 from .invocation import FAILED, counted
 from .output import Output, Printer, kept
-from .process import CannotStart, Command
+from .process import CannotStart, Command, adopt_orphans
 
 TIMED_OUT = 124
 """The exit code that `timeout` gives."""
@@ -23,6 +23,7 @@ class ShellWork(Work):
     def __init__(self, command: Command, retry: Retry, time_limit: float | None, printer: Printer) -> None:
         self._command = command
         self._handlers = {SHELL: Handler(command, retry, time_limit)}
+        self.prepare = adopt_orphans if time_limit else None
         self._printer = printer
         self.done = self.failed = self.last_code = 0
         self.fault: CannotStart | None = None

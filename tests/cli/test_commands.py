@@ -167,6 +167,8 @@ def test_lines_from_an_open_pipe_are_pushed_as_they_come(mpq):
         ("work nowhere:jobs", 2, "nowhere"),
         ("work os:path", 2, "must be a JobQueue"),
         ("--store ftp://host list", 2, "ftp://"),
+        ("--store :memory: push a", 2, "would end with this command"),
+        ("push --store jobs.db a", 2, "--store goes before the command"),
         ("--store long push a", 1, "not an mpqueue store"),
         ("--store nowhere/jobs.db push a", 1, "no folder"),
         *((call, 1, "no store") for call in ("list", "show a", "stats", "top", "get a", "kick a")),

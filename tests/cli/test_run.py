@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -78,6 +80,30 @@ def test_a_timeout_ends_the_whole_tree_and_keeps_the_output(mpq):
     pids = mpq("run", "--nowait", "--timeout", "0.5", "sh", "-c", script, code=1).stdout.split()
     assert len(pids) == 4
     eventually(lambda: all(map(is_gone, pids)), timeout=3)
+
+
+def test_a_timeout_ends_daemons_that_are_still_being_started(mpq, tmp_path):
+    mpq.push("a")
+    script = "while :; do (setsid env -i sleep 60 & echo $! >> pids); sleep 0.005; done"
+    mpq("run", "--nowait", "--timeout", "0.5", "sh", "-c", script, code=1)
+    pids = lines(tmp_path / "pids")
+    assert pids
+    eventually(lambda: all(map(is_gone, pids)), timeout=3)
+
+
+def test_an_orphans_exit_code_is_not_taken_for_the_jobs(mpq):
+    mpq.push("a")
+    mpq("one", "--timeout", "60", "sh", "-c", "(sh -c 'sleep 0.05; exit 3' &); sleep 0.3; exit 7", code=7)
+
+
+def test_a_killed_runner_leaves_no_spooled_output_behind(mpq, tmp_path):
+    (spool := tmp_path / "spool").mkdir()
+    mpq.env["TMPDIR"] = str(spool)
+    mpq.push("a")
+    runner = mpq.start("run", "sh", "-c", "head -c 2000000 /dev/zero; sleep 60")
+    eventually(lambda: list(spool.glob("*/*")))
+    runner.kill()
+    eventually(lambda: not os.listdir(spool))
 
 
 def test_a_process_left_in_the_background_does_not_hold_the_job(mpq):
@@ -159,6 +185,19 @@ def test_under_a_lock_a_running_job_records_its_end_and_no_other_starts(each_sto
     assert runner.wait(20) == 69
     mpq("unlock", "backup")
     assert mpq.listed() == ["done go", "todo started"]
+
+
+def test_a_store_can_be_removed_and_made_again_under_a_waiting_runner(mpq, tmp_path):
+    mpq.push(*range(50))
+    runner = mpq.start("run", "true")
+    eventually(lambda: len(mpq.listed("done")) == 50)
+    with closing(sqlite3.connect(tmp_path / "mpqueue.db")) as reader:  # slower to notice than any runner
+        assert reader.execute("SELECT count(*) FROM jobs").fetchall() == [(50,)]
+        (tmp_path / "mpqueue.db").unlink()
+        mpq("push", "new")
+        eventually(lambda: mpq.listed() == ["done new"])
+    runner.terminate()
+    assert (*runner.communicate(timeout=20), runner.returncode) == ("", "", 0)
 
 
 def test_run_stops_quietly_when_its_reader_has_gone(mpq):
