@@ -52,10 +52,17 @@ class Batch:
     def _enter(self, distinct: dict[str, NewJob], fresh: bool) -> set[str]:
         """Push what is new and requeue what has to run again. Return the IDs whose results stand."""
         done: set[str] = set()
+        stale: tuple[State, ...] = ("fail", "retry", "done") if fresh else ("fail", "retry")
         ids = iter(distinct)
         while step := list(islice(ids, _STEP)):
-            states = {job_id: record.state for job_id, record in self._store.get(step).items()}
-            stale: tuple[State, ...] = ("fail", "retry", "done") if fresh else ("fail", "retry")
+            records = self._store.get(step)
+            # An earlier run may have used a queue that no runner of this one serves.
+            if astray := [
+                job_id for job_id, record in records.items() if record.queue not in self._jobs._queues
+            ]:
+                self._store.move(astray, ("todo", "running", *stale), None)
+                records = self._store.get(step)
+            states = {job_id: record.state for job_id, record in records.items()}
             if again := [job_id for job_id, state in states.items() if state in stale]:
                 self._store.move(again, stale, "todo")
             done.update(job_id for job_id, state in states.items() if state == "done" and not fresh)
@@ -88,7 +95,7 @@ class Batch:
         runner.start()
         try:
             yield runner
-        except KeyboardInterrupt:
+        except BaseException:  # a Ctrl-C in the reader's loop arrives here only as `GeneratorExit`
             runner.interrupt()
             raise
         finally:

@@ -62,10 +62,13 @@ class Runner:
         self._asleep = threading.Lock()
         self._shift = Shift(store, self._id, settings, work, self._wake)
         self._peers = Peers(self._id)
+        self._announced = threading.Event()
+        """Set after the first try to take the lease."""
         self._over = threading.Event()
         self._thread: threading.Thread | None = None
         self._stop_at = math.inf
         self._next_tend = 0.0
+        self._busy_at = time.monotonic()
         self._token: object = None
         self._empty_since: float | None = None
         self._out_since: float | None = None
@@ -98,6 +101,7 @@ class Runner:
         self._open()
         atexit.register(self.stop)
         OwnThread("mpqueue-runner", self._serve_in_background).start()
+        self._announced.wait()  # so that `health()` counts it
 
     def stop(self, grace: float | None = None) -> None:
         """Wait for the end too, unless a listener is calling."""
@@ -172,6 +176,7 @@ class Runner:
 
     def _serve(self) -> None:
         with ExitStack() as ending:
+            ending.callback(self._announced.set)
             ending.callback(self._over.set)
             ending.callback(self._leave)
             ending.enter_context(self._heartbeat())
@@ -280,6 +285,7 @@ class Runner:
             self._about = str(About.of_this_process(filter(None, pids)))
         self._shift.reconcile(self._store.renew(self._id, self._about, self._settings.lease))
         self._leased = True
+        self._announced.set()
         self._shift.record()
         for runner in self._peers.dead(self._store.leases()):
             logger.info("%s: runner %s is dead, so its jobs run again", self._store, runner)
@@ -292,16 +298,20 @@ class Runner:
     def _wait(self, pause: float) -> None:
         shift, now = self._shift, time.monotonic()
         pause = max(0.0, min(pause, self._next_tend - now, self._stop_at - now))
+        if shift.held:
+            self._busy_at = now
         if shift.needs_attention():
             pause = 0
         elif not shift.held and self._asleep.locked():
-            self._token = self._store.wait(self._token, min(pause, _IDLE_LOOK))
+            # A stop is likeliest just after the last job, as at the end of a map, so the waits start short.
+            self._token = self._store.wait(self._token, min(pause, _IDLE_LOOK, now - self._busy_at + 0.001))
             return
         elif not shift.full:
             pause = min(pause, _BUSY_LOOK)
         self._asleep.acquire(timeout=pause)
 
     def _ride_out(self, error: StoreError) -> None:
+        self._announced.set()
         if self._until_empty and not self._leased:
             raise error  # someone is waiting for the end, and this store has never worked
         now = time.monotonic()

@@ -106,3 +106,22 @@ def test_a_batch_that_is_ended_halfway_does_only_what_is_left(jobs, spawn, locat
     (tmp_path / "go").touch()
     assert spawn(sys.executable, "-W", "error", "-c", BATCH, location).wait(20) == 0
     assert runs() == {str(n): 1 + (n in (50, 51)) for n in range(100)}
+
+
+def test_items_left_in_a_queue_that_is_no_longer_served_are_run(make_queue):
+    make_queue(queues={"old": 1}).register("abs", abs).map([-1, -2])
+    jobs = make_queue()
+    assert list(jobs.register("abs", abs).map([-1, -2])) == [1, 2]
+    assert [job.queue for job in jobs.list()] == ["default"] * 2
+
+
+def test_leaving_the_loop_puts_running_items_back(jobs, tmp_path):
+    @jobs.task
+    def nap(seconds):
+        (tmp_path / str(seconds)).touch()
+        time.sleep(seconds)
+
+    for _ in nap.map([0, 10], max_workers=2):
+        eventually((tmp_path / "10").exists)
+        break
+    assert [(job.state, job.attempts) for job in jobs.list()] == [("done", 1), ("todo", 0)]

@@ -288,3 +288,8 @@ def test_a_lock_ends_a_run_until_empty_with_its_cause(memory):
     with pytest.raises(mpqueue.StoreError, match="locked: backup"):
         memory.run(1, until_empty=True)
     assert job.state == "todo"
+
+
+def test_health_counts_a_runner_as_soon_as_it_has_started(jobs):
+    jobs.start(1)
+    assert jobs.health() == (True, None, 1)
