@@ -152,7 +152,7 @@ class RedisStore:
         except (redis.RedisError, OSError) as error:
             if str(error).startswith("FORMAT "):
                 raise newer_format(str(self), str(error).split()[1]) from None
-            raise StoreError(f"cannot use the store {self}: {error}") from None
+            raise StoreError(f"cannot use the store {self}: {str(error).rstrip('.')}") from None
 
 
 def _record(row: list[Any]) -> Record:

@@ -231,7 +231,8 @@ class Runner:
                 logger.warning("%s: the store answers again", self._store)
             self._wait(pause)
         except StoreError as error:
-            if shift.stopping and shift.settled:
+            if self._stop_at < math.inf and shift.settled:
+                self._leased = False  # or leaving would wait for the store once more
                 return False
             self._ride_out(error)
         return True

@@ -22,6 +22,7 @@ from pathlib import Path
 import mpqueue
 from mpqueue.durable.liveness import About
 from tests.durable.servers import RedisServer
+from tests.durable.support import eventually
 
 LEASE = 2
 
@@ -111,8 +112,7 @@ class Storm:
             self.kill_something(spare)
 
     def freeze_a_runner(self):
-        while not (pids := sorted(self.workers())):
-            time.sleep(0.05)
+        pids = sorted(eventually(self.workers))
         self.hit(pid := self.random.choice(pids), signal.SIGSTOP, "runners frozen")
         self.rage(LEASE + 1.5, spare=pid)
         os.kill(pid, signal.SIGCONT)
@@ -168,8 +168,7 @@ def prove(kind, folder, total, seed):
             time.sleep(LEASE + 0.5)
             server.start()
             storm.tally["server restarts"] += 1
-            while not storm.jobs.health().ok:
-                time.sleep(0.05)
+            eventually(lambda: storm.jobs.health().ok)
         storm.rage(calm)
         while any(pusher.poll() is None for pusher in pushers):
             storm.rage(0.5)

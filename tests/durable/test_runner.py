@@ -293,3 +293,18 @@ def test_a_lock_ends_a_run_until_empty_with_its_cause(memory):
 def test_health_counts_a_runner_as_soon_as_it_has_started(jobs):
     jobs.start(1)
     assert jobs.health() == (True, None, 1)
+
+
+def test_an_idle_runner_that_is_stopped_does_not_wait_twice_for_a_silent_store(memory, monkeypatch):
+    memory.start(1)
+    waits = []
+
+    def time_out(*args):
+        waits.append(args)
+        memory.stop()
+        raise mpqueue.StoreError("timed out")
+
+    for call in ("wait", "renew", "survey"):
+        monkeypatch.setattr(type(memory._store), call, time_out)
+    eventually(lambda: not memory._active_runner())
+    assert len(waits) == 1
