@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import os
 import signal
 import threading
@@ -84,6 +85,8 @@ class Service:
         **pool_settings: Any,
     ) -> None:
         self._fn = checks.function("fn", fn)
+        if inspect.iscoroutinefunction(fn):
+            raise TypeError(f"fn must be a plain function, which may call asyncio.run(), got {fn!r}")
         self._size = usable_cpus() if max_workers is None else checks.count("max_workers", max_workers)
         self._grace = checks.seconds("grace", grace)
         self._initial_delay = checks.seconds("initial_delay", initial_delay)
@@ -99,8 +102,8 @@ class Service:
         self._pool: Pool | None = None
         self._failure: BaseException | None = None
         self._jobs: dict[int, Future[None]] = {}
-        self._claimed = threading.Event()
-        self._handlers = contextlib.ExitStack()
+        self._claimed = False
+        """Whether the program is waiting for the service's end, or has stopped it."""
 
     def __enter__(self: Self) -> Self:
         self.start()
@@ -116,9 +119,10 @@ class Service:
         self._pool = pool = Pool(self._size, grace=self._grace, **self._pool_settings)
         pool._ledger.endless = True
         self._failure, self._jobs = None, {}
-        self._claimed.clear()
+        self._claimed = False
+        _running.add(self)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            self._handlers.enter_context(_handling([signal.SIGTERM], self._on_sigterm))
+            _sigterm.enter_context(_handling([signal.SIGTERM], _on_sigterm))
         for index in range(self._size):
             self._launch(pool, index, self._initial_delay + index * self._stagger)
 
@@ -130,7 +134,7 @@ class Service:
         if self._pool is None:
             raise RuntimeError("the service has not been started")
         ledger = self._pool._ledger
-        self._claimed.set()
+        self._claimed = True
 
         def on_signal(signum: int, frame: object) -> None:
             lifetime.begin_stop(ledger, self._grace if ledger.stop_at is None else 0)
@@ -138,7 +142,7 @@ class Service:
         with _handling([signal.SIGINT, signal.SIGTERM], on_signal):
             ledger.await_closed(timeout)
         if not ledger.is_closed():
-            self._claimed.clear()
+            self._claimed = False
             return False
         self.stop()
         if self._failure:
@@ -147,11 +151,12 @@ class Service:
 
     def stop(self, grace: float | None = None) -> None:
         """Interrupt the workers, give their critical sections `grace` seconds, and wait for their end."""
-        self._claimed.set()
+        self._claimed = True
         if self._pool is not None:
             self._pool.stop(grace)
-        if threading.current_thread() is threading.main_thread():
-            self._handlers.close()
+        _running.discard(self)
+        if not _running and threading.current_thread() is threading.main_thread():
+            _sigterm.close()
 
     def workers(self) -> list[WorkerInfo]:
         """As `Pool.workers()`, but `running` means inside a critical section."""
@@ -199,23 +204,31 @@ class Service:
             )
             self._launch(pool, index, self._restart_delay)
 
-    def _on_sigterm(self, signum: int, frame: object) -> None:
-        """Outside `wait`, SIGTERM still ends the program, but only after the critical sections."""
-        assert self._pool
-        ledger = self._pool._ledger
-        if ledger.is_closed():
-            signal.signal(signum, signal.SIG_DFL)
-            os.kill(os.getpid(), signum)
-        if ledger.stop_at is None:
-            OwnThread(
-                f"{self._pool.name}-sigterm", partial(self._terminate_unless_claimed, self._pool)
-            ).start()
-        lifetime.begin_stop(ledger, self._grace)
 
-    def _terminate_unless_claimed(self, pool: Pool) -> None:
+_running: set[Service] = set()
+_sigterm = contextlib.ExitStack()
+
+
+def _on_sigterm(signum: int, frame: object) -> None:
+    """Outside `wait`, SIGTERM still ends the program, but only after every service's critical sections."""
+    pools = [(service, service._pool) for service in _running if service._pool]
+    if all(pool._ledger.is_closed() for _, pool in pools):
+        signal.signal(signum, signal.SIG_DFL)
+        os.kill(os.getpid(), signum)
+    for service, pool in pools:
+        lifetime.begin_stop(pool._ledger, service._grace)
+    OwnThread("mpqueue-sigterm", partial(_terminate_unless_claimed, pools)).start()
+
+
+def _terminate_unless_claimed(pools: list[tuple[Service, Pool]]) -> None:
+    for _, pool in pools:
         pool.stop()
-        if not self._claimed.wait(_UNCLAIMED):  # the program may have been just about to call `wait`
-            os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_UNCLAIMED)  # the program may have been just about to call `wait`
+    if not any(service._claimed for service, _ in pools):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+os.register_at_fork(after_in_child=_running.clear)
 
 
 def _serve(fn: Callable[[ServiceWorker], object], index: int, start_at: float, interval: float) -> None:

@@ -7,6 +7,7 @@ import threading
 import time
 from functools import partial
 
+import psutil
 import pytest
 
 import mpqueue
@@ -158,3 +159,40 @@ def test_the_end_of_the_script_stops_a_service(programs):
 def test_a_wrong_setting_is_refused_when_it_is_given(settings):
     with pytest.raises((TypeError, ValueError), match="got"):
         mpqueue.Service(**{"fn": print, **settings})
+
+
+def test_sigterm_waits_for_the_sections_of_every_service(programs):
+    program = programs.start("""
+        def consume(pause, worker):
+            with mpqueue.critical():
+                print("begin")
+                jobs.eventually(lambda: worker.stopping)
+                time.sleep(pause)
+                print("end")
+        for pause in 0, 1:
+            mpqueue.Service(lambda worker, pause=pause: consume(pause, worker), 1).start()
+        time.sleep(1000)
+    """)
+    assert [program.stdout.readline() for _ in range(2)] == ["begin\n"] * 2
+    eventually(lambda: psutil.Process(program.pid).status() == "sleeping")
+    program.terminate()
+    assert program.communicate(timeout=20)[0] == "end\n" * 2
+
+
+def test_sections_that_overlap_in_threads_finish_and_no_new_one_opens(make_service, tmp_path):
+    def handle():
+        while True:
+            with mpqueue.critical():
+                jobs.note(tmp_path / "log", "begin")
+                time.sleep(0.1)
+                jobs.note(tmp_path / "log", "end")
+
+    def consume(worker):
+        threading.Thread(target=handle, daemon=True).start()
+        time.sleep(0.05)
+        handle()
+
+    with make_service(consume, 1, grace=1000):
+        eventually(lambda: len(jobs.notes(tmp_path / "log")) > 4)
+    lines = jobs.notes(tmp_path / "log")
+    assert lines.count("begin") == lines.count("end")

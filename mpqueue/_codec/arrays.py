@@ -65,12 +65,19 @@ def share(key: int, arena: Arena, array: Any, shape: Any, dtype: Any) -> tuple[M
 
 def reduce(obj: Any, pickler: Pickler) -> Any:
     """How to send an object of NumPy's, or `None` for its own way."""
-    numpy = sys.modules["numpy"]
-    if type(obj) is not numpy.ndarray:
+    if (numpy := sys.modules.get("numpy")) is None:
+        return None
+    if not isinstance(obj, numpy.ndarray):
         legacy = sys.modules.get("numpy.random.mtrand")
         # The hidden generator behind `numpy.random.rand` and its like. A copy would repeat its numbers.
         return (getattr, (legacy, "_rand")) if legacy and obj is legacy._rand else None
-    if (mapping := mapping_under(obj)) and mapping.key == pickler.codec.key and obj.size:
+    mapping = mapping_under(obj)
+    if mapping and (mapping.key != pickler.codec.key or not obj.size):
+        mapping = None
+    if type(obj) is not numpy.ndarray:
+        plain = numpy.ndarray.view(obj, numpy.ndarray)
+        return mapping and (_as_subclass, (plain, type(obj), getattr(obj, "__dict__", None)))
+    if mapping:
         pickler.pins.append(mapping)
         offset = obj.__array_interface__["data"][0] - mapping.address
         return _view, (mapping.key, mapping.reference, obj.shape, obj.dtype, offset, obj.strides)
@@ -85,6 +92,13 @@ def mapping_under(array: Any) -> Mapping | None:
     while base is not None and not isinstance(base, Mapping):
         base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
     return base
+
+
+def _as_subclass(plain: Any, cls: type, attributes: dict[str, Any] | None) -> Any:
+    array = plain.view(cls)
+    if attributes:
+        vars(array).update(attributes)
+    return array
 
 
 def _view(key: int, reference: bytes, *geometry: Any) -> Any:

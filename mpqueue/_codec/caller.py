@@ -10,24 +10,26 @@ import ctypes
 import marshal
 import os
 import pickle
+import socket
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Iterable, Mapping
+from multiprocessing.connection import Connection
 from typing import Any
 
 from .._shm.arena import CALLER, SHARED_ARRAYS, Arena
 from .._shm.layout import ARGS, CALL, INLINE
+from .._shm.mutex import Mutex
 from .._shm.segment import libc_with_gil
 from . import arrays, functions, modules
 from .bindings import MISSING, Binding, Bindings, submodules
 from .catalog import Catalog, inheritable
 from .exceptions import untravelled
 from .pickler import Pickler, Reduction
-from .plain import fingerprint
-from .reach import names_in
-from .values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Packed
+from .plain import SMALL, fingerprint
+from .reach import names_in, objects_reached_by
+from .values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Packed, Private
 
 _MOST_SCOPES = 256
 _STATELESS = (types.FunctionType, types.BuiltinFunctionType, type)
@@ -39,12 +41,24 @@ _getcwd.restype = ctypes.c_void_p
 
 
 class Scope:
-    __slots__ = ("bindings", "block", "contents", "function", "identities", "key", "name", "surroundings")
+    __slots__ = (
+        "bindings",
+        "block",
+        "contents",
+        "function",
+        "identities",
+        "key",
+        "name",
+        "surroundings",
+        "wider",
+    )
 
     def __init__(
         self, codec: CallerCodec, bindings: dict[str, Binding | None], function: Packed | None, name: str
     ) -> None:
         self.bindings, self.function, self.name = bindings, function, name
+        self.wider: dict[Any, Scope] = {}
+        """Scopes like this one that have more names, which arguments have reached."""
         self.surroundings = codec.surroundings()
         bound = [binding for binding in bindings.values() if binding]
         values = {
@@ -63,14 +77,15 @@ class CallerCodec(Codec):
         super().__init__(int.from_bytes(os.urandom(4), "little") >> 1, Arena(files, CALLER, workers))
         self.shared = Arena(files, SHARED_ARRAYS, workers)
         self.inherited = inheritable(functions.script_globals().values())
+        self.unfinished = modules.being_imported()
         self.always = _NOTHING
-        """Names that every job reaches, through middleware."""
+        """Names that any job may reach: through middleware, or through objects that the initializer made."""
         self._catalog = Catalog(self, self.inherited)
         self._bindings = Bindings(self)
         self._mappings: weakref.WeakValueDictionary[bytes, arrays.Mapping] = weakref.WeakValueDictionary()
         self._scopes: dict[Any, Scope] = {}  # by stateless function, or by the names reached
         self._main = sys.modules["__main__"].__dict__
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         self._cwd_buffer = ctypes.create_string_buffer(_LONGEST_PATH)
         self._modules = set(sys.modules)
         self._module_count = len(sys.modules)
@@ -80,6 +95,7 @@ class CallerCodec(Codec):
     def inherit_nothing(self, why: str) -> None:
         """The template is a fresh interpreter."""
         self.inherited.clear()
+        self.unfinished.clear()
         self._bindings.why_fresh = why
 
     def call(
@@ -114,10 +130,21 @@ class CallerCodec(Codec):
         except Exception as error:
             raise self.blame(fn, args, kwargs, error) from error
 
-    def freeze(self, fn: Any) -> Scope:
-        """A scope with the function as it is now, state and all. Raises `PicklingError`."""
+    def freeze(self, fn: Any, *, any_size: bool) -> Scope:
+        """A scope with a map's function as it is now. Raises `PicklingError`.
+
+        If it has state that a call could change, each call gets a copy; unless that is large, and not `any_size`.
+        """
+        if any(issubclass(type(obj), Connection | socket.socket) for obj in objects_reached_by([fn])):
+            raise pickle.PicklingError("a connection's pickle can be loaded only once")
         try:
-            return self._frozen(fn)
+            with self._mutex:
+                packed = self.pack(fn, SMALL)
+                if not functions.is_stateless(fn) and (any_size or packed.size <= SMALL):
+                    packed = packed._replace(
+                        packet=self.pack(Private(self.key, packed.packet), 2 * SMALL).packet
+                    )
+                return Scope(self, self._reached(packed.names, {}), packed, functions.name_of(fn))
         except Exception as error:
             raise self.blame(fn, (), {}, error) from error
 
@@ -161,7 +188,7 @@ class CallerCodec(Codec):
 
     def in_use_here(self) -> bool:
         """Whether this thread holds one of the codec's locks."""
-        owned: bool = self._mutex._is_owned()  # type: ignore[attr-defined]
+        owned: bool = self._mutex._is_owned()
         return owned or self.arena.in_use_here() or self.shared.in_use_here()
 
     def close(self) -> None:
@@ -174,6 +201,16 @@ class CallerCodec(Codec):
     def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
         with self._mutex:
             return self._catalog.refer(obj, pickler)
+
+    def is_newer_than_workers(self, obj: Any) -> bool:
+        at_start = self.unfinished.get(obj.__module__)
+        if at_start is None:
+            return False
+        needed = {
+            obj.__qualname__.partition(".")[0],
+            *(names_in(obj.__code__) if hasattr(obj, "__code__") else ()),
+        }
+        return bool((needed - at_start) & vars(sys.modules[obj.__module__]).keys())
 
     def note(self, function: Any, pickler: Pickler) -> None:
         if function.__globals__ is self._main:
@@ -205,7 +242,9 @@ class CallerCodec(Codec):
             getattr(fn, "__self__", None), types.ModuleType | None
         ):
             return None
-        return self._keep(fn, self._frozen(fn))
+        with self._mutex:
+            packed = self.pack(fn, INLINE)
+            return self._keep(fn, Scope(self, self._reached(packed.names, {}), packed, functions.name_of(fn)))
 
     def _recipe_of(
         self, fn: types.FunctionType, args: tuple[Any, ...]
@@ -221,7 +260,7 @@ class CallerCodec(Codec):
         key = id(code), id(fn.__globals__), fn.__qualname__, len(defaults)  # the scope keeps the code alive
         scope = self._scopes.get(key)
         if scope is None or not self._holds(scope):
-            if (module := functions.home_of(fn)) is None:
+            if (module := functions.home_of(fn)) is None or self.is_newer_than_workers(fn):
                 return None, ()
             with self._mutex:
                 packed = self.pack(functions.Recipe(code, module, fn.__qualname__, len(defaults)), INLINE)
@@ -229,18 +268,17 @@ class CallerCodec(Codec):
                 scope = self._keep(key, Scope(self, self._reached(names, {}), packed, fn.__qualname__))
         return scope, values
 
-    def _frozen(self, fn: Any) -> Scope:
-        with self._mutex:
-            packed = self.pack(fn, INLINE)
-            return Scope(self, self._reached(packed.names, {}), packed, functions.name_of(fn))
-
     def _widened(self, base: Scope | None, names: frozenset[str], *, check: bool) -> Scope:
-        scope = self._scopes.get((base, names))
+        scope = (base.wider if base else self._scopes).get(names)
         if scope is not None and (not check or self._holds(scope)):
             return scope
-        known, function, name = (base.bindings, base.function, base.name) if base else ({}, None, "")
         with self._mutex:
-            return self._keep((base, names), Scope(self, self._reached(names, known), function, name))
+            if base is None:
+                return self._keep(names, Scope(self, self._reached(names, {}), None, ""))
+            scope = base.wider[names] = Scope(
+                self, self._reached(names, base.bindings), base.function, base.name
+            )
+            return scope
 
     def _keep(self, key: Any, scope: Scope) -> Scope:
         if len(self._scopes) >= _MOST_SCOPES:
@@ -250,7 +288,14 @@ class CallerCodec(Codec):
 
     def _reached(self, names: Iterable[str], known: dict[str, Binding | None]) -> dict[str, Binding | None]:
         found = dict(known)
-        self._bindings.reached_from(self.always.union(names), found)
+        self._bindings.reached_from(names, found)
+        certain = set(found)
+        self._bindings.reached_from(self.always, found)
+        for name, binding in found.items():
+            if (
+                name not in certain and binding and isinstance(binding.source, str)
+            ):  # no reason to fail the job
+                found[name] = binding._replace(version=0, source=None)
         return found
 
     def blame(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: Exception) -> Exception:
@@ -265,5 +310,7 @@ class CallerCodec(Codec):
                 Pickler(self).dump(value)
             except Exception:
                 what = f"{what} (a {type(value).__name__}) of job {functions.name_of(fn)!r}"
+                if value is fn and self._bindings.why_fresh:
+                    what += f", which workers have not inherited because {self._bindings.why_fresh} ruled out a fork,"
                 return untravelled(pickle.PicklingError, what, error)
         return untravelled(pickle.PicklingError, f"job {functions.name_of(fn)!r}", error)

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from .functions import is_importable
+from .functions import is_importable, script_globals
 from .pickler import Pickler, Reduction
 from .reach import names_reached_by
 from .values import Codec, recall
@@ -127,6 +127,8 @@ class Twins:
                 self._tokens.pop(id(self._loaded.pop(next(iter(self._loaded)))), None)
             for each, obj in self._codec.unpack(definition)[1].items():
                 self._tokens[id(self._loaded.setdefault(each, obj))] = each
+                if getattr(obj, "__module__", None) == "__main__" and obj.__qualname__.isidentifier():
+                    script_globals().setdefault(obj.__qualname__, obj)  # where the job's own `pickle` looks
         obj = self._loaded[token] = self._loaded.pop(token)
         return obj
 

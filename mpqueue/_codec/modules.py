@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable
+from types import FrameType
 
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
@@ -29,3 +30,15 @@ def file_of(module: str) -> str | None:
 
 def files_of(modules: Iterable[str]) -> dict[str, str]:
     return {module: path for module in modules if (path := file_of(module))}
+
+
+def being_imported() -> dict[str, frozenset[str]]:
+    """The modules whose top level is running in this thread, with the names that they have so far."""
+    found = {}
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        name = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and name != "__main__" and name in sys.modules:
+            found[name] = frozenset(frame.f_globals)
+        frame = frame.f_back
+    return found

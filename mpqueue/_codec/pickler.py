@@ -13,6 +13,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
+from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from . import arrays, exceptions, functions
 
@@ -67,28 +68,35 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is types.FunctionType:
             return self._reduce_function(obj)
         if issubclass(cls, type):
-            if obj.__flags__ & _HEAP_TYPE and not functions.is_importable(obj):
-                return self.codec.refer(obj, self) or functions.without_hooks(super().reducer_override(obj))
-            return super().reducer_override(obj)
+            if not obj.__flags__ & _HEAP_TYPE or self._goes_by_name(obj):
+                return super().reducer_override(obj)
+            return self.codec.refer(obj, self) or functions.without_hooks(_dynamic_class_reduce(obj))
         if reducer := REDUCERS.get(cls):
             return reducer(self, obj)
-        if cls.__module__.startswith("numpy") and (reduction := arrays.reduce(obj, self)):
+        if (hasattr(cls, "__array_finalize__") or cls.__name__ == "RandomState") and (
+            reduction := arrays.reduce(obj, self)
+        ):
             return reduction
         if issubclass(cls, BaseException):
             return exceptions.reduce(obj)
         reducer = _CLOUD_REDUCERS.get(cls) or _PROCESS_REDUCERS.get(cls)
         return reducer(obj) if reducer else NotImplemented
 
+    def _goes_by_name(self, obj: Any) -> bool:
+        return functions.is_importable(obj) and not self.codec.is_newer_than_workers(obj)
+
     def _reduce_function(self, function: types.FunctionType) -> Any:
         if function.__globals__.get("__package__") == __package__ and "<" not in function.__qualname__:
             return NotImplemented  # one of the functions that rebuild things, and are in most pickles
-        if functions.is_importable(function):
+        if self._goes_by_name(function):
             return super().reducer_override(function)
         if functions.is_script_global(function) and (reference := self.codec.refer(function, self)):
             return reference
         module = functions.home_of(function)
-        if module is None:
-            return super().reducer_override(function)
+        if module is None or self.codec.is_newer_than_workers(function):
+            return self._dynamic_function_reduce(function)
+        if module == "functools" and hasattr(function, "registry"):
+            return functions.reduce_dispatcher(function)
         self.codec.note(function, self)
         return functions.reduce(function, module, whole=self.bundle is not None)
 
@@ -97,7 +105,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reference or (marshal.loads, (marshal.dumps(code),))
 
     def _reduce_cached(self, cached: Any) -> Any:
-        if functions.is_importable(cached):
+        if self._goes_by_name(cached):
             return NotImplemented
         return self.codec.refer(cached, self) or functions.reduce_cached(cached)
 

@@ -12,6 +12,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from .._shm.arena import Arena, Bytes
+from .exceptions import untravelled
 from .pickler import REDUCERS, Pickler, Reduction
 
 NUMBERS = frozenset({int, float, bool, type(None)})
@@ -91,6 +92,10 @@ class Codec:
         """How the other end finds its twin of a class, function or code object; `None` sends a copy."""
         return None
 
+    def is_newer_than_workers(self, obj: Any) -> bool:
+        """Whether a class or function needs more of its module than had been imported when workers were forked."""
+        return False
+
     def note(self, function: Any, pickler: Pickler) -> None:
         """A function that lives in `__main__` is being copied."""
 
@@ -122,6 +127,22 @@ class Captured:
 
 
 REDUCERS[Captured] = lambda pickler, captured: captured.reduce(pickler)
+
+
+class Private:
+    """A function that is unpickled anew for each call."""
+
+    def __init__(self, key: int, packet: bytes) -> None:
+        self._key, self._packet = key, packet
+
+    def __call__(self, *args: Any) -> Any:
+        return self.load()(*args)
+
+    def load(self) -> Any:
+        try:
+            return unpack(self._key, self._packet)
+        except Exception as error:
+            raise untravelled(pickle.UnpicklingError, "the function of a map", error) from error
 
 
 def size_of(packet: Detached) -> int:

@@ -32,6 +32,8 @@ class WorkerCodec(Codec):
         super().__init__(key, arena)
         self.files: dict[str, str] = {}
         """Where the caller found its own modules."""
+        self.own: set[str] = set()
+        """Globals that the initializer made. A later variable of that name in the caller is another thing."""
         self._twins = Twins(self, inherited)
         self._scopes: dict[bytes, tuple[list[Any], Entered]] = {}
         self._scope_bytes = 0
@@ -85,6 +87,8 @@ class WorkerCodec(Codec):
     def _bind(self, versions: list[tuple[str, int, bytes | str | None]]) -> None:
         namespace = script_globals()
         for name, version, source in versions:
+            if name in self.own:
+                continue
             held = self._versions.get(name, 0)
             if held == version and (version or source is None or name in namespace):
                 continue

@@ -58,5 +58,5 @@ def job_id(value: T) -> T:
     try:
         hash(value)
     except TypeError:
-        raise TypeError(f"id must be hashable, such as a string, got {value!r}") from None
+        raise TypeError(f"id must be hashable, such as a string, got a {type(value).__name__}") from None
     return value

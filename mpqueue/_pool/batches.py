@@ -48,12 +48,10 @@ class Run(NamedTuple):
 
 
 class Batch(Future[None]):
-    _weight = 0  # its map counts the items
-
     def __init__(self, owner: BatchedMap, run: Run) -> None:
         super().__init__(owner.ledger, owner.terms, next(owner.ledger.tickets))
         self._owner, self._run, self._scope = owner, run, run.scope
-        self._name = owner.name
+        self._name, self._weight = owner.name, 0  # its map counts the items
         self._sinks = (self._on_end,)
         self._delivered = 0  # and `_run` is the rest
 
@@ -144,10 +142,21 @@ class Batch(Future[None]):
             owner.fail(run.start, run.items, fault, len(run.items) * run.each_bytes)
 
 
+class _Loose:
+    """Items that the feeding thread has captured, and is still adding to."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self.entries: list[Any] = []
+        self.pins: list[Any] = []
+        self.nbytes = self.staged_bytes = 0
+
+
 class BatchedMap(Map):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._staged: deque[Run] = deque()
+        self._loose: _Loose | None = None
         self._sizer = BatchSizer(_TARGET_SECONDS, _LARGEST)
         self._fitting = _LARGEST  # as many as leave a batch's results small
 
@@ -188,7 +197,8 @@ class BatchedMap(Map):
         if type(read) is range or (source.is_sequence and NUMBERS.issuperset(map(type, read))):
             assert isinstance(read, Sequence)
             return self._stage(Run(self.fed, read, read, self.scope, [], 8))
-        items, entries, pins, nbytes = list[Any](), list[Any](), list[Any](), 0
+        self._loose = loose = _Loose()
+        items, entries, nbytes = loose.items, loose.entries, 0
         refused = None
         deadline = time.monotonic() + _RUN_SECONDS
         for item in read:
@@ -207,25 +217,42 @@ class BatchedMap(Map):
                     refused = item, Fault.of(untravelled(pickle.PicklingError, what, error))
                     break
                 entries.append((packed.packet,))
-                pins += packed.pins
+                loose.pins += packed.pins
                 nbytes += packed.size
+            loose.nbytes = nbytes
             items.append(item)
+            if len(items) == 1 and not self.in_flight:
+                self.ledger.poke()
             if nbytes > _RUN_BYTES or time.monotonic() > deadline:
                 break
-        if items:
-            self._stage(Run(self.fed, items, entries, self.scope, pins, 8 + nbytes / len(items)))
+        self._stage_loose()
+        self._loose = None
         if refused:
             self.refuse(*refused)
+
+    def _stage_loose(self) -> None:
+        """The monitor calls this too, so that items do not wait while the input blocks on a later one."""
+        with self.ledger.mutex:
+            if (loose := self._loose) and (count := len(loose.items)):
+                assert self.scope
+                nbytes, loose.staged_bytes = loose.nbytes - loose.staged_bytes, loose.nbytes
+                items, entries = loose.items[:count], loose.entries[:count]
+                del loose.items[:count], loose.entries[:count]
+                self._stage(Run(self.fed, items, entries, self.scope, loose.pins, 8 + nbytes / count))
 
     def _stage(self, run: Run) -> None:
         with self.ledger.mutex:
             if run.items and self.stage(len(run.items), len(run.items) * run.each_bytes):
-                self._staged.append(run)
-                self.ledger.open[self.terms.lane] += len(run.items)
+                count = len(run.items)
+                self._staged += (
+                    run,
+                )  # no call between these two, after which CPython would look for signals
+                self.ledger.open[self.terms.lane] += count
 
     def _dispatch(self) -> None:
         ledger, staged = self.ledger, self._staged
         workers = ledger.settings.workers
+        self._stage_loose()
         while staged and len(self.in_flight) < 4 * workers and self.may_start(staged[0].start):
             run = staged.popleft()
             # Batches shrink towards the end, so that the workers finish together.

@@ -34,6 +34,10 @@ _PATIENCE = 0.25  # from an interrupt to the kill: the time that `finally` block
 _PATIENCE_ON_STOP = 0.5
 _RESEND = 0.02  # a signal that comes just before a blocking call is not noticed
 _LINGER = 5.0  # for a worker that is done, but has threads that are not
+_LINGERED = (
+    "%s: worker %d was killed %g s after its last job, because a thread kept it from exiting. "
+    "If that was a multiprocessing.Queue's, read the queue sooner: what it had not sent is lost"
+)
 _MOST_KILLED_STARTS = 5
 
 _CAUSES = {
@@ -63,6 +67,7 @@ class Seat:
         self.taken = True
         """A worker lives, or has been asked for."""
         self.pid: int | None = None
+        self.killed: int | None = None
         self.jobs_done = 0
         self.order: Order | None = None
         self.strays: set[Any] = set()
@@ -80,9 +85,6 @@ class Crew:
 
     def is_gone(self) -> bool:
         return not any(seat.taken for seat in self.seats)
-
-    def has_leavers(self) -> bool:
-        return any(seat.row.state == LEAVING for seat in self.seats)
 
     # Births and deaths.
 
@@ -246,15 +248,20 @@ class Crew:
         return max(left, 0)
 
     def _watch_leaving(self, seat: Seat, pid: int) -> float:
-        if seat.row.state == LEAVING:
-            waited = _age(seat.row)
-        elif self.dismissed_at is not None:
+        """Threads that jobs left behind can keep a worker from exiting. That is borne while it harms nobody."""
+        ledger = self._ledger
+        if self.dismissed_at is not None:
             waited = time.monotonic() - self.dismissed_at
+        elif seat.row.state == LEAVING and ledger.jobs:
+            waited = _age(seat.row)
         else:
             return math.inf
-        left = (_LINGER if self._ledger.stop_at is None else _PATIENCE) - waited
-        if left <= 0:
+        left = (_LINGER if ledger.stop_at is None else _PATIENCE) - waited
+        if left <= 0 and seat.killed != pid:
+            seat.killed = pid
             tree.send(pid, signal.SIGKILL)
+            if seat.row.state == LEAVING and ledger.stop_at is None:
+                ledger.courier.post(logger.warning, _LINGERED, ledger.settings.name, seat.row.index, _LINGER)
         return max(left, _RESEND)
 
     # For `Pool.workers()`.

@@ -14,6 +14,7 @@ from .._codec.caller import CallerCodec
 from .._codec.functions import name_of
 from .._codec.values import PICKLE, Detached
 from .._shm.layout import DRY, ERROR, JOB, NOTE_MORE, OUTCOMES, REPORT_TAIL, RESULT, URGENT, VALUE
+from .._shm.mutex import Mutex
 from .._shm.ring import CallerEnd
 from .._shm.scoreboard import Row
 from .._shm.spin import Spinner
@@ -48,7 +49,7 @@ class Dispatcher(Ledger):
         self.parked = False
         """The monitor sleeps with no timeout."""
         self._released = False
-        self._bell = threading.RLock()  # so that nobody writes to its number once that means something else
+        self._bell = Mutex()  # so that nobody writes to its number once that means something else
 
     # To the workers.
 
@@ -309,6 +310,6 @@ class Dispatcher(Ledger):
 
     def disown(self) -> None:
         super().disown()
-        self._bell = threading.RLock()
+        self._bell = Mutex()
         self.crew.template.link.close()
         self.release()

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._worker.context import generated_id
 from .fault import Fault
+from .wakeup import Flag
 
 if TYPE_CHECKING:
     from .._codec.caller import Scope
@@ -34,10 +35,8 @@ class Future(concurrent.futures.Future[T]):
     __slots__ = (
         "_attended", "_callbacks", "_doom", "_id", "_ledger", "_name", "_packet", "_pins", "_position",
         "_record", "_result", "_scope", "_sinks", "_status", "_story", "_terms", "_ticket", "_watch",
+        "_weight",
     )  # fmt: skip
-
-    _weight = 1
-    """How many jobs it counts as."""
 
     def __init__(self, ledger: Ledger, terms: Terms, ticket: int) -> None:
         # The base class's `__init__` is skipped: its `Condition` alone costs as much as the rest of a job.
@@ -46,6 +45,8 @@ class Future(concurrent.futures.Future[T]):
         self._ticket = ticket
         self._status = PENDING
         self._position = WAITING
+        self._weight = 1
+        """How many jobs it counts as."""
         self._name = ""
         self._record = b""
         """What goes into the slot."""
@@ -153,6 +154,13 @@ class Future(concurrent.futures.Future[T]):
         return self._condition.waiters
 
 
+class _Waiters(list[Any]):
+    def append(self, waiter: Any) -> None:
+        if not isinstance(waiter.event, Flag):  # Ctrl-C can leave an `Event` locked, and the monitor sets it
+            waiter.event = Flag()
+        super().append(waiter)
+
+
 class Watch:
     """Stands in for a future's `Condition`.
 
@@ -162,7 +170,7 @@ class Watch:
 
     def __init__(self, future: Future[Any]) -> None:
         self.state = _STATES[future._status]
-        self.waiters: list[Any] = []
+        self.waiters = _Waiters()
         self._future = None if future._status else future
         self._mutex = future._ledger.mutex
         self._holders: set[int] = set()

@@ -58,6 +58,8 @@ class ItemMap(Map):
                 self.refuse(item, Fault.of(error))
             else:
                 nbytes += self._hold(job, [item])
+                if len(self._held) == 1 and not self.in_flight:
+                    self.ledger.poke()  # the input may block on the next item
             if nbytes > _CAPTURE_BYTES or time.monotonic() > deadline or self.cancelled:
                 break
 
@@ -146,6 +148,7 @@ class ChunkedMap(ItemMap):
             items, sent = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         if not items:
             return
+        job._weight = len(items)
         try:
             assert self.scope
             packed = codec.pack((sent, self.source.star, bool(self.terms.time_limit)), INLINE)
@@ -158,6 +161,7 @@ class ChunkedMap(ItemMap):
 
     def _results_in(self, job: Future[Any]) -> Opened:
         results, errors = job._result
+        self.ledger.recount_as_failed(len(errors))
         return results, {
             index: Fault.packed(self.ledger.codec, each, self.scope) for index, each in errors.items()
         }

@@ -19,11 +19,12 @@ from typing import Any
 
 from .._codec import modules
 from .._codec.caller import CallerCodec
+from .._codec.functions import script_globals
 from .._codec.plain import fingerprint
 from .._codec.reach import names_reached_by, objects_reached_by
 from .._shm.layout import Descriptors, Layout
 from .._shm.segment import LINUX
-from .._worker import inheritance, measuring, process, relay, template, tree
+from .._worker import inheritance, measuring, relay, template, tree
 from .._worker.plan import Fresh, Plan, Setup
 from .courier import OwnThread
 from .settings import Settings
@@ -62,9 +63,12 @@ class Template:
 
 
 def launch(settings: Settings, codec: CallerCodec, layout: Layout, fds: Descriptors) -> Template:
+    """Called with `signals_held`, so that none reaches the template before it has its own handlers."""
     plan = _plan(settings, codec, layout, fds)
-    if settings.setup.middleware:
-        codec.always = names_reached_by(settings.setup.middleware)
+    if any(settings.setup):
+        # The data that the initializer names is its own business, but what it makes may run in any job.
+        code = {name for name in names_reached_by(settings.setup) if callable(script_globals().get(name))}
+        codec.always = names_reached_by(settings.setup.middleware) | code
     if settings.start_method == "fork":
         return _fork(plan)
     why = _reason_not_to_fork(settings)
@@ -147,17 +151,13 @@ def _name_unless_ending(task: str) -> str | None:
 def _fork(plan: Plan) -> Template:
     inheritance.flush_script_files([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
     ours, theirs = Pipe()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, process.SHIELDED)
-    try:
-        with theirs, warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which `launch` has weighed
-            filters = list(warnings.filters[1:])
-            if not (pid := os.fork()):
-                ours.close()
-                warnings.filters = filters
-                template.run(plan, theirs)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with theirs, warnings.catch_warnings():
+        filters = list(warnings.filters)
+        warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which `launch` has weighed
+        if not (pid := os.fork()):
+            ours.close()
+            warnings.filters = filters
+            template.run(plan, theirs)
     return Template(pid, ours, None, None)
 
 
@@ -203,6 +203,7 @@ def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
     scope = codec.scope_with(frozenset().union(*(each.names for each in every)))
     fresh = Fresh(
         argv=sys.argv,
+        package=script_globals().get("__package__"),
         authkey=bytes(multiprocessing.current_process().authkey),
         tracker=inheritance.tracker_descriptor(),
         files=files,
@@ -227,11 +228,17 @@ def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
     return Template(child.pid, ours, child, (every, scope))
 
 
+def _module_of(value: Any) -> str | None:
+    named = issubclass(type(value), type | types.FunctionType)
+    return value.__module__ if named else type(value).__module__
+
+
 def _plain_globals(codec: CallerCodec, module: str) -> dict[str, Any]:
     found = {}
     for name, value in list(vars(sys.modules[module]).items()):
-        is_data = not callable(value) and not isinstance(value, types.ModuleType)
-        if is_data and not name.startswith("__") and fingerprint(value) is not None:
+        # The module makes its own classes and functions again. One from elsewhere may be a setting.
+        made_there = isinstance(value, types.ModuleType) or (callable(value) and _module_of(value) == module)
+        if not made_there and not name.startswith("__") and fingerprint(value) is not None:
             with contextlib.suppress(Exception):  # then the module's own import has the last word
                 found[name] = codec.pack(value, 256)
     return found

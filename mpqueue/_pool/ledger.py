@@ -28,10 +28,11 @@ from logging import DEBUG
 from typing import TYPE_CHECKING, Any
 
 from .._codec.caller import CallerCodec, Scope
-from .._codec.functions import name_of
+from .._codec.functions import is_named, name_of
 from .._codec.values import STORED, Detached
 from .._shm.arena import Block
 from .._shm.layout import ARGS, JOB
+from .._shm.mutex import Mutex
 from ..errors import DuplicateJob, JobKilled, QueueFull, StillRunning
 from ..events import logger
 from .courier import Courier
@@ -53,7 +54,7 @@ class Ledger:
 
     def __init__(self, settings: Settings, codec: CallerCodec) -> None:
         self.settings, self.codec = settings, codec
-        self.mutex: Any = threading.RLock()
+        self.mutex = Mutex()
         """Guards all of the ledger. No code of the user's runs under it."""
         self.jobs: dict[int, Future[Any]] = {}
         self.maps: dict[Map, None] = {}
@@ -117,6 +118,7 @@ class Ledger:
     ) -> Future[Any]:
         """Pickle and validate a job. One that cannot be pickled is doomed, and fails once it is accepted."""
         job: Future[Any] = Future(self, terms, next(self.tickets))
+        frozen = scope and not is_named(fn) and scope.function
         try:
             scope, mode, payload, pins = self.codec.call(fn, args, kwargs, job_id, scope)
         except pickle.PicklingError as error:
@@ -125,7 +127,9 @@ class Ledger:
         job._scope, job._pins, job._id = scope, pins, job_id
         job._name = (scope and scope.name) or name_of(fn)
         if terms.reviewed or logger.isEnabledFor(DEBUG) or callable(terms.id):
-            job._story = self.review.open(job, args, kwargs, payload_size(payload, pins))
+            job._story = self.review.open(
+                job, args, kwargs, payload_size(payload, pins) + (frozen.size if frozen else 0)
+            )
         if scope:
             job._record = _pack_job(job._ticket, len(payload), mode, 1, scope.key) + payload
         return job
@@ -141,7 +145,7 @@ class Ledger:
                 return False
             try:
                 self.jobs[job._ticket] = job
-                self.open[job._terms.lane] += 1
+                self.open[job._terms.lane] += job._weight
                 if job._id is not None:
                     self._ids[job._id] = job
                 if job._story:
@@ -275,8 +279,13 @@ class Ledger:
                 job._result, job._status = result, status
                 job._packet = job._scope = job._pins = None
                 if status == FAILED:
-                    self.ended[PACKED] -= 1
-                    self.ended[FAILED] += 1
+                    self.recount_as_failed(job._weight)
+
+    def recount_as_failed(self, count: int) -> None:
+        """Unpickling has shown that what was counted as a success is none."""
+        with self.mutex:
+            self.ended[PACKED] -= count
+            self.ended[FAILED] += count
 
     def retry(self, job: Future[Any], delay: float) -> None:
         with self.mutex:
@@ -484,7 +493,7 @@ class Ledger:
 
     def disown(self) -> None:
         """Called in a forked child, where the pool's threads are gone."""
-        self.mutex = threading.RLock()
+        self.mutex = Mutex()
         self.foreign = self.closing = self.sealed = True
 
 

@@ -51,7 +51,7 @@ class Map:
         self.ledger, self.terms, self.source, self.ahead = ledger, terms, source, ahead
         self.function, self.name = function, name_of(function)
         self.scope = scope
-        """`None` if the function cannot be pickled: then each item finds that out for itself."""
+        """`None` if the function cannot be pickled once for all: then it is tried for each item."""
         self.wake: Callable[[None], object] = id
         """Tells the reader to look again."""
         self.progress: Progress | None = None

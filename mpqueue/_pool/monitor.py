@@ -124,7 +124,7 @@ class _Monitor:
             return 0
         if harvested or ledger.closing or not ledger.is_idle():
             self._busy_at = now
-        elif now - self._busy_at > _PARK_AFTER and not self._crew.has_leavers():
+        elif now - self._busy_at > _PARK_AFTER:
             return self._park()
         wake_at = min(self._look_at, ledger.retries[0][0] if ledger.retries else math.inf)
         return min(max(0, wake_at - now), _DOZE if doze else math.inf)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 import marshal
 import sys
+from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Any
 
 from .._shm.layout import NOTE_END, NOTE_START
-from .._worker.relay import LOG, START_FAILED
+from .._worker.relay import LOG, START_FAILED, TRACKER
 
 if TYPE_CHECKING:
     from .ledger import Ledger
@@ -38,7 +39,12 @@ class Notes:
     def _deliver(self, topic: str, body: Any) -> None:
         try:
             if topic == LOG:
-                logging.getLogger(body["name"]).handle(logging.makeLogRecord(body))
+                fields, handled = body
+                logger = logging.getLogger(fields["name"])
+                if logger.hasHandlers() or not handled:  # or logging's last resort would print it again
+                    logger.handle(logging.makeLogRecord(fields))
+            elif topic == TRACKER:
+                resource_tracker._resource_tracker._send(*body)  # type: ignore[attr-defined]
             elif stream := getattr(sys, topic):
                 stream.write(body)
         finally:

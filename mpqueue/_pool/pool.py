@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import weakref
@@ -19,6 +20,7 @@ from .._worker.plan import Setup
 from ..events import Listener
 from ..validators import Validator
 from . import lifetime, monitor
+from .courier import signals_held
 from .cpus import usable_cpus
 from .records import Stats, WorkerInfo
 from .settings import MOST_SLOTS, MOST_WORKERS, Settings, Terms, bounded
@@ -103,7 +105,8 @@ class Pool(Submitter):
             shows_ids=redact is False,
         )
         self.name = settings.name
-        self._start(settings, trace, inline)
+        with contextlib.nullcontext() if inline else signals_held():
+            self._start(settings, trace, inline)
 
     def _start(self, settings: Settings, trace: str | os.PathLike[str] | None, inline: bool) -> None:
         timeline = None

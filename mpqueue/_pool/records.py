@@ -18,7 +18,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Stats:
-    """`submitted` is the sum of the five counts after it. Each item or chunk of a map is one job."""
+    """`submitted` is the sum of the five counts after it. Each item of a map is one job."""
 
     submitted: int
     waiting: int

@@ -171,7 +171,8 @@ class Results(_Chain[T]):
 
     def close(self) -> None:
         """Cancel the items that have not started."""
-        self._lists.close()
+        if not self._lists.gi_running:  # else another thread is reading, and finds the map cancelled
+            self._lists.close()
         self._current[0].clear()
         if self._reader:
             self._reader.close()
@@ -226,17 +227,17 @@ def _check(terms: Terms, fn: Any, iterables: tuple[Any, ...], options: MapOption
 
 def _choose(ledger: Ledger, terms: Terms, fn: Any, source: Source, options: MapOptions) -> Map:
     settings = ledger.settings
-    try:
-        scope = ledger.codec.freeze(fn)
-    except pickle.PicklingError:
-        scope = None
+    policies = terms.reviewed or terms.id or settings.setup.middleware or logger.isEnabledFor(logging.DEBUG)
+    singly = policies or ledger.inline
+    size = None if singly else options.chunksize
     ahead = options.buffersize or AHEAD_ITEMS
-    each_counts = (
-        terms.reviewed or terms.id or settings.setup.middleware or logger.isEnabledFor(logging.DEBUG)
-    )
-    if each_counts or scope is None or ledger.inline:
-        return ItemMap(ledger, terms, source, fn, scope, ahead)
-    if size := options.chunksize:
+    try:
+        scope = ledger.codec.freeze(fn, any_size=bool(size))
+    except pickle.PicklingError:
+        return ItemMap(ledger, terms, source, fn, None, ahead)
+    if size:
         ahead = ahead * size if options.buffersize else max(ahead, 4 * settings.workers * size)
         return ChunkedMap(ledger, terms, source, fn, scope, ahead, chunksize=size)
-    return (ItemMap if settings.max_pending else BatchedMap)(ledger, terms, source, fn, scope, ahead)
+    return (ItemMap if singly or settings.max_pending else BatchedMap)(
+        ledger, terms, source, fn, scope, ahead
+    )

@@ -32,7 +32,7 @@ class Story:
     """What is known of a job over all its attempts. Times are by `time.monotonic_ns`."""
 
     __slots__ = (
-        "args", "attempt", "ended", "kwargs", "name", "nbytes", "probe", "shown_id", "start_told", "started",
+        "args", "attempt", "ended", "error", "kwargs", "name", "nbytes", "probe", "shown_id", "start_told", "started",
         "told", "worker",
     )  # fmt: skip
 
@@ -43,6 +43,8 @@ class Story:
         self.attempt = 1
         self.nbytes = 1
         """Of the result."""
+        self.error: BaseException | None = None
+        """Of the attempt before this one."""
         self.probe = False
         self.started = self.ended = 0
         self.start_told = 0
@@ -100,7 +102,9 @@ class Review:
         story.probe = starting and verdict is Verdict.PROBE
         if verdict is Verdict.REFUSE:
             why = f"{self._breaker.failures} jobs of that name failed in a row"
-            self._ledger.finish(job, Fault.of(CircuitOpen(f"{job._label()} was not run: {why}")), ran=False)
+            refusal = CircuitOpen(f"{job._label()} was not run: {why}")
+            refusal.__cause__ = story.error
+            self._ledger.finish(job, Fault.of(refusal), ran=False)
         return verdict is not Verdict.REFUSE
 
     def forget(self, story: Story) -> None:
@@ -138,6 +142,7 @@ class Review:
             self._passed.append((job, value))
         elif ran and retry.allows(error, story.attempt) and not (job._doom or ledger.cancelling):
             self._tell_of("retrying", job, when, error)
+            story.error = error
             ledger.retry(job, retry.delay(story.attempt, self._chance()))
         else:
             if retry.retries and ran:

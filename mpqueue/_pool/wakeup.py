@@ -24,3 +24,22 @@ class Wakeup:
 
     def wait(self, timeout: float | None) -> bool:
         return self._asleep.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), _A_CENTURY))
+
+
+class Flag:
+    """A `threading.Event` for one waiter, built on `Wakeup`."""
+
+    def __init__(self) -> None:
+        self._raised = False
+        self._wakeup = Wakeup()
+
+    def set(self) -> None:
+        self._raised = True
+        self._wakeup()
+
+    def clear(self) -> None:
+        self._raised = False
+        self._wakeup.wait(0)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        return self._raised or self._wakeup.wait(timeout)

@@ -21,11 +21,11 @@ import itertools
 import mmap
 import os
 import struct
-import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from .mutex import Mutex
 from .segment import LINUX, discard, map_range
 
 REFERENCE = struct.Struct("<B?2xIqqq")
@@ -88,7 +88,7 @@ class Arena:
         self._few = 2 * workers + 2 if region == CALLER else 2
         self._budget = _QUARTER if region == SHARED_ARRAYS else IN_USE
         self._serials = itertools.count()
-        self._mutex = threading.RLock()
+        self._mutex = Mutex()
         self._closed = False
 
     def store(self, body: Sequence[Bytes], buffers: Sequence[memoryview] = ()) -> Block:
@@ -141,7 +141,7 @@ class Arena:
             discard(fd, FIRST_WORKER * _QUARTER, _QUARTER)
 
     def in_use_here(self) -> bool:
-        return self._mutex._is_owned()  # type: ignore[attr-defined,no-any-return]
+        return self._mutex._is_owned()  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Refuse further blocks, before the files are closed and their numbers mean something else."""

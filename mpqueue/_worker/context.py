@@ -48,6 +48,15 @@ class _State:
 
 state = _State()
 inline_job: contextvars.ContextVar[CurrentJob | None] = contextvars.ContextVar("inline_job", default=None)
+_inside = contextvars.ContextVar("inside_a_critical_section", default=False)
+
+
+def enter_worker(ring: WorkerEnd) -> None:
+    """Forget what was inherited: the pool may have been made inside a job."""
+    state.__init__()  # type: ignore[misc]
+    state.ring = ring
+    inline_job.set(None)
+    _inside.set(False)
 
 
 def generated_id(ticket: int) -> str:
@@ -79,8 +88,7 @@ def critical(status: str = "") -> Iterator[None]:
     row = state.ring.row
     with state.sections:
         row.critical += 1
-        outermost = row.critical == 1
-    before = row.status
+    before, outermost, outer = row.status, not _inside.get(), _inside.set(True)
     try:
         if outermost and stopping():
             _interrupt()
@@ -88,6 +96,7 @@ def critical(status: str = "") -> Iterator[None]:
         yield
     finally:
         row.status = before
+        _inside.reset(outer)
         with state.sections:
             row.critical -= 1
     if not row.critical and stopping():

@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 import resource
 import sys
-from time import monotonic_ns
+import time
 
 from .._codec.exceptions import pack_error
+from .._codec.functions import script_globals
 from .._codec.worker import WorkerCodec
 from .._shm.arena import FIRST_WORKER, Arena
 from .._shm.ring import Claim, WorkerEnd
 from .._shm.scoreboard import DONE, INITIALIZING, LEAVING, READY
 from ..errors import Interrupted
 from . import imports, inheritance, process, relay, threads, tree
-from .context import state
+from .context import in_critical_section, state
 from .plan import Fresh, Plan, Setup
 from .runner import Runner
 
@@ -34,9 +35,12 @@ def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> Non
         state.describe = runner.describe
         ring.row.state = READY
         _serve(ring, runner, plan.max_memory)
-        ring.row.started = monotonic_ns()
+        ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:
+        ring.lock.abandon()
+        while in_critical_section():  # another thread's; the caller kills the worker when it must not wait
+            time.sleep(0.005)
         sys.exit(1)
     finally:
         ring.lock.abandon()
@@ -46,6 +50,7 @@ def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> Non
 def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads.Limiter) -> Setup:
     relay.relay_streams(ring, plan)
     relay.relay_logs(ring, plan)
+    relay.relay_tracker(ring)
     limiter.apply()
     if legacy := sys.modules.get("numpy.random"):
         legacy.seed()  # `random` does this by itself after a fork
@@ -58,8 +63,10 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads
         state.loading = False
     ring.row.state = INITIALIZING
     if setup.initializer is not None:
+        before = set(script_globals())
         with relay.own_logging_allowed(plan):
             setup.initializer(*setup.initargs)
+        codec.own = set(script_globals()) - before
     return setup
 
 

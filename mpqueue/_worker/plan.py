@@ -24,6 +24,7 @@ class Fresh(NamedTuple):
     """What a fresh interpreter needs in order to resemble the caller."""
 
     argv: list[str]
+    package: str | None
     authkey: bytes
     tracker: int | None
     """The descriptor of `multiprocessing`'s resource tracker."""

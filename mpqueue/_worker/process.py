@@ -11,6 +11,7 @@ from typing import Any
 
 from .._shm.ring import WorkerEnd
 from .._shm.segment import LINUX, libc
+from ..errors import Interrupted
 from . import context
 
 SHIELDED = (signal.SIGINT, signal.SIGTERM)
@@ -49,9 +50,9 @@ def become_worker(ring: WorkerEnd, template: int, title: str, name: str) -> None
         os._exit(1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(context.INTERRUPT, context.on_interrupt)
-    context.state.__init__()  # type: ignore[misc]
-    context.state.ring = ring
-    context.inline_job.set(None)
+    context.enter_worker(ring)
+    report = threading.excepthook
+    threading.excepthook = lambda died: None if died.exc_type is Interrupted else report(died)
     _set_title(title, name)
 
 

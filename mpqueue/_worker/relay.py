@@ -9,13 +9,14 @@ import marshal
 import sys
 import threading
 from collections.abc import Iterator
+from multiprocessing import resource_tracker
 from typing import Any
 
 from .._shm.layout import INLINE, NOTE_END, NOTE_MORE, NOTE_START
 from .._shm.ring import WorkerEnd
 from .plan import Plan
 
-LOG, START_FAILED = "log", "start failed"
+LOG, TRACKER, START_FAILED = "log", "tracker", "start failed"
 """Topics of notes, beside "stdout" and "stderr"."""
 
 _PLAIN = (str, int, float, bool, type(None))
@@ -38,6 +39,13 @@ def relay_streams(ring: WorkerEnd, plan: Plan) -> None:
         )
 
 
+def relay_tracker(ring: WorkerEnd) -> None:
+    """A resource tracker of the worker's own would unlink, when the worker exits, what the caller still uses."""
+    tracker = resource_tracker._resource_tracker
+    if tracker._fd is None:  # type: ignore[attr-defined]
+        tracker._send = lambda *message: tell(ring, TRACKER, message)  # type: ignore[attr-defined]
+
+
 def all_loggers() -> list[logging.Logger]:
     known = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
@@ -52,6 +60,7 @@ def relay_logs(ring: WorkerEnd, plan: Plan) -> None:
         logging.getLogger(name).level = level
     logging.disable(plan.log_disabled)  # this also clears the loggers' caches of levels
     logging.root.addHandler(_Handler(ring))
+    logging.basicConfig = own_logging_allowed(plan)(logging.basicConfig)
 
 
 @contextlib.contextmanager
@@ -60,9 +69,12 @@ def own_logging_allowed(plan: Plan) -> Iterator[None]:
     if plan.log_configured:
         yield
         return
-    relays, logging.root.handlers = logging.root.handlers, []
-    yield
-    logging.root.handlers = logging.root.handlers or relays
+    handlers = logging.root.handlers
+    logging.root.handlers = [handler for handler in handlers if not isinstance(handler, _Handler)]
+    try:
+        yield
+    finally:
+        logging.root.handlers = logging.root.handlers or handlers
 
 
 @contextlib.contextmanager
@@ -105,9 +117,16 @@ class _Handler(logging.Handler):
             fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
             if record.exc_info:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            tell(self._ring, LOG, {key: _portable(value) for key, value in fields.items()})
+            tell(self._ring, LOG, (_portable(fields), self._has_company(record.name)))
         except Exception:
             self.handleError(record)
+
+    def _has_company(self, name: str) -> bool:
+        """Whether a handler that was added in this worker gets the logger's records too."""
+        logger: logging.Logger | None = logging.getLogger(name)
+        while logger and not set(logger.handlers) - {self}:
+            logger = logger.parent
+        return logger is not None
 
 
 def _portable(value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._codec.exceptions import pack_error, untravelled
 from .._codec.functions import Recipe, name_of
-from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
+from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, Private, size_of
 from .._codec.worker import Entered, WorkerCodec
 from .._policy.middleware import Middleware, call_through
 from .._shm.layout import (
@@ -173,6 +173,8 @@ class Runner:
         """A packet of the results, with `None` where there is an error, and of the errors by index."""
         items, star, timed = self._unpack(payload)
         fn, row = self._scope.function, self._row
+        if type(fn) is Private:
+            fn = fn.load()
         results: list[Any] = []
         errors: dict[int, bytes] = {}
         for item in items:

@@ -31,6 +31,7 @@ def run_fresh(fd: int) -> NoReturn:
         os._exit(1)
     assert isinstance(plan.setup, Fresh)
     sys.argv[:] = plan.setup.argv
+    sys.modules["__main__"].__package__ = plan.setup.package
     multiprocessing.current_process().authkey = plan.setup.authkey
     resource_tracker._resource_tracker._fd = plan.setup.tracker  # type: ignore[attr-defined]
     for each in fd, *plan.fds:

@@ -100,7 +100,7 @@ def test_what_the_initializer_and_jobs_store_stays_until_the_caller_changes_it(p
             assert pool.submit(job).result() == (7, 7, 7, 1, 0)
             OTHER = 1
             assert pool.submit(job).result() == (7, 7, 7, 2, 1)
-            MODEL = 8
+            MODEL, ONLY_THERE = 8, threading.Lock()
             assert pool.submit(job).result() == (8, 7, 7, 3, 1)
     """)
 
@@ -154,18 +154,19 @@ def test_loading_a_result_changes_nothing_in_the_caller(programs):
 
 
 def test_settings_in_the_users_own_modules_are_seen(programs):
-    (programs.folder / "config.py").write_text("QUALITY = 1\nSIZES = {'a': 1}\nNONE = object()\n")
+    (programs.folder / "config.py").write_text("QUALITY = 1\nSIZES = {'a': 1}\nNONE = object()\nTYPE = int\n")
     (programs.folder / "work.py").write_text(
         "import config\nfrom config import SIZES, NONE\n"
-        "def job(default=NONE): return config.QUALITY, SIZES['a'], SIZES is config.SIZES, default is config.NONE\n"
+        "def job(default=NONE): return config.QUALITY, SIZES['a'], SIZES is config.SIZES, default is config.NONE, config.TYPE\n"
     )
     (programs.folder / "later").mkdir()
     (programs.folder / "later" / "plugin.py").write_text("def job(): return 'plugin'\n")
     programs.run("""
         import config, work
         config.QUALITY = config.SIZES["a"] = 2
+        config.TYPE = float
         with Pool(1) as pool:
-            assert pool.submit(work.job).result() == (2, 2, True, True)
+            assert pool.submit(work.job).result() == (2, 2, True, True, float)
             sys.path.append(os.path.abspath("later"))
             import plugin
             assert pool.submit(plugin.job).result() == "plugin"
@@ -193,4 +194,77 @@ def test_a_job_runs_in_the_callers_working_directory(programs):
             os.rmdir(home + "/inner")
             assert pool.submit(abs, -1).result() == 1
             os.chdir(home)
+    """)
+
+
+def test_a_closure_is_captured_even_under_its_own_name(programs):
+    programs.run("""
+        def make(weights):
+            def objective(): return weights[0]
+            return objective
+        weights = [1]
+        objective = make(weights)
+        with Pool(1) as pool:
+            for weights[0] in 1, 2:
+                assert pool.submit(objective).result() == weights[0]
+    """)
+
+
+def test_globals_are_reached_through_what_the_initializer_made(programs):
+    programs.run("""
+        class Model:
+            def predict(self): return LEVEL
+            def unused(self): return LOCK
+        def load():
+            global model
+            model = Model()
+        LEVEL = 1
+        with Pool(1, initializer=load) as pool:
+            LEVEL, LOCK = 2, threading.Lock()
+            assert pool.submit(lambda: model.predict()).result() == 2
+    """)
+
+
+def test_old_values_of_a_global_are_let_go(programs):
+    programs.run("""
+        import weakref
+        class Table(list): pass
+        class Item:
+            def method(self): return Item
+        def job(item): return len(TABLE)
+        with Pool(1) as pool:
+            seen = []
+            for size in range(9):
+                TABLE = Table(range(size))
+                seen.append(weakref.ref(TABLE))
+                assert pool.submit(job, Item()).result() == size
+            assert not any(table() is not None for table in seen[:-1])
+    """)
+
+
+def test_the_scripts_classes_and_dispatchers_work_as_they_do_in_the_caller(programs):
+    programs.run("""
+        import functools, pickle
+        class Thing: pass
+        @functools.singledispatch
+        def kind(value): return "any"
+        @kind.register
+        def _(value: int): return "int"
+        with Pool(1) as pool:
+            assert type(pickle.loads(pool.submit(pickle.dumps, Thing()).result())) is Thing
+            assert list(pool.map(kind, [1, ""])) == ["int", "any"]
+    """)
+
+
+def test_a_pool_at_the_top_of_a_module_runs_what_is_defined_below_it(programs):
+    (programs.folder / "tasks.py").write_text(
+        "import mpqueue\ndef above(x): return below(x)\npool = mpqueue.Pool(1)\n"
+        "class Box(list): pass\nSCALE = 2\ndef below(x): return Box([x * SCALE])\n"
+    )
+    programs.run("""
+        mpqueue._pool.launch.CAN_FORK = True
+        import tasks
+        for fn in tasks.above, tasks.below:
+            box = tasks.pool.submit(fn, 2).result()
+            assert type(box) is tasks.Box and box == [4]
     """)

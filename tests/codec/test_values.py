@@ -270,3 +270,19 @@ def test_what_cannot_travel_fails_its_own_item(pool):
     lock = threading.Lock()
     with pytest.raises(pickle.PicklingError, match="the function"):
         list(pool.map(lambda _: lock, range(3)))
+
+
+def test_a_view_of_a_shared_array_may_be_of_a_subclass(pool):
+    def fill(array):
+        array[array > -1] = 7
+        return type(array), int(np.ma.count_masked(array))
+
+    shared = pool.share(shape=4, dtype=int)
+    masked = np.ma.masked_array(shared, [1, 0, 0, 0])
+    assert pool.submit(fill, masked[1:]).result() == (np.ma.MaskedArray, 0) and shared.tolist() == [
+        0,
+        7,
+        7,
+        7,
+    ]
+    assert pool.submit(np.ma.count_masked, masked).result() == 1

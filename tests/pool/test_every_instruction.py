@@ -3,6 +3,7 @@
 import concurrent.futures as cf
 import dis
 import functools
+import gc
 import itertools
 import time
 
@@ -97,10 +98,19 @@ class CtrlC(Tripwire):
     def __init__(self, steps):
         super().__init__(steps, lambda _: jobs.fail(KeyboardInterrupt()))
 
+    def __enter__(self):
+        gc.disable()  # or an earlier test's pool might be finalised in here
+        return super().__enter__()
+
+    def __exit__(self, *exc_info):
+        super().__exit__(*exc_info)
+        gc.enable()
+
     def may_trip(self, frame):
         names = {frame.f_code.co_name, frame.f_back.f_code.co_name}
         finalising = names & {"_blocking", "__del__"}  # where errors are ignored
-        return not finalising and frame.f_lasti not in around_with_blocks(frame.f_code)
+        entering = frame.f_code.co_name == "_enter"  # a `with` block's lock again, from Python 3.14
+        return not (finalising or entering) and frame.f_lasti not in around_with_blocks(frame.f_code)
 
 
 @functools.cache

@@ -237,3 +237,42 @@ def test_an_idle_pool_sleeps_and_gives_its_memory_back(pool):
     time.sleep(0.3)
     assert switches() - before < 8
     assert pool.options(time_limit=0.05).submit(time.sleep, 1000).exception(20)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "pool.submit(abs, -1).result()",
+        "cf.wait([pool.submit(abs, -1) for _ in range(3)])",
+        "list(cf.as_completed([pool.submit(abs, -1) for _ in range(3)]))",
+        "list(pool.map(abs, iter(range(50))))",
+        "kept.append(Pool(1))",
+    ],
+)
+def test_a_storm_of_caught_interrupts_leaves_a_working_pool_and_nothing_else(programs, step):
+    starts = "Pool" in step
+    programs.run(f"""
+        import concurrent.futures as cf, gc, random
+        def interrupt(*_):
+            global armed
+            if armed:
+                armed = False
+                raise KeyboardInterrupt
+        signal.signal(signal.SIGALRM, interrupt)
+        sys.unraisablehook = lambda _: None  # Python ignores an interrupt inside a finaliser
+        chance, armed, kept = random.Random(1), False, []
+        with Pool(2) as pool:
+            pool.submit(abs, 1).result()
+            for _ in range({15 if starts else 1000}):
+                try:
+                    armed = True
+                    signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, {0.004 if starts else 0.0004}))
+                    while armed:
+                        {step}
+                except KeyboardInterrupt:
+                    pass
+            pool.drain(60)
+            assert pool.submit(abs, -1).result(20) == 1 and pool.stats().running == 0
+        kept.clear()
+        jobs.eventually(lambda: gc.collect() * 0 or threading.active_count() == 1)
+    """)

@@ -48,11 +48,12 @@ def test_results_come_in_order_from_any_input(mapper):
     assert list(mapper(len, [(1, 2), ()])) == [2, 0] and list(mapper(abs)) == []
 
 
-def test_failures_can_be_returned_with_their_input(mapper):
+def test_failures_can_be_returned_with_their_input(pool, mapper):
     got = list(mapper(divmod, [4, 4, 4], [2, 0, 1], errors="return", with_input=True))
     failure = got[1][1]
     assert got == [((4, 2), (2, 0)), ((4, 0), failure), ((4, 1), (4, 0))]
     assert (failure.index, failure.item, type(failure.error)) == (1, (4, 0), ZeroDivisionError)
+    assert (pool.stats().succeeded, pool.stats().failed) == (2, 1)
 
 
 def test_an_error_comes_after_the_results_before_it_and_names_its_item(mapper):
@@ -125,7 +126,7 @@ def test_a_slow_reader_holds_back_large_items_and_large_results(pool, mapper):
     results = mapper(bytes, [2 << 20] * 5000)
     next(results)
     eventually(lambda: not any(time.sleep(0.01) or pool.stats().running for _ in range(10)))
-    assert pool.stats().succeeded - before < 120
+    assert pool.stats().succeeded - before < 200
     results.close()
 
 
@@ -230,3 +231,35 @@ def test_max_pending_holds_for_items(make_pool):
 def test_progress_ends_with_the_count(mapper, capsys):
     list(mapper(abs, range(26), progress=True))
     assert "abs: 26/26" in capsys.readouterr().err
+
+
+def test_each_item_gets_its_own_copy_of_the_functions_state(pool):
+    count = 0
+
+    def bump(_):
+        nonlocal count
+        count += 1
+        return count
+
+    def append(items, _):
+        items.append(None)
+        return len(items)
+
+    for fn in bump, functools.partial(append, []):
+        for view in pool, pool.options(retries=1):
+            assert set(view.map(fn, range(300))) == {1}
+        assert list(pool.map(fn, range(30), chunksize=3)) == [1, 2, 3] * 10
+
+
+def test_items_run_while_the_input_blocks_on_a_later_one(pool, tmp_path):
+    def bursts(path):
+        for burst in range(1, 4):
+            yield from range(3)
+            eventually(lambda: len(jobs.notes(path)) == 3 * burst)  # noqa: B023
+
+    for retries in 0, 1:
+        path = str(tmp_path / str(retries))
+        assert (
+            len(list(pool.options(retries=retries).map(functools.partial(jobs.note, path), bursts(path))))
+            == 9
+        )

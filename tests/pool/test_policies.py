@@ -62,7 +62,7 @@ def test_retries_follow_errors_crashes_and_timeouts(pool, trouble):
 
 def test_only_the_named_errors_are_retried_and_the_delay_doubles(make_either):
     events = []
-    pool = make_either(on_event=events.append)
+    pool = make_either(on_event=lambda event: event.job_id and events.append(event))
     assert pool.options(retries=3, retry_on=OSError).submit(jobs.trouble_until, 2, "raise").exception()
     events.clear()
     assert pool.options(retries=3, backoff=0.02).submit(jobs.trouble_until, 4, "raise").result() == 4
@@ -134,6 +134,18 @@ def test_validators_refuse_at_submit_and_fail_an_item(make_either, validator, re
     assert pool.options(id="a").submit(len, "a").result() == pool.stats().submitted == 1
     [failure] = pool.map(rejected[0], *([arg] for arg in rejected[1:]), errors="return")
     assert isinstance(failure.error, mpqueue.JobRejected)
+
+
+def test_a_maps_function_counts_towards_the_payload(make_either):
+    pool = make_either(validators=[validators.max_payload(200)])
+    [failure] = pool.map(functools.partial(max, "a" * 1000), "b", errors="return")
+    assert isinstance(failure.error, mpqueue.JobRejected)
+
+
+def test_a_retry_that_the_breaker_refuses_keeps_the_last_error(make_either):
+    future = make_either(breaker=mpqueue.CircuitBreaker(1)).options(retries=1, backoff=0).submit(divmod, 1, 0)
+    assert isinstance(future.exception(), mpqueue.CircuitOpen)
+    assert isinstance(future.exception().__cause__, ZeroDivisionError)
 
 
 def test_the_breaker_opens_for_one_name_and_closes_after_a_probe(make_either):
@@ -260,7 +272,7 @@ def test_a_trace_has_a_row_for_each_worker(make_pool, gate, tmp_path):
     rows = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     spans = sorted((event["tid"], event["ts"], event["dur"]) for event in events if event["ph"] == "X")
     assert sorted(rows.values()) == ["worker 0", "worker 1"] and len(spans) == 32
-    assert all(a[0] != b[0] or a[1] + a[2] <= b[1] + 0.2 for a, b in itertools.pairwise(spans))
+    assert all(a[0] != b[0] or a[1] + a[2] <= b[1] for a, b in itertools.pairwise(spans))
 
 
 def test_inline_jobs_run_here_and_now_through_the_same_pickling(tmp_path):

@@ -270,3 +270,38 @@ def test_importing_loads_no_heavy_library(programs):
     programs.run(
         "assert not {'click', 'rich', 'yaml', 'redis', 'numpy', 'asyncio', 'psutil'} & set(sys.modules)"
     )
+
+
+def test_a_job_may_use_the_callers_shared_memory_by_name(programs):
+    programs.run("""
+        from multiprocessing.shared_memory import SharedMemory
+        with Pool(1) as pool:
+            memory = SharedMemory(create=True, size=1)
+            pool.submit(lambda name: SharedMemory(name).close(), memory.name).result()
+        time.sleep(0.3)  # a tracker of the worker's own would have unlinked it by now
+        memory.close(), memory.unlink()
+    """)
+
+
+def test_logging_that_is_set_up_in_a_worker_handles_each_record_once(programs):
+    programs.run("""
+        import logging
+        with Pool(1, initializer=lambda: logging.getLogger("app").addHandler(logging.FileHandler("app"))) as pool:
+            pool.submit(lambda: logging.getLogger("app").warning("first"))
+            pool.submit(lambda: logging.basicConfig(filename="root") or logging.warning("second"))
+    """)
+    assert [jobs.notes(programs.folder / name) for name in ("app", "root")] == [
+        ["first"],
+        ["WARNING:root:second"],
+    ]
+
+
+def test_a_maps_function_may_hold_a_connection(programs):
+    programs.run("""
+        import functools, multiprocessing
+        ours, theirs = multiprocessing.Pipe()
+        with Pool(2) as pool:
+            list(pool.map(functools.partial(lambda link, n: link.send(n), theirs), range(20)))
+        assert sorted(ours.recv() for _ in range(20)) == list(range(20))
+        multiprocessing.resource_sharer.stop()
+    """)
