@@ -2,28 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from queue import SimpleQueue
 from typing import Any
 
 from ..events import logger
-
-_HELD = {signal.SIGINT, signal.SIGTERM, signal.SIGALRM}
-
-
-@contextlib.contextmanager
-def signals_held() -> Iterator[None]:
-    """While a pool starts: a handler that raised in the middle would leave half of it behind."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 class OwnThread(threading.Thread):
@@ -66,11 +51,7 @@ class Courier:
 
     def _serve(self, on_idle: Callable[[], None]) -> None:
         tasks = self.tasks
-        going = self._nudges.get()
-        signal.pthread_sigmask(
-            signal.SIG_UNBLOCK, _HELD
-        )  # programs that the user's code starts inherit the mask
-        while going:
+        while self._nudges.get():
             while tasks:
                 try:
                     tasks[0][0](*tasks[0][1])
@@ -81,7 +62,6 @@ class Courier:
                 )
                 tasks.popleft()
             on_idle()
-            going = self._nudges.get()
 
 
 _PLACEHOLDER: tuple[Callable[..., object], tuple[Any, ...]] = (tuple, ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -15,9 +16,26 @@ from .ledger import Ledger
 
 _OWNER_PATIENCE = 1.0
 _KILL_WAIT = 1.0
+_HELD = signal.SIGINT, signal.SIGTERM, signal.SIGALRM
 
 _open: dict[Ledger, None] = {}
 _hooked_in: int | None = None
+
+
+@contextlib.contextmanager
+def signals_held() -> Iterator[None]:
+    """While a pool starts, since a handler that raised in the middle would leave half of it behind.
+
+    Blocking the signals would not do: another thread could take them, and Python would still run the handlers here.
+    """
+    held: list[int] = []
+    with contextlib.ExitStack() as restore:
+        restore.callback(lambda: [signal.raise_signal(signum) for signum in held])
+        for signum in _HELD if threading.current_thread() is threading.main_thread() else ():
+            if callable(handler := signal.getsignal(signum)):
+                restore.callback(signal.signal, signum, handler)
+                signal.signal(signum, lambda signum, _: held.append(signum))
+        yield
 
 
 def register(ledger: Ledger) -> None:

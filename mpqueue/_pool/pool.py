@@ -20,7 +20,6 @@ from .._worker.plan import Setup
 from ..events import Listener
 from ..validators import Validator
 from . import lifetime, monitor
-from .courier import signals_held
 from .cpus import usable_cpus
 from .records import Stats, WorkerInfo
 from .settings import MOST_SLOTS, MOST_WORKERS, Settings, Terms, bounded
@@ -105,7 +104,7 @@ class Pool(Submitter):
             shows_ids=redact is False,
         )
         self.name = settings.name
-        with contextlib.nullcontext() if inline else signals_held():
+        with contextlib.nullcontext() if inline else lifetime.signals_held():
             self._start(settings, trace, inline)
 
     def _start(self, settings: Settings, trace: str | os.PathLike[str] | None, inline: bool) -> None:

@@ -150,10 +150,11 @@ class Arena:
 
     def _write(self, on_disk: bool, pieces: Sequence[Bytes], size: int, body_size: int, count: int) -> Block:
         block = Block()
+        interrupting = self.in_use_here()  # this is a signal handler, and the books are half written
         with self._mutex:
             if self._closed:
                 raise RuntimeError("the pool is closed")
-            extent = self._allocate(block, on_disk, size)
+            extent = self._allocate(block, on_disk, size, reuse=not interrupting)
             try:
                 if size >= _MAPPED and (window := self._window(on_disk, extent.offset, size)):
                     os.posix_fallocate(self.files[on_disk], extent.offset, size)
@@ -179,20 +180,20 @@ class Arena:
             window = self._windows[key] = memoryview(map_range(self.files[on_disk], *key)).cast("B")
         return window
 
-    def _allocate(self, block: Block, on_disk: bool, size: int) -> _Extent:
-        if self._dropped:
+    def _allocate(self, block: Block, on_disk: bool, size: int, *, reuse: bool) -> _Extent:
+        if reuse and self._dropped:
             self._collect()
         capacity = _capacity(size)
-        if free := self._free[on_disk].get(capacity):
+        if reuse and (free := self._free[on_disk].get(capacity)):
             last = free.pop()
             offset = last.offset
             self._kept -= last.size
         else:
             alignment = min(capacity, mmap.PAGESIZE)
             offset = self._unused[on_disk] + -self._unused[on_disk] % alignment
+            self._unused[on_disk] = offset + capacity  # at once, before a signal handler can come between
             if offset + capacity > self._end:
                 raise OSError(errno.ENOSPC, f"the pool's arena has no room for {size} more bytes")
-            self._unused[on_disk] = offset + capacity
         extent = _Extent(block, self._dropped.append)
         extent.on_disk, extent.offset, extent.capacity, extent.size = on_disk, offset, capacity, size
         self._taken[id(extent)] = extent

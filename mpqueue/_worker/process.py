@@ -28,7 +28,6 @@ def ignore(signum: int, frame: object) -> None:
 
 
 def become_template(title: str) -> None:
-    """The shielded signals are blocked until this has run."""
     with contextlib.suppress(PermissionError):  # a fresh one leads a session already
         os.setsid()
     signal.set_wakeup_fd(-1)

@@ -157,7 +157,8 @@ def test_settings_in_the_users_own_modules_are_seen(programs):
     (programs.folder / "config.py").write_text("QUALITY = 1\nSIZES = {'a': 1}\nNONE = object()\nTYPE = int\n")
     (programs.folder / "work.py").write_text(
         "import config\nfrom config import SIZES, NONE\n"
-        "def job(default=NONE): return config.QUALITY, SIZES['a'], SIZES is config.SIZES, default is config.NONE, config.TYPE\n"
+        "def job(default=NONE):\n"
+        "    return config.QUALITY, SIZES['a'], SIZES is config.SIZES, default is config.NONE, config.TYPE\n"
     )
     (programs.folder / "later").mkdir()
     (programs.folder / "later" / "plugin.py").write_text("def job(): return 'plugin'\n")

@@ -122,7 +122,7 @@ def around_with_blocks(code):
         lines.append(position.lineno if position else step.starts_line or lines[-1])
     openers = ("BEFORE_WITH", "SETUP_WITH", "LOAD_SPECIAL")
     with_lines = {line for step, line in zip(steps, lines[1:], strict=True) if step.opname in openers}
-    unguarded = ("NOP", "POP_BLOCK", "SWAP", "ROT_TWO")
+    unguarded = ("NOP", "NOT_TAKEN", "POP_BLOCK", "SWAP", "ROT_TWO")
     return {
         s.offset
         for s, line in zip(steps, lines[1:], strict=True)
