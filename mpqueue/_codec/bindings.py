@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from .catalog import Holder, hold
 from .exceptions import describe
-from .functions import script_globals
+from .naming import script_globals
 from .plain import IMMUTABLE, fingerprint
 from .reach import names_reached_by
 from .values import Codec

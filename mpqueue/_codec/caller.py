@@ -1,12 +1,7 @@
-"""The caller's end of the codec: turns a call into a scope and a payload.
-
-A scope is all that jobs have in common: their surroundings, the versions of the script's globals that they
-reach, and the function if it has no state of its own. It is stored once and reused for as long as it is true.
-"""
+"""The caller's end of the codec: turns a call into a scope and a payload."""
 
 from __future__ import annotations
 
-import ctypes
 import marshal
 import os
 import pickle
@@ -21,62 +16,26 @@ from typing import Any
 from .._shm.arena import CALLER, SHARED_ARRAYS, Arena
 from .._shm.layout import ARGS, CALL, INLINE
 from .._shm.mutex import Mutex
-from .._shm.segment import libc_with_gil
-from . import arrays, functions, modules
-from .bindings import MISSING, Binding, Bindings, submodules
+from . import arrays, functions, modules, naming
+from .bindings import Binding, Bindings
 from .catalog import Catalog, inheritable
 from .exceptions import untravelled
 from .pickler import Pickler, Reduction
-from .plain import SMALL, fingerprint
+from .plain import SMALL
 from .reach import names_in, objects_reached_by
+from .scope import Scope, Surroundings
 from .values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Packed, Private
 
 _MOST_SCOPES = 256
 _STATELESS = (types.FunctionType, types.BuiltinFunctionType, type)
 _NOTHING: frozenset[str] = frozenset()
-_LONGEST_PATH = 8192
-
-_getcwd = libc_with_gil["getcwd"]
-_getcwd.restype = ctypes.c_void_p
-
-
-class Scope:
-    __slots__ = (
-        "bindings",
-        "block",
-        "contents",
-        "function",
-        "identities",
-        "key",
-        "name",
-        "surroundings",
-        "wider",
-    )
-
-    def __init__(
-        self, codec: CallerCodec, bindings: dict[str, Binding | None], function: Packed | None, name: str
-    ) -> None:
-        self.bindings, self.function, self.name = bindings, function, name
-        self.wider: dict[Any, Scope] = {}
-        """Scopes like this one that have more names, which arguments have reached."""
-        self.surroundings = codec.surroundings()
-        bound = [binding for binding in bindings.values() if binding]
-        values = {
-            key: each.seen.holder() if each else MISSING for key, each in bindings.items() if key[0] != "."
-        }
-        self.identities = list(values.items())
-        self.contents = [(values[each.name], each.seen.content) for each in bound if each.seen.content]
-        versions = [(binding.name, binding.version, binding.source) for binding in bound]
-        parts = self.surroundings, versions, submodules(bindings), function and function.packet, name
-        self.block = codec.arena.store([marshal.dumps(parts)])
-        self.key = self.block.reference
 
 
 class CallerCodec(Codec):
     def __init__(self, files: tuple[int, int], workers: int) -> None:
         super().__init__(int.from_bytes(os.urandom(4), "little") >> 1, Arena(files, CALLER, workers))
         self.shared = Arena(files, SHARED_ARRAYS, workers)
-        self.inherited = inheritable(functions.script_globals().values())
+        self.inherited = inheritable(naming.script_globals().values())
         self.unfinished = modules.being_imported()
         self.always = _NOTHING
         """Names that any job may reach: through middleware, or through objects that the initializer made."""
@@ -86,11 +45,7 @@ class CallerCodec(Codec):
         self._scopes: dict[Any, Scope] = {}  # by stateless function, or by the names reached
         self._main = sys.modules["__main__"].__dict__
         self._mutex = Mutex()
-        self._cwd_buffer = ctypes.create_string_buffer(_LONGEST_PATH)
-        self._modules = set(sys.modules)
-        self._module_count = len(sys.modules)
-        self._path: list[str] | None = None
-        self._surroundings: tuple[bytes | None, list[str], dict[str, str]] = (None, [], {})
+        self.surroundings = Surroundings()
 
     def inherit_nothing(self, why: str) -> None:
         """The template is a fresh interpreter."""
@@ -109,7 +64,7 @@ class CallerCodec(Codec):
             values, recipe = args, None
             if not (frozen := scope):
                 scope = self._scopes.get(fn) if type(fn) in _STATELESS else None
-                if scope is None or not self._holds(scope):
+                if scope is None or not scope.holds():
                     if type(fn) is types.FunctionType and "<" in fn.__qualname__:
                         scope = None
                         recipe, values = self._recipe_of(fn, args)
@@ -140,11 +95,11 @@ class CallerCodec(Codec):
         try:
             with self._mutex:
                 packed = self.pack(fn, SMALL)
-                if not functions.is_stateless(fn) and (any_size or packed.size <= SMALL):
+                if not naming.is_stateless(fn) and (any_size or packed.size <= SMALL):
                     packed = packed._replace(
                         packet=self.pack(Private(self.key, packed.packet), 2 * SMALL).packet
                     )
-                return Scope(self, self._reached(packed.names, {}), packed, functions.name_of(fn))
+                return self._new_scope(packed.names, {}, packed, naming.name_of(fn))
         except Exception as error:
             raise self.blame(fn, (), {}, error) from error
 
@@ -162,18 +117,6 @@ class CallerCodec(Codec):
     def widen(self, scope: Scope, names: frozenset[str]) -> Scope:
         """The scope, or one like it that has these names too."""
         return scope if names <= scope.bindings.keys() else self._widened(scope, names, check=False)
-
-    def surroundings(self) -> tuple[bytes | None, list[str], dict[str, str]]:
-        """The working directory, `sys.path`, and the files of own modules imported since the pool started."""
-        cwd = self._cwd_buffer.value if _getcwd(self._cwd_buffer, _LONGEST_PATH) else None
-        known = self._surroundings
-        if cwd != known[0] or len(sys.modules) != self._module_count or sys.path != self._path:
-            loaded = set(sys.modules)
-            files = known[2] | modules.files_of(loaded - self._modules)
-            now = cwd, [entry for entry in sys.path if type(entry) is str], files
-            self._surroundings = known if now == known else now
-            self._modules, self._module_count, self._path = loaded, len(loaded), list(sys.path)
-        return self._surroundings
 
     def share(self, array: Any, shape: Any, dtype: Any) -> Any:
         mapping, shared = arrays.share(self.key, self.shared, array, shape, dtype)
@@ -222,29 +165,13 @@ class CallerCodec(Codec):
     def mapping(self, reference: bytes) -> Any:
         return self._mappings[reference]
 
-    def _holds(self, scope: Scope) -> bool:
-        if scope.identities:
-            lookup = self._main.get
-            for name, value in scope.identities:
-                if lookup(name, MISSING) is not value:
-                    return False
-            for value, content in scope.contents:
-                if fingerprint(value) != content:
-                    return False
-        return scope.surroundings is self.surroundings()
-
     def _scope_of(self, fn: Any) -> Scope | None:
         """A scope that includes the function, unless that has state which each job must capture."""
-        if type(fn) is types.FunctionType:
-            if not (functions.is_script_global(fn) or functions.is_importable(fn)):
-                return None
-        elif type(fn) not in _STATELESS or not isinstance(
-            getattr(fn, "__self__", None), types.ModuleType | None
-        ):
+        if type(fn) not in _STATELESS or not (type(fn) is type or naming.is_named(fn)):
             return None
         with self._mutex:
             packed = self.pack(fn, INLINE)
-            return self._keep(fn, Scope(self, self._reached(packed.names, {}), packed, functions.name_of(fn)))
+            return self._keep(fn, self._new_scope(packed.names, {}, packed, naming.name_of(fn)))
 
     def _recipe_of(
         self, fn: types.FunctionType, args: tuple[Any, ...]
@@ -259,25 +186,23 @@ class CallerCodec(Codec):
             return None, ()
         key = id(code), id(fn.__globals__), fn.__qualname__, len(defaults)  # the scope keeps the code alive
         scope = self._scopes.get(key)
-        if scope is None or not self._holds(scope):
-            if (module := functions.home_of(fn)) is None or self.is_newer_than_workers(fn):
+        if scope is None or not scope.holds():
+            if (module := naming.home_of(fn)) is None or self.is_newer_than_workers(fn):
                 return None, ()
             with self._mutex:
                 packed = self.pack(functions.Recipe(code, module, fn.__qualname__, len(defaults)), INLINE)
                 names = names_in(code) if module == "__main__" else _NOTHING
-                scope = self._keep(key, Scope(self, self._reached(names, {}), packed, fn.__qualname__))
+                scope = self._keep(key, self._new_scope(names, {}, packed, fn.__qualname__))
         return scope, values
 
     def _widened(self, base: Scope | None, names: frozenset[str], *, check: bool) -> Scope:
         scope = (base.wider if base else self._scopes).get(names)
-        if scope is not None and (not check or self._holds(scope)):
+        if scope is not None and (not check or scope.holds()):
             return scope
         with self._mutex:
             if base is None:
-                return self._keep(names, Scope(self, self._reached(names, {}), None, ""))
-            scope = base.wider[names] = Scope(
-                self, self._reached(names, base.bindings), base.function, base.name
-            )
+                return self._keep(names, self._new_scope(names, {}, None, ""))
+            scope = base.wider[names] = self._new_scope(names, base.bindings, base.function, base.name)
             return scope
 
     def _keep(self, key: Any, scope: Scope) -> Scope:
@@ -286,17 +211,17 @@ class CallerCodec(Codec):
         self._scopes[key] = scope
         return scope
 
-    def _reached(self, names: Iterable[str], known: dict[str, Binding | None]) -> dict[str, Binding | None]:
+    def _new_scope(
+        self, names: Iterable[str], known: dict[str, Binding | None], function: Packed | None, name: str
+    ) -> Scope:
         found = dict(known)
         self._bindings.reached_from(names, found)
         certain = set(found)
         self._bindings.reached_from(self.always, found)
-        for name, binding in found.items():
-            if (
-                name not in certain and binding and isinstance(binding.source, str)
-            ):  # no reason to fail the job
-                found[name] = binding._replace(version=0, source=None)
-        return found
+        for key, binding in found.items():  # what a job only may reach, and cannot be sent, does not fail it
+            if key not in certain and binding and isinstance(binding.source, str):
+                found[key] = binding._replace(version=0, source=None)
+        return Scope(self.arena, self.surroundings, found, function, name)
 
     def blame(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: Exception) -> Exception:
         """An error that names the part of a call which could not be pickled."""
@@ -309,8 +234,8 @@ class CallerCodec(Codec):
             try:
                 Pickler(self).dump(value)
             except Exception:
-                what = f"{what} (a {type(value).__name__}) of job {functions.name_of(fn)!r}"
+                what = f"{what} (a {type(value).__name__}) of job {naming.name_of(fn)!r}"
                 if value is fn and self._bindings.why_fresh:
                     what += f", which workers have not inherited because {self._bindings.why_fresh} ruled out a fork,"
                 return untravelled(pickle.PicklingError, what, error)
-        return untravelled(pickle.PicklingError, f"job {functions.name_of(fn)!r}", error)
+        return untravelled(pickle.PicklingError, f"job {naming.name_of(fn)!r}", error)

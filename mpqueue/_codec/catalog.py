@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from .functions import is_importable, script_globals
+from .naming import is_importable, script_globals
 from .pickler import Pickler, Reduction
 from .reach import names_reached_by
 from .values import Codec, recall

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copyreg
 import pickle
+import sys
 import traceback
 import types
 from typing import TYPE_CHECKING, Any
@@ -59,8 +60,11 @@ def untravelled(kind: type[pickle.PickleError], what: str, cause: BaseException)
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """`BaseException.add_note`, which Python 3.10 lacks."""
+    """`BaseException.add_note`. Python 3.10 has none and prints no notes, so there it goes into the cause too."""
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+    if sys.version_info < (3, 11) and isinstance(error.__cause__, RemoteTraceback | None):
+        above = error.__cause__.args[0] if error.__cause__ else ""
+        BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"{above}{note}\n"))
 
 
 def reduce(error: BaseException) -> Any:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
-from . import arrays, exceptions, functions
+from . import arrays, exceptions, functions, naming
 
 if TYPE_CHECKING:
     from .values import Codec
@@ -83,16 +83,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reducer(obj) if reducer else NotImplemented
 
     def _goes_by_name(self, obj: Any) -> bool:
-        return functions.is_importable(obj) and not self.codec.is_newer_than_workers(obj)
+        return naming.is_importable(obj) and not self.codec.is_newer_than_workers(obj)
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         if function.__globals__.get("__package__") == __package__ and "<" not in function.__qualname__:
             return NotImplemented  # one of the functions that rebuild things, and are in most pickles
         if self._goes_by_name(function):
             return super().reducer_override(function)
-        if functions.is_script_global(function) and (reference := self.codec.refer(function, self)):
+        if naming.is_script_global(function) and (reference := self.codec.refer(function, self)):
             return reference
-        module = functions.home_of(function)
+        module = naming.home_of(function)
         if module is None or self.codec.is_newer_than_workers(function):
             return self._dynamic_function_reduce(function)
         if module == "functools" and hasattr(function, "registry"):
@@ -110,7 +110,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.codec.refer(cached, self) or functions.reduce_cached(cached)
 
     def _reduce_sentinel(self, sentinel: object) -> Any:
-        named = any(value is sentinel for value in list(functions.script_globals().values()))
+        named = any(value is sentinel for value in list(naming.script_globals().values()))
         return (named and self.codec.refer(sentinel, self)) or NotImplemented
 
     def _reduce_generator(self, generator: random.Random) -> Any:

@@ -11,7 +11,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .functions import script_globals
+from .naming import script_globals
 
 _MOST_OBJECTS = 20_000
 _SAMPLE = 1_000  # of a large container: its members are taken to be alike

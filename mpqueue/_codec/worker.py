@@ -13,7 +13,7 @@ from .._shm.arena import Arena
 from .arrays import Mapping
 from .catalog import Twins
 from .exceptions import untravelled
-from .functions import script_globals
+from .naming import script_globals
 from .pickler import Pickler, Reduction
 from .values import Codec, size_of
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._codec.caller import Scope
 from .._codec.exceptions import untravelled
+from .._codec.scope import Scope
 from .._codec.values import ATOMS, NUMBERS, size_of
 from .._policy.batching import BatchSizer
 from .._shm.layout import BATCH, INLINE, JOB

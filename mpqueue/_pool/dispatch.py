@@ -11,7 +11,7 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
 from .._codec.caller import CallerCodec
-from .._codec.functions import name_of
+from .._codec.naming import name_of
 from .._codec.values import PICKLE, Detached
 from .._shm.layout import DRY, ERROR, JOB, NOTE_MORE, OUTCOMES, REPORT_TAIL, RESULT, URGENT, VALUE
 from .._shm.mutex import Mutex
@@ -22,7 +22,7 @@ from ..events import logger
 from .batches import Batch
 from .fault import Fault
 from .future import ENDED, PACKED, SUCCEEDED, WAITING, Future
-from .ledger import Ledger
+from .ledger import Ledger, without_blocks
 from .notes import Notes
 from .records import WorkerInfo
 from .settings import Settings, Terms
@@ -193,7 +193,7 @@ class Dispatcher(Ledger):
         except (MemoryError, OSError) as error:
             return self.finish(job, Fault.unloadable(job._name, error))
         if kind == ERROR:
-            self.finish(job, Fault.packed(self.codec, outcome, (job._scope, job._pins)))
+            self.finish(job, Fault.packed(self.codec, outcome, (job._scope, without_blocks(job._pins))))
         else:
             self.finish(job, outcome)
 

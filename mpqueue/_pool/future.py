@@ -12,7 +12,7 @@ from .fault import Fault
 from .wakeup import Flag
 
 if TYPE_CHECKING:
-    from .._codec.caller import Scope
+    from .._codec.scope import Scope
     from .ledger import Ledger
     from .review import Story
     from .settings import Terms

@@ -19,7 +19,7 @@ from typing import Any
 
 from .._codec import modules
 from .._codec.caller import CallerCodec
-from .._codec.functions import script_globals
+from .._codec.naming import script_globals
 from .._codec.plain import fingerprint
 from .._codec.reach import names_reached_by, objects_reached_by
 from .._shm.layout import Descriptors, Layout
@@ -103,7 +103,7 @@ def _plan(settings: Settings, codec: CallerCodec, layout: Layout, fds: Descripto
         },
         log_disabled=logging.root.manager.disable,
         log_configured=bool(logging.root.handlers),
-        cwd=codec.surroundings()[0],
+        cwd=codec.surroundings.now()[0],
         coverage=measuring.coverage_settings(),
         inherited=codec.inherited,
         setup=settings.setup,
@@ -217,7 +217,7 @@ def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
     with theirs:
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         child = subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *codec.surroundings()[1]],
+            [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *codec.surroundings.now()[1]],
             pass_fds=[
                 fd for fd in (theirs.fileno(), *plan.fds, *handover.fds, fresh.tracker or -1) if fd >= 0
             ],

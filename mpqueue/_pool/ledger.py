@@ -27,8 +27,9 @@ from collections.abc import Callable, Mapping
 from logging import DEBUG
 from typing import TYPE_CHECKING, Any
 
-from .._codec.caller import CallerCodec, Scope
-from .._codec.functions import is_named, name_of
+from .._codec.caller import CallerCodec
+from .._codec.naming import is_named, name_of
+from .._codec.scope import Scope
 from .._codec.values import STORED, Detached
 from .._shm.arena import Block
 from .._shm.layout import ARGS, JOB
@@ -241,8 +242,8 @@ class Ledger:
             result.log_unless_seen(f"{self.settings.name}: {job._label()}")
             self.courier.post(id, job)  # if nobody holds the future, it is dropped and logged there
         job._record = b""
-        if job._pins:  # a packed result may still need the classes among them
-            job._pins = [pin for pin in job._pins if type(pin) is not Block] if status == PACKED else None
+        if job._pins:
+            job._pins = without_blocks(job._pins) if status == PACKED else None
         if status != PACKED:
             job._scope = None
         if job._attended:
@@ -495,6 +496,11 @@ class Ledger:
         """Called in a forked child, where the pool's threads are gone."""
         self.mutex = Mutex()
         self.foreign = self.closing = self.sealed = True
+
+
+def without_blocks(pins: list[Any] | None) -> list[Any]:
+    """What a packed outcome may still need of its job's pins: the classes and the shared arrays."""
+    return [pin for pin in pins or () if type(pin) is not Block]
 
 
 def payload_size(payload: bytes, pins: list[Any] | None) -> int:

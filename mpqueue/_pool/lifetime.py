@@ -28,13 +28,11 @@ def signals_held() -> Iterator[None]:
 
     Blocking the signals would not do: another thread could take them, and Python would still run the handlers here.
     """
-    held: list[int] = []
-    with contextlib.ExitStack() as restore:
-        restore.callback(lambda: [signal.raise_signal(signum) for signum in held])
+    with contextlib.ExitStack() as held, contextlib.ExitStack() as handlers:
         for signum in _HELD if threading.current_thread() is threading.main_thread() else ():
             if callable(handler := signal.getsignal(signum)):
-                restore.callback(signal.signal, signum, handler)
-                signal.signal(signum, lambda signum, _: held.append(signum))
+                handlers.callback(signal.signal, signum, handler)
+                signal.signal(signum, lambda signum, _: held.callback(signal.raise_signal, signum))
         yield
 
 

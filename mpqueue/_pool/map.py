@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._codec.functions import name_of
+from .._codec.naming import name_of
 from .fault import Fault
 from .future import Future
 from .progress import Progress
@@ -23,7 +23,7 @@ from .settings import Terms
 from .source import Source
 
 if TYPE_CHECKING:
-    from .._codec.caller import Scope
+    from .._codec.scope import Scope
     from .ledger import Ledger
 
 AHEAD_ITEMS = 1 << 16

@@ -17,6 +17,7 @@ from .dispatch import Dispatcher
 from .fault import Fault
 from .launch import launch
 from .settings import Settings
+from .supervisor import Supervisor
 
 _DOZE = 0.002
 _PARK_AFTER = 1.0
@@ -48,6 +49,7 @@ def start(settings: Settings) -> Dispatcher:
 class _Monitor:
     def __init__(self, ledger: Dispatcher) -> None:
         self._ledger, self._crew = ledger, ledger.crew
+        self._supervisor = Supervisor(ledger)
         self._busy_at = time.monotonic()
         self._look_at = 0.0
         self._stopping = False
@@ -109,7 +111,7 @@ class _Monitor:
             ledger.ring.announce_stop()
         if now >= self._look_at or ledger.closing or ledger.doomed:
             ledger.doomed = False
-            self._look_at = now + min(self._crew.supervise(now), ledger.tick)
+            self._look_at = now + min(self._supervisor.supervise(now), ledger.tick)
         self._look_at = min(self._look_at, now + ledger.tick)
         for each in list(ledger.maps):
             each.advance()

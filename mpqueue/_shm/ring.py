@@ -36,7 +36,6 @@ from .layout import (
     RESULT,
     SLEEPERS,
     SLOT,
-    SPINNER,
     STOPPING,
     TAIL,
     URGENT,
@@ -47,11 +46,6 @@ from .layout import (
 from .lock import FileLock, Lock, RobustMutex
 from .scoreboard import ITEMS, NOT_YET, QUEUE, STARTED, TICKET, Row
 from .segment import libc_with_gil
-from .spin import Spinner
-
-_NAP = 0.0003
-_UNREAD = 64
-_POURING, _SHORT_JOB = 8, 30_000  # at least that many jobs, at one for each that many nanoseconds
 
 _JOB_SIZE, _REPORT_SIZE = JOB.size, REPORT.size
 _unpack_job, _pack_report, _unpack_report = JOB.unpack_from, REPORT.pack, REPORT.unpack_from
@@ -227,8 +221,6 @@ class WorkerEnd(_Rings):
         self.reported = 0
         """A position past all of this worker's reports."""
         self._index = index
-        self._spinner = Spinner()
-        self._last_look = (0, 0)
         self._low = layout.slots // 2
         self._row = self.row.words
         self._credits = self.words[layout.cursors(0) + CREDIT : layout.row(0) : CURSOR_WORDS]
@@ -299,24 +291,7 @@ class WorkerEnd(_Rings):
         if bell:
             self.ring_bell()
 
-    def linger(self) -> bool:
-        """Stay awake for a moment. Returns whether a job seems to have come."""
-        words = self.words
-        if words[SPINNER] or words[REPORT_TAIL] - words[REPORT_HEAD] > _UNREAD:
-            # Another worker is watching, or nobody waits for each result. If short jobs are pouring in, a nap
-            # leaves the core to the caller, and unlike sleep costs it no wake-up call.
-            (reports_then, then), reports = self._last_look, words[REPORT_TAIL]
-            if reports - reports_then >= _POURING:
-                self._last_look = reports, (now := monotonic_ns())
-                if now - then < (reports - reports_then) * _SHORT_JOB:
-                    time.sleep(_NAP)
-                    return True
-        words[SPINNER] = 1
-        came = self._spinner.until(self._has_job)
-        words[SPINNER] = 0
-        return came
-
-    def _has_job(self) -> bool:
+    def has_job(self) -> bool:
         words = self.words
         for head, tail, _ in self._queues:  # noqa: SIM110 (a generator would take as long as the rest)
             if words[head] != words[tail]:
@@ -327,7 +302,7 @@ class WorkerEnd(_Rings):
         """Sleep until there may be a job. Returns False if none will ever come."""
         words = self.words
         with self.lock.held():
-            if self._has_job():
+            if self.has_job():
                 return True
             if words[CLOSED]:
                 return False

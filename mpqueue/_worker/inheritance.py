@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterable
 from multiprocessing import connection, resource_tracker, util
 from typing import Any
 
-from .._codec.functions import script_globals
+from .._codec.naming import script_globals
 from .._codec.reach import objects_reached_by
 from .plan import Setup
 

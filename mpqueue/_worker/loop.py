@@ -8,14 +8,15 @@ import sys
 import time
 
 from .._codec.exceptions import pack_error
-from .._codec.functions import script_globals
+from .._codec.naming import script_globals
 from .._codec.worker import WorkerCodec
 from .._shm.arena import FIRST_WORKER, Arena
-from .._shm.ring import Claim, WorkerEnd
+from .._shm.ring import WorkerEnd
 from .._shm.scoreboard import DONE, INITIALIZING, LEAVING, READY
 from ..errors import Interrupted
 from . import imports, inheritance, process, relay, threads, tree
 from .context import in_critical_section, state
+from .idling import Idler
 from .plan import Fresh, Plan, Setup
 from .runner import Runner
 
@@ -72,8 +73,8 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads
 
 def _serve(ring: WorkerEnd, runner: Runner, max_memory: int | None) -> None:
     row, run, exchange = ring.row.words, runner.run, ring.exchange
-    claim = None
-    while claim := claim or _await_job(ring):
+    idler, claim = Idler(ring), None
+    while claim := claim or idler.await_job():
         kind, payload = run(claim)
         row[DONE] = runner.done
         fit = runner.done < runner.allowance and not (max_memory and _bloated(max_memory))
@@ -82,14 +83,6 @@ def _serve(ring: WorkerEnd, runner: Runner, max_memory: int | None) -> None:
             runner.lend()
         if not fit:
             return
-
-
-def _await_job(ring: WorkerEnd) -> Claim | None:
-    while True:
-        if not ring.linger() and not ring.sleep():
-            return None
-        if claim := ring.exchange(0, 0, b""):
-            return claim
 
 
 def _bloated(limit: int) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import os
 import signal
 import threading
@@ -88,8 +89,16 @@ def _set_title(title: str, name: str) -> None:
     if not LINUX:
         return
     libc.prctl(_PR_SET_NAME, name.encode())
+    start, end = _command_line()
+    if room := end - start:
+        text = "".join(filter(str.isprintable, title)).encode(errors="replace")
+        ctypes.memmove(start, text[: room - 1].ljust(room, b"\0"), room)
+
+
+@functools.cache
+def _command_line() -> tuple[int, int]:
+    """Where it begins and ends in memory, which a fork does not change."""
     with contextlib.suppress(OSError), open("/proc/self/stat", "rb", buffering=0) as stat:
-        start, end = map(int, stat.read().rpartition(b")")[2].split()[45:47])
-        if room := end - start:
-            text = "".join(filter(str.isprintable, title)).encode(errors="replace")
-            ctypes.memmove(start, text[: room - 1].ljust(room, b"\0"), room)
+        start, end = stat.read().rpartition(b")")[2].split()[45:47]
+        return int(start), int(end)
+    return 0, 0

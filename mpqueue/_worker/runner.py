@@ -11,7 +11,8 @@ from time import monotonic_ns
 from typing import Any
 
 from .._codec.exceptions import pack_error, untravelled
-from .._codec.functions import Recipe, name_of
+from .._codec.functions import Recipe
+from .._codec.naming import name_of
 from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, Private, size_of
 from .._codec.worker import Entered, WorkerCodec
 from .._policy.middleware import Middleware, call_through

@@ -1,0 +1,48 @@
+"""How a worker waits for its next job: it spins, naps or sleeps."""
+
+from __future__ import annotations
+
+import time
+
+from .._shm.layout import REPORT_HEAD, REPORT_TAIL, SPINNER
+from .._shm.ring import Claim, WorkerEnd
+from .._shm.spin import Spinner
+
+_NAP = 0.0003
+_UNREAD = 64
+_POURING, _SHORT_JOB = 8, 30_000  # at least that many jobs, at one for each that many nanoseconds
+
+
+class Idler:
+    def __init__(self, ring: WorkerEnd) -> None:
+        self._ring = ring
+        self._spinner = Spinner()
+        self._last_look = (0, 0)
+
+    def await_job(self) -> Claim | None:
+        """Returns `None` once the worker is dismissed."""
+        ring = self._ring
+        while self._linger() or ring.sleep():
+            if claim := ring.exchange(0, 0, b""):
+                return claim
+        return None
+
+    def _linger(self) -> bool:
+        """Stay awake for a moment. Returns whether a job may have come."""
+        words = self._ring.words
+        # Another worker is watching, or nobody waits for each result. If short jobs are pouring in, a nap leaves
+        # the core to the caller, and unlike sleep costs it no wake-up call.
+        if (words[SPINNER] or words[REPORT_TAIL] - words[REPORT_HEAD] > _UNREAD) and self._is_pouring():
+            time.sleep(_NAP)
+            return True
+        words[SPINNER] = 1
+        came = self._spinner.until(self._ring.has_job)
+        words[SPINNER] = 0
+        return came
+
+    def _is_pouring(self) -> bool:
+        (reports_then, then), reports = self._last_look, self._ring.words[REPORT_TAIL]
+        if reports - reports_then < _POURING:
+            return False
+        self._last_look = reports, (now := time.monotonic_ns())
+        return now - then < (reports - reports_then) * _SHORT_JOB
