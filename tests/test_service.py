@@ -132,7 +132,6 @@ def test_a_service_that_cannot_run_says_why(make_service):
 )
 def test_a_signal_lets_the_section_finish(programs, waiting, signum, code):
     program = programs.start(f"""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         def consume(worker):
             with mpqueue.critical():
                 time.sleep(0.1)

@@ -24,7 +24,6 @@ WAYS_TO_WAIT = {
 @pytest.mark.parametrize("way", WAYS_TO_WAIT)
 def test_ctrl_c_ends_the_script_with_one_traceback(programs, way):
     program = programs.start(
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
         "pool = Pool(2)\n"
         "futures = [pool.submit(time.sleep, 1000), *(pool.submit(jobs.spin_in_c) for _ in range(9))]\n"
         "def ready(): jobs.eventually(futures[1].running); print(flush=True)\n" + WAYS_TO_WAIT[way]
@@ -40,7 +39,6 @@ def test_ctrl_c_ends_the_script_with_one_traceback(programs, way):
 
 def test_the_first_ctrl_c_waits_for_a_critical_section_and_the_second_kills(programs):
     program = programs.start("""
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         def job():
             with mpqueue.critical():
                 print("inside", flush=True)
