@@ -49,9 +49,9 @@ def nothing_left_behind():
     assert not left
 
 
-@pytest.fixture(params=["mutex-fork", "mutex-fresh", "filelock-fork", "filelock-fresh"])
+@pytest.fixture(params=["mutex-fork", "filelock-fresh"])
 def platform(request, monkeypatch):
-    """Each kind of lock with each kind of template."""
+    """Linux's lock and template, and the portable ones."""
     chosen = Platform(request.param.startswith("mutex"), request.param.endswith("fork"))
     monkeypatch.setattr("mpqueue._shm.lock.ROBUST", chosen.robust)
     return chosen

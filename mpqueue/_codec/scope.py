@@ -19,7 +19,7 @@ from .naming import script_globals
 from .plain import fingerprint
 from .values import Packed
 
-_LONGEST_PATH = 8192
+_LONGEST_PATH = ctypes.c_size_t(8192)
 
 _getcwd = libc_with_gil["getcwd"]
 _getcwd.restype = ctypes.c_void_p
@@ -27,7 +27,7 @@ _getcwd.restype = ctypes.c_void_p
 
 class Surroundings:
     def __init__(self) -> None:
-        self._cwd = ctypes.create_string_buffer(_LONGEST_PATH)
+        self._cwd = ctypes.create_string_buffer(_LONGEST_PATH.value)
         self._modules = set(sys.modules)
         self._path: list[str] | None = None
         self._known: tuple[bytes | None, list[str], dict[str, str]] = (None, [], {})

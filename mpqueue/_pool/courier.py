@@ -53,13 +53,13 @@ class Courier:
         tasks = self.tasks
         while self._nudges.get():
             while tasks:
+                task, args = tasks[0]
                 try:
-                    tasks[0][0](*tasks[0][1])
+                    task(*args)
                 except BaseException:  # a listener's `sys.exit()` must not strand the tasks behind it
-                    logger.exception("%r raised", tasks[0][0])
-                tasks[0] = (
-                    _PLACEHOLDER  # letting go of a failed job may log it, and a drain waits for that too
-                )
+                    logger.exception("%r raised", task)
+                # Letting go of a failed job may log it, and a drain waits for that too.
+                task, args = tasks[0] = _PLACEHOLDER
                 tasks.popleft()
             on_idle()
 

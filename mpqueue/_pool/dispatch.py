@@ -13,7 +13,18 @@ from typing import TYPE_CHECKING, Any
 from .._codec.caller import CallerCodec
 from .._codec.naming import name_of
 from .._codec.values import PICKLE, Detached
-from .._shm.layout import DRY, ERROR, JOB, NOTE_MORE, OUTCOMES, REPORT_TAIL, RESULT, URGENT, VALUE
+from .._shm.layout import (
+    DRY,
+    ERROR,
+    GLANCE_BYTES,
+    JOB,
+    NOTE_MORE,
+    OUTCOMES,
+    REPORT_TAIL,
+    RESULT,
+    URGENT,
+    VALUE,
+)
 from .._shm.mutex import Mutex
 from .._shm.ring import CallerEnd
 from .._shm.scoreboard import Row
@@ -32,6 +43,7 @@ if TYPE_CHECKING:
 
 _pack_job = JOB.pack
 
+_HARVEST_EVERY = 512
 _TICK = 0.05
 """How often the monitor looks at running jobs, unless a time limit is shorter or a listener wants to know."""
 
@@ -81,6 +93,8 @@ class Dispatcher(Ledger):
             except BaseException:
                 self.mend(job)
                 raise
+        if not ticket % _HARVEST_EVERY and not self.attended:
+            self.poll()  # or the monitor would have to, and would first wait for the GIL while the workers stall
         return job
 
     def place(self, job: Future[Any]) -> None:
@@ -159,32 +173,43 @@ class Dispatcher(Ledger):
     def _sweep(self, tail: int, *, only_plain: bool) -> bool:
         """Returns whether it got to `tail`. A plain report is the success of a job that nobody attends."""
         ring, jobs, notes, settle = self.ring, self.jobs, self.notes, self.settle
-        for position in range(ring.read, tail):
-            ticket, kind, payload, worker, started, ended = ring.report(position)
+        for position, (ticket, size, kind, start) in enumerate(ring.glances(tail), ring.read):
             job = jobs.get(ticket)
-            plain = job is not None and kind == VALUE and not (job._attended or notes.pending)
-            if job and plain and payload[0] & ~PICKLE:
-                settle(job, SUCCEEDED, marshal.loads(payload))
-            elif job and plain and (packet := self._try_detach(payload)):
-                settle(job, PACKED, packet)
-            elif only_plain and (job or kind != VALUE):
-                return False
-            elif kind >= NOTE_MORE:
-                notes.take(ticket, kind, worker, payload)
-            elif job and job._position >= 0:
-                if story := job._story:
-                    story.worker, story.started, story.ended = worker, started, ended
-                self._take(job, kind, payload)
+            if job is None or kind != VALUE or job._attended or notes.pending:
+                if job or kind != VALUE:  # else an interrupted sweep has settled it
+                    if only_plain:
+                        return False
+                    self._take(job, *ring.report(position))
+            elif size <= GLANCE_BYTES and start[0] & ~PICKLE:
+                settle(job, SUCCEEDED, marshal.loads(start))
+            else:
+                try:
+                    settle(job, PACKED, self.codec.detach(ring.report(position)[2]))
+                except (MemoryError, OSError):
+                    if only_plain:
+                        return False
+                    self._take(job, *ring.report(position))
+            if ring.read != position:  # a signal handler has swept in the middle of this
+                break
             ring.read = position + 1
         return True
 
-    def _try_detach(self, payload: bytes) -> Detached | None:
-        try:
-            return self.codec.detach(payload)
-        except (MemoryError, OSError):  # the monitor tries again, and then fails the job
-            return None
-
-    def _take(self, job: Future[Any], kind: int, payload: bytes) -> None:
+    def _take(
+        self,
+        job: Future[Any] | None,
+        ticket: int,
+        kind: int,
+        payload: bytes,
+        worker: int,
+        started: int,
+        ended: int,
+    ) -> None:
+        if kind >= NOTE_MORE:
+            return self.notes.take(ticket, kind, worker, payload)
+        if job is None or job._position < 0:
+            return
+        if story := job._story:
+            story.worker, story.started, story.ended = worker, started, ended
         try:
             outcome: Detached = self.codec.detach(payload)
             if kind == OUTCOMES:

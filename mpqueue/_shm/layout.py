@@ -24,6 +24,9 @@ from . import lock, segment
 SLOT = 512
 JOB = struct.Struct("qHHI32s")
 REPORT = struct.Struct("qqqHHI")
+GLANCE_BYTES = 32
+GLANCE = struct.Struct(f"q16xHH4x{GLANCE_BYTES}s{SLOT - REPORT.size - GLANCE_BYTES}x")
+"""A report's first cache line: ticket, size, kind, and the start of the payload."""
 INLINE = SLOT - JOB.size
 """The largest payload that fits in a slot. Larger ones go to the arena."""
 REPORT_SLOTS = 2048

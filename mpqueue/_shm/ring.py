@@ -26,6 +26,7 @@ from .layout import (
     CURSOR_WORDS,
     DRY,
     ERROR,
+    GLANCE,
     HEAD,
     JOB,
     LISTENING,
@@ -173,6 +174,18 @@ class CallerEnd(_Rings):
             lock.abandon()
             raise
         return tail
+
+    def glances(self, tail: int) -> list[tuple[int, int, int, bytes]]:
+        """A `GLANCE` at each unread report before `tail`. One native loop overlaps their cache misses."""
+        first, count = self.read % REPORT_SLOTS, tail - self.read
+        at = self._reports + first * SLOT
+        if count == 1:
+            return [GLANCE.unpack_from(self.memory, at)]
+        before_wrap, view = min(count, REPORT_SLOTS - first), memoryview(self.memory)
+        return [
+            *GLANCE.iter_unpack(view[at : at + before_wrap * SLOT]),
+            *GLANCE.iter_unpack(view[self._reports : self._reports + (count - before_wrap) * SLOT]),
+        ]
 
     def report(self, position: int) -> Report:
         """A report that `sync` has counted."""

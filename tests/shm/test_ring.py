@@ -83,6 +83,10 @@ def test_the_rings_behave_like_bounded_queues(robust, slots, script):
             elif step == "harvest":
                 found = [caller.report(position) for position in range(caller.read, caller.sync())]
                 assert [(ticket, worker, data) for ticket, _, data, worker, _, _ in found] == reports
+                glances = caller.glances(caller.sync())
+                assert [(ticket, start[:size]) for ticket, size, _, start in glances] == [
+                    (each[0], each[2][:32]) for each in found
+                ]
                 caller.read += len(found)
                 reports.clear()
 
@@ -90,11 +94,12 @@ def test_the_rings_behave_like_bounded_queues(robust, slots, script):
 @both_locks
 def test_report_slots_are_reused(robust):
     with rings(Layout(1, (1,), 2), robust) as (caller, [worker]):
-        for ticket in range(1, 3 * REPORT_SLOTS):
-            worker.exchange(ticket, VALUE, b"%d" % ticket)
-            assert caller.sync() == ticket
-            assert caller.report(caller.read)[2] == b"%d" % ticket
-            caller.read += 1
+        for first in range(1, 3 * REPORT_SLOTS, 7):
+            for ticket in range(first, first + 7):
+                worker.exchange(ticket, VALUE, b"%d" % ticket)
+            assert [glance[0] for glance in caller.glances(caller.sync())] == list(range(first, first + 7))
+            assert caller.report(caller.read)[2] == b"%d" % first
+            caller.read += 7
 
 
 @both_locks
