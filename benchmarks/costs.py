@@ -40,9 +40,8 @@ def stages():
             with paused(worker):
                 start, before = time.thread_time(), cpu_seconds(worker)
                 futures = [pool.submit(echo, n) for n in range(JOBS)]
-                submitted = time.thread_time()
+                submitted, resumed = time.thread_time(), time.process_time()
             time.sleep(0.01)
-            resumed = time.process_time()
             results = [future.result() for future in futures]
             read = time.process_time()
             assert results == list(range(JOBS))
@@ -61,11 +60,13 @@ def lock_time():
     lock.take = lambda: (take(), holds.append(-time.perf_counter_ns()))[0]
     lock.give = lambda: (give(), holds.append(holds.pop() + time.perf_counter_ns()))
     for ticket in range(1, JOBS):
+        lock.take(), lock.give()  # what the measuring itself takes
         caller.add(0, JOB.pack(ticket, 5, 0, 1, b"") + b"12345")
         assert worker.exchange(ticket, VALUE, b"12345")[0] == ticket
     caller.close()
     fds.close()
-    return (statistics.median(holds[::2]) + statistics.median(holds[1::2])) / 1e3
+    empty, adding, exchanging = (statistics.median(holds[first::3]) for first in range(3))
+    return (adding + exchanging - 2 * empty) / 1e3
 
 
 def waiting_gigabytes(count=10):

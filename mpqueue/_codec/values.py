@@ -74,8 +74,8 @@ class Codec:
         pickler.dump(value)
         return b"".join(pickler.pieces)
 
-    def detach(self, packet: bytes) -> Detached:
-        return self.arena.load(packet) if packet[0] == STORED else packet
+    def detach(self, packet: bytes, *, borrow: bool = False) -> Detached:
+        return self.arena.load(packet, borrow=borrow) if packet[0] == STORED else packet
 
     def unpack(self, packet: Detached) -> Any:
         if isinstance(packet, bytes):
@@ -83,7 +83,7 @@ class Codec:
                 return pickle.loads(packet)
             if packet[0] != STORED:
                 return marshal.loads(packet)
-            packet = self.arena.load(packet)
+            packet = self.arena.load(packet, borrow=True)
         return pickle.loads(packet[0], buffers=packet[1])
 
     # What the pickler asks of its end of the pool.

@@ -39,7 +39,7 @@ KEPT = 256 << 20
 CALLER, SHARED_ARRAYS, FIRST_WORKER = range(3)
 
 _QUARTER = 1 << 42  # ext4's largest file is four of these
-_MAPPED = 1 << 20
+_MAPPED = 1 << 18
 _MOST_WINDOWS = 512
 _HUGE_PAGE = 2 << 20
 _STRIDE = 16 << 20
@@ -107,21 +107,26 @@ class Arena:
                 raise
         return self._write(True, body, size, body_size, len(buffers))
 
-    def load(self, reference: bytes) -> tuple[Bytes, list[Any]]:
-        """Private, writable copies of a block's body and buffers."""
+    def load(self, reference: bytes, *, borrow: bool = False) -> tuple[Bytes, list[Any]]:
+        """Private, writable copies of a block's body and buffers.
+
+        A reader that is done with the body while the block is still there may `borrow` it, which saves a copy.
+        """
         _, on_disk, count, offset, size, _ = REFERENCE.unpack(reference)
         fd = self.files[on_disk]
         if not count and size < _MAPPED:
             return os.pread(fd, size, offset), []
         sizes = [size, *array.array("q", os.pread(fd, 8 * count, offset))]
         window = self._window(on_disk, offset, 8 * count + sum(sizes))
-        parts, at = [], 8 * count
+        parts, at = list[memoryview](), 8 * count
         for each in sizes:
-            parts.append(copy := _private_memory(each))
-            if window:
-                _copy(window[at : at + each], copy)
+            if window and borrow and not parts:
+                part = window[at : at + each]
+            elif window:
+                _copy(window[at : at + each], part := _private_memory(each))
             else:
-                _read(fd, copy, offset + at)
+                _read(fd, part := _private_memory(each), offset + at)
+            parts.append(part)
             at += each
         return parts[0], parts[1:]
 

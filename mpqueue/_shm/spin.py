@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from time import monotonic_ns
 
-_SPIN = 50_000
+_SPIN = 90_000
 _SLOW_YIELD = 1_000_000
 _SHORTEST_REST, _LONGEST_REST = 2_000_000, 1_000_000_000
 

@@ -221,7 +221,7 @@ def load_call(codec: Codec, scope: Entered, mode: int, payload: bytes) -> tuple[
         if type(fn) is Recipe:
             fn, args = fn.split(args)
         return fn, args, {}, None, len(payload)
-    packet = codec.detach(payload)
+    packet = codec.detach(payload, borrow=True)
     fn, args, kwargs, job_id = _unpack_arguments(codec, packet, scope.name)
     return scope.function if fn is None else fn, args, kwargs, job_id, size_of(packet)
 

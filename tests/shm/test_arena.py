@@ -38,6 +38,7 @@ def test_every_live_block_keeps_its_bytes(script, seed):
     with files() as fds, pytest.MonkeyPatch.context() as patch:
         patch.setattr(arena, "IN_USE", 100_000)
         patch.setattr(arena, "KEPT", 50_000)
+        patch.setattr(arena, "_MAPPED", 8000)
         writers = [Arena(fds, region, 2) for region in (CALLER, FIRST_WORKER, FIRST_WORKER + 1)]
         model = []
         for step, which, lengths in script:
