@@ -91,12 +91,26 @@ class Storm:
         os.kill(pid, number)
         self.tally[what] += 1
 
+    def can_lose_a_runner(self):
+        """A job rightly fails at its third runner's death, so the storm waits until none is that close."""
+        alive = {
+            lease.runner
+            for lease in self.jobs._store.leases()
+            if About.of(lease).processes[0][0] not in self.hits
+        }
+        for state in "running", "todo", "retry", "running":  # jobs move on while they are listed
+            for job in self.jobs.list(state):
+                record = job._snapshot
+                if record.deaths + (state == "running" and record.runner not in alive) >= 2:
+                    return False
+        return True
+
     def kill_something(self, spare=None):
         targets = sorted(item for item in self.workers().items() if item[0] != spare)
         if not targets:
             return
         pid, workers = self.random.choice(targets)
-        if self.random.random() < 0.6:
+        if self.random.random() < 0.6 or not self.can_lose_a_runner():
             worker = self.random.choice(workers)
             with contextlib.suppress(ProcessLookupError):
                 if worker not in self.hits:
@@ -113,6 +127,7 @@ class Storm:
 
     def freeze_a_runner(self):
         pids = sorted(eventually(self.workers))
+        eventually(self.can_lose_a_runner)
         self.hit(pid := self.random.choice(pids), signal.SIGSTOP, "runners frozen")
         self.rage(LEASE + 1.5, spare=pid)
         os.kill(pid, signal.SIGCONT)
@@ -164,6 +179,7 @@ def prove(kind, folder, total, seed):
         storm.rage(calm)
         storm.freeze_a_runner()
         if server:
+            eventually(storm.can_lose_a_runner)
             server.kill()
             time.sleep(LEASE + 0.5)
             server.start()
