@@ -181,10 +181,10 @@ class CallerEnd(_Rings):
         at = self._reports + first * SLOT
         if count == 1:
             return [GLANCE.unpack_from(self.memory, at)]
-        before_wrap, view = min(count, REPORT_SLOTS - first), memoryview(self.memory)
-        return [
-            *GLANCE.iter_unpack(view[at : at + before_wrap * SLOT]),
-            *GLANCE.iter_unpack(view[self._reports : self._reports + (count - before_wrap) * SLOT]),
+        end, wrapped = at + count * SLOT, max(0, first + count - REPORT_SLOTS) * SLOT
+        return [  # the views get no names: a traceback that held one would keep the segment from closing
+            *GLANCE.iter_unpack(memoryview(self.memory)[at : end - wrapped]),
+            *GLANCE.iter_unpack(memoryview(self.memory)[self._reports : self._reports + wrapped]),
         ]
 
     def report(self, position: int) -> Report:
