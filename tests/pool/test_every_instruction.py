@@ -179,6 +179,7 @@ def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
     with mpqueue.Pool(1) as pool, pytest.MonkeyPatch.context() as patch:
         ring = pool._ledger.ring
         patch.setattr(pool._ledger, "harvest", lambda _: 0)  # or the monitor would get there first
+        patch.setattr("mpqueue._pool.dispatch._HARVEST_EVERY", 10**9)  # or `submit` would
 
         def finished_but_not_harvested():
             assert not pool.stats().running and not pool._ledger.jobs
