@@ -9,9 +9,9 @@ import time
 import mpqueue
 
 
-def eventually(condition, seconds=20):
+def eventually(condition, timeout=20):
     """Wait for something that no event announces, and return it."""
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.002)

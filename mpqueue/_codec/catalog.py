@@ -7,7 +7,6 @@ A result names the token, so loading it leaves the caller's own class untouched.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import types
 import weakref
@@ -15,11 +14,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .naming import is_importable, script_globals
-from .pickler import Pickler, Reduction
+from .pickler import CACHED_FUNCTION, Pickler, Reduction
 from .reach import names_reached_by
 from .values import Codec, recall
 
-_NAMED = (type, types.FunctionType, type(functools.cache(abs)))
+_NAMED = (type, types.FunctionType, CACHED_FUNCTION)
 
 Holder = Callable[[], Any]
 

@@ -25,7 +25,7 @@ Reduction = tuple[Any, ...]
 _OUT_OF_BAND = 2048  # smaller buffers are cheaper inside the pickle
 _NO_NAMES: frozenset[str] = frozenset()
 _HEAP_TYPE = 1 << 9
-_CACHED_FUNCTION = type(functools.cache(abs))
+CACHED_FUNCTION = type(functools.cache(abs))
 
 # cloudpickle's own table is a ChainMap, which costs a microsecond for each object that is not in it.
 _CLOUD_REDUCERS = {
@@ -126,7 +126,7 @@ REDUCERS: dict[type, Any] = {
     types.CodeType: Pickler._reduce_code,
     types.CellType: lambda _, cell: functions.reduce_cell(cell),
     types.MethodType: lambda _, method: functions.reduce_method(method),
-    _CACHED_FUNCTION: Pickler._reduce_cached,
+    CACHED_FUNCTION: Pickler._reduce_cached,
     object: Pickler._reduce_sentinel,
     random.Random: Pickler._reduce_generator,
 }

@@ -11,8 +11,9 @@ from typing import Any, Generic, TypeVar
 
 from . import lifetime
 from .ledger import Ledger
-from .results import LOOK_AGAIN, Reader, raisable
+from .results import Reader, raisable
 from .settings import Terms
+from .wakeup import LOOK_AGAIN
 
 T = TypeVar("T")
 

@@ -42,7 +42,7 @@ from .future import CANCELLED, ENDED, FAILED, PACKED, SUCCEEDED, WAITING, Future
 from .records import Stats, WorkerInfo
 from .review import Review
 from .settings import Settings, Terms
-from .wakeup import Wakeup
+from .wakeup import LOOK_AGAIN, Wakeup
 
 if TYPE_CHECKING:
     from .map import Map
@@ -404,8 +404,7 @@ class Ledger:
             while not reached():
                 if self.work_here():
                     continue
-                # Not every step is told of: a job that starts makes room too.
-                pause = 0.02 if deadline is None else min(0.02, deadline - time.monotonic())
+                pause = LOOK_AGAIN if deadline is None else min(LOOK_AGAIN, deadline - time.monotonic())
                 if pause <= 0:
                     return False
                 progress.wait(pause)

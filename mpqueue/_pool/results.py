@@ -25,12 +25,9 @@ from .progress import Progress
 from .records import Failure
 from .settings import Terms
 from .source import Source
-from .wakeup import Wakeup
+from .wakeup import LOOK_AGAIN, Wakeup
 
 T = TypeVar("T")
-
-LOOK_AGAIN = 0.02
-"""Seconds after which a reader looks again by itself: nothing tells it of room under `max_pending`."""
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 300

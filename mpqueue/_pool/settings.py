@@ -14,10 +14,10 @@ from .._policy.weights import DEFAULT_QUEUE
 from .._worker.plan import Setup
 from ..events import Listener
 from ..validators import Validator
+from .wakeup import A_CENTURY
 
 MOST_WORKERS = 4096
 MOST_SLOTS = 1 << 20
-_A_CENTURY = 3e9
 
 
 class Settings(NamedTuple):
@@ -59,7 +59,7 @@ class Terms:
         self.time_limit: float | None = None
         if (
             "time_limit" in given
-            and checks.seconds("time_limit", given["time_limit"], zero=False) < _A_CENTURY
+            and checks.seconds("time_limit", given["time_limit"], zero=False) < A_CENTURY
         ):
             self.time_limit = float(given["time_limit"])
         self.retry = Retry.checked(*(given.get(name, default) for name, default in Retry()._asdict().items()))

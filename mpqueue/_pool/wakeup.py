@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 
-_A_CENTURY = 3e9
+A_CENTURY = 3e9
+LOOK_AGAIN = 0.02
+"""Seconds after which a sleeper looks again by itself: nothing tells it that a job has started and made room."""
 
 
 class Wakeup:
@@ -23,7 +25,7 @@ class Wakeup:
             pass
 
     def wait(self, timeout: float | None) -> bool:
-        return self._asleep.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), _A_CENTURY))
+        return self._asleep.acquire(timeout=-1 if timeout is None else min(max(timeout, 0), A_CENTURY))
 
 
 class Flag:

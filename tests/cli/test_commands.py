@@ -11,7 +11,7 @@ import pytest
 import mpqueue
 from mpqueue._cli import cli
 from tests.durable.servers import free_port
-from tests.durable.support import eventually
+from tests.jobs import eventually
 
 
 def test_push_hold_make_and_kick(each_store):

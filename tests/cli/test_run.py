@@ -9,7 +9,8 @@ from contextlib import closing
 import pytest
 
 import mpqueue
-from tests.durable.support import eventually, is_gone, lines
+from tests.durable.support import is_gone, lines
+from tests.jobs import eventually
 
 GATED = ("sh", "-c", 'echo $$ >> started; until [ -e "$0" ]; do sleep 0.02; done')
 

@@ -7,7 +7,8 @@ import tempfile
 import pytest
 
 from tests.durable.servers import require
-from tests.durable.support import eventually, is_gone
+from tests.durable.support import is_gone
+from tests.jobs import eventually
 
 GATED = "sh -c 'printf \"out $0\"; [ $0 != bad ] && until [ $0 = ok -o -e go ]; do sleep 0.02; done'"
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import mpqueue
 from mpqueue.durable.liveness import About
 from tests.durable.servers import RedisServer
-from tests.durable.support import eventually
+from tests.jobs import eventually
 
 LEASE = 2
 

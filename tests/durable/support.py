@@ -3,7 +3,6 @@
 import contextlib
 import os
 import subprocess
-import time
 
 import psutil
 import pytest
@@ -40,14 +39,6 @@ def spawn(tmp_path):
             return process
 
         yield start
-
-
-def eventually(condition, timeout=20):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
-    return value
 
 
 def lines(path):

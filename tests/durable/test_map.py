@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 import mpqueue
-from tests.durable.support import eventually, is_gone, lines
+from tests.durable.support import is_gone, lines
+from tests.jobs import eventually
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ import time
 import pytest
 
 from mpqueue.durable.liveness import About
-from tests.durable.support import eventually, is_gone, lines
+from tests.durable.support import is_gone, lines
+from tests.jobs import eventually
 
 RUNNER = """
 import json, os, signal, sys, time

@@ -8,7 +8,8 @@ import redis
 
 import mpqueue
 from tests.durable.servers import RedisServer, free_port, require
-from tests.durable.support import eventually, lines
+from tests.durable.support import lines
+from tests.jobs import eventually
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 

@@ -10,7 +10,8 @@ import pytest
 
 import mpqueue
 from mpqueue.durable import LOCK
-from tests.durable.support import eventually, lines
+from tests.durable.support import lines
+from tests.jobs import eventually
 
 
 def note(path, text):

@@ -3,7 +3,7 @@ import os
 from PIL import Image
 
 import mpqueue
-from tests.durable.support import eventually
+from tests.jobs import eventually
 
 
 def test_a_killed_run_resumes_and_finds_the_photos_that_look_alike(start_example, run_example, tmp_path):
