@@ -1,0 +1,1 @@
+"""What a job sees of its caller: the user's code and data, and the settings of the process."""
