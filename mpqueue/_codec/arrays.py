@@ -1,4 +1,8 @@
-"""NumPy arrays: private ones arrive writable, and shared ones arrive as views of the same memory.
+"""NumPy arrays: private ones arrive writable, and those in shared memory or a mapped file arrive as views of it.
+
+The caller pins the memory of each view that it sends, until the job's result is loaded. So a worker can return a
+view of what came with its job by reference alone. Any other view may be of memory that the caller no longer has
+by then, and goes with a copy for that case.
 
 NumPy is never imported on a job's way unless the job has an array.
 """
@@ -7,101 +11,253 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
+import resource
 import sys
+import weakref
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from .._shm.arena import REFERENCE, Arena, Block
-from .._shm.segment import map_range
+from .._shm.files import FileRange
+from .._shm.heap import Chunk, Heap, HeapReader
+from .._shm.mapping import Mapping
+from . import memory
 
 if TYPE_CHECKING:
-    from .pickler import Pickler
+    from typing import Protocol
 
-_ZEROS = 1 << 20
+    class _HasArrays(Protocol):
+        @property
+        def arrays(self) -> Arrays: ...
 
 
-class Mapping:
-    """A block mapped into this process, and the base of arrays over it. It may outlive its pool."""
+_ends: weakref.WeakValueDictionary[int, Arrays] = weakref.WeakValueDictionary()
+"""This process's end of each pool, by the key with which pickles name it."""
+_mapped: weakref.WeakValueDictionary[Hashable, Mapping] = weakref.WeakValueDictionary()
+"""The writable mappings that this process holds, by their sources."""
+_loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
+"""The mapped files that jobs are using, by the IDs of their owners."""
 
-    def __init__(self, key: int, arena: Arena, reference: bytes, block: Block | None = None) -> None:
-        _, on_disk, _, offset, size, _ = REFERENCE.unpack(reference)
-        self.key, self.reference, self._block = key, reference, block
-        self._memory = map_range(arena.files[on_disk], offset, size)
-        self.address = ctypes.addressof(self._memory)
-        self.__array_interface__ = {
-            "version": 3,
-            "data": (self.address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-        }
 
-    def view(self, shape: Any, dtype: Any, offset: int = 0, strides: Any = None) -> Any:
+def goes_by_reference(array: Any, codec: _HasArrays) -> bool:
+    """Whether the codec would send this `ndarray` without copying its data. False if it cannot be sent."""
+    try:
+        return codec.arrays.refer(array, []) is not None
+    except (OSError, ValueError):
+        return False
+
+
+class Arrays:
+    """What both ends of a pool have in common. By itself, it copies every array."""
+
+    def __init__(self, key: int) -> None:
+        self.key = key
+        _ends[key] = self
+
+    def reduce(self, obj: Any, pins: list[Any]) -> Any:
+        """How to send an object of NumPy's, or `None` for its own way."""
+        if (numpy := sys.modules.get("numpy")) is None:
+            return None
+        if not isinstance(obj, numpy.ndarray):
+            legacy = sys.modules.get("numpy.random.mtrand")
+            # The hidden generator behind `numpy.random.rand` and its like. A copy would repeat its numbers.
+            return (getattr, (legacy, "_rand")) if legacy and obj is legacy._rand else None
+        if obj.base is not None and (view := self.refer(obj, pins)):
+            if type(obj) is numpy.ndarray:
+                return _view, view
+            return _view_as, (type(obj), _without_mapping(getattr(obj, "__dict__", {})), *view)
+        if type(obj) is not numpy.ndarray or ((flags := obj.flags).writeable and flags.forc):
+            return None
+        return obj.copy().__reduce_ex__(5)
+
+    def refer(self, array: Any, pins: list[Any]) -> tuple[Any, ...] | None:
+        """The arguments of `_view` for the array, or `None` if it is to be copied."""
+        return None
+
+    def mapping(self, source: Any) -> Mapping | None:
+        """The memory that a view from the other end lies in."""
+        return _mapped.get(source)
+
+    def _geometry(self, array: Any, source: Any, start: int) -> tuple[Any, ...]:
+        # A plain tuple is pickled several times faster than a named one.
+        source = tuple(source) if isinstance(source, tuple) else source
+        return self.key, source, array.shape, array.dtype, memory.address_of(array) - start, array.strides
+
+
+class CallerArrays(Arrays):
+    def __init__(self, key: int, files: tuple[int, int]) -> None:
+        super().__init__(key)
+        self.heap = Heap(key, files)
+
+    def share(self, array: Any, shape: Any, dtype: Any) -> Any:
+        """A new shared array: a copy of `array`, or zeros."""
         import numpy
 
-        return numpy.ndarray(shape, dtype, numpy.asarray(self), offset, strides)
+        if (array is None) == (shape is None):
+            raise TypeError(
+                f"share() takes either an array or shape=, got {'neither' if array is None else 'both'}"
+            )
+        if array is None:
+            source = numpy.broadcast_to(numpy.zeros((), dtype), shape)
+        else:
+            source = numpy.asarray(array, dtype, order="C")
+        if source.dtype.hasobject:
+            raise TypeError(f"share() takes an array of plain data, got dtype {source.dtype}")
+        contents = b"" if array is None else source.reshape(-1).view(numpy.uint8).data
+        mapping, offset = self.heap.allocate(source.nbytes, contents)
+        _mapped[mapping.source] = mapping
+        return numpy.ndarray(source.shape, source.dtype, numpy.asarray(mapping), offset)
+
+    def refer(self, array: Any, pins: list[Any]) -> tuple[Any, ...] | None:
+        owner = memory.owner_of(array)
+        if not isinstance(owner, Mapping | mmap.mmap) or not array.size or array.dtype.hasobject:
+            return None
+        if isinstance(owner, mmap.mmap):
+            found = memory.file_under(array, owner)
+        elif isinstance(owner.source, FileRange):  # this process is another pool's worker
+            found = owner.address, owner.source
+        elif isinstance(owner.source, Chunk) and owner.source.pool == self.key:
+            pins.append(owner)
+            return self._geometry(array, owner.source, owner.address)
+        else:
+            return None
+        return found and self._lend(array, owner, *found, pins)
+
+    def mapping(self, source: Any) -> Mapping | None:
+        mapping = _mapped.get(source)
+        if _is_file(source) and (mapping is None or _is_closed(mapping)):
+            file = FileRange(*source)
+            return None if mapping is None and file.returnable else file.map(private=False)
+        return mapping
+
+    def _lend(
+        self, array: Any, owner: Any, address: int, file: FileRange, pins: list[Any]
+    ) -> tuple[Any, ...] | None:
+        writable = array.flags.writeable
+        if not writable and _pickles_itself(type(array)):
+            return None
+        loan = _loans.get(id(owner))
+        if loan is None or loan.file.size != file.size:
+            # A loan keeps a descriptor open, and a queue of jobs over many files must not use them all up.
+            if len(_loans) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 > 0:
+                return self._geometry(array, file._replace(returnable=False), address) if writable else None
+            loan = _loans[id(owner)] = _Loan(array, owner, address, file)
+        pins.append(loan)
+        if not loan.file.returnable:  # `multiprocessing` reuses the memory of an array that is dropped
+            pins += [base for base in memory.bases_of(array) if isinstance(base, ctypes.Array)]
+        return self._geometry(array, loan.file if writable else loan, address)
 
 
-def share(key: int, arena: Arena, array: Any, shape: Any, dtype: Any) -> tuple[Mapping, Any]:
-    """A new shared array: a copy of `array`, or zeros."""
+class WorkerArrays(Arrays):
+    def __init__(self, key: int, files: tuple[int, int]) -> None:
+        super().__init__(key)
+        self.borrowed: dict[Hashable, Mapping] = {}
+        """What came with the running job. Clear it when the job ends, or its memory is never given back."""
+        self._heap = HeapReader(files)
+
+    def refer(self, array: Any, pins: list[Any]) -> tuple[Any, ...] | None:
+        owner = memory.owner_of(array)
+        if not array.size:
+            return None
+        if isinstance(owner, mmap.mmap):
+            memory.file_under(array, owner)  # an error is better than SIGBUS in the copying
+        if not isinstance(owner, Mapping):
+            return None
+        source = owner.source
+        ours = isinstance(source, Chunk) and source.pool == self.key
+        if not (ours or (isinstance(source, FileRange) and source.returnable)):
+            return None
+        view = self._geometry(array, source, owner.address)
+        return view if source in self.borrowed else (*view, sys.modules["numpy"].array(array))
+
+    def mapping(self, source: Any) -> Mapping:
+        if (mapping := self.borrowed.get(source)) is None:
+            mapping = _mapped.get(source)
+            if mapping is None or _is_closed(mapping):
+                mapping = _mapped[source] = self._map(source)
+            self.borrowed[source] = mapping
+        return mapping
+
+    def borrowed_bytes(self) -> int:
+        return sum(mapping.size for mapping in self.borrowed.values())
+
+    def _map(self, source: Any) -> Mapping:
+        return FileRange(*source).map(private=False) if _is_file(source) else self._heap.map(Chunk(*source))
+
+
+class _Loan:
+    """Keeps a mapped file open while jobs need it, so that it may be removed before they start.
+
+    It loads as a copy-on-write mapping of the file, which the read-only views in one pickle share.
+    """
+
+    def __init__(self, array: Any, owner: Any, address: int, file: FileRange) -> None:
+        self.file, self._owner = file, owner
+        if isinstance(owner, Mapping):
+            return
+        whole = memory.bases_of(array)[-2]
+        self.file = file._replace(holder=os.getpid())
+        if not isinstance(whole, sys.modules["numpy"].memmap):
+            # Programs close a `SharedMemory` or an `mmap` by hand, and its descriptor with it.
+            weakref.finalize(self, os.close, self.file.open(os.O_RDONLY)).atexit = False
+        elif whole.mode != "r":
+            self.file = self.file._replace(returnable=True)
+            self._mapping = _mapped.setdefault(self.file, Mapping(address, file.size, self.file, owner))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _map_privately, tuple(self.file)
+
+
+def _is_file(source: tuple[Any, ...]) -> bool:
+    return isinstance(source[0], str)
+
+
+def _is_closed(mapping: Mapping) -> bool:
+    return isinstance(mapping.keep, mmap.mmap) and mapping.keep.closed
+
+
+def _pickles_itself(cls: type) -> bool:
+    """Whether it is another library's subclass, whose attributes may not travel without its help."""
+    return any(
+        base.__module__.partition(".")[0] not in ("numpy", "builtins")
+        and vars(base).keys() & {"__reduce__", "__reduce_ex__"}
+        for base in cls.__mro__
+    )
+
+
+def _without_mapping(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A masked array keeps further copies of a memmap's attributes, in two dictionaries."""
+    return {
+        name: _without_mapping(value) if name in ("_optinfo", "_basedict") else value
+        for name, value in attributes.items()
+        if name not in ("_mmap", "flush")
+    }
+
+
+def _map_privately(*file: Any) -> Mapping:
+    return FileRange(*file).map(private=True)
+
+
+def _view(key: int, source: Any, shape: Any, dtype: Any, offset: int, strides: Any, copy: Any = None) -> Any:
     import numpy
 
-    if (array is None) == (shape is None):
-        raise TypeError(
-            f"share() takes either an array or shape=, got {'neither' if array is None else 'both'}"
-        )
-    if array is None:
-        source = numpy.broadcast_to(numpy.zeros((), dtype), shape)
-    else:
-        source = numpy.asarray(array, dtype, order="C")
-    if source.dtype.hasobject:
-        raise TypeError(f"share() takes an array of plain data, got dtype {source.dtype}")
-    # Writing every page now reserves it. Whole pages, because a mapping begins on one.
-    size = max(source.nbytes, mmap.PAGESIZE)
-    pieces = [] if array is None else [source.reshape(-1).view(numpy.uint8).data]
-    megabytes, rest = divmod(size - sum(map(len, pieces)), _ZEROS)
-    block = arena.store([*pieces, *([bytes(_ZEROS)] * megabytes), bytes(rest)])
-    mapping = Mapping(key, arena, block.reference, block)
-    return mapping, mapping.view(source.shape, source.dtype)
-
-
-def reduce(obj: Any, pickler: Pickler) -> Any:
-    """How to send an object of NumPy's, or `None` for its own way."""
-    if (numpy := sys.modules.get("numpy")) is None:
-        return None
-    if not isinstance(obj, numpy.ndarray):
-        legacy = sys.modules.get("numpy.random.mtrand")
-        # The hidden generator behind `numpy.random.rand` and its like. A copy would repeat its numbers.
-        return (getattr, (legacy, "_rand")) if legacy and obj is legacy._rand else None
-    mapping = mapping_under(obj)
-    if mapping and (mapping.key != pickler.codec.key or not obj.size):
-        mapping = None
-    if type(obj) is not numpy.ndarray:
-        plain = numpy.ndarray.view(obj, numpy.ndarray)
-        return mapping and (_as_subclass, (plain, type(obj), getattr(obj, "__dict__", None)))
-    if mapping:
-        pickler.pins.append(mapping)
-        offset = obj.__array_interface__["data"][0] - mapping.address
-        return _view, (mapping.key, mapping.reference, obj.shape, obj.dtype, offset, obj.strides)
-    flags = obj.flags
-    if flags.writeable and flags.forc:
-        return None
-    return obj.copy().__reduce_ex__(5)
-
-
-def mapping_under(array: Any) -> Mapping | None:
-    base = array.base
-    while base is not None and not isinstance(base, Mapping):
-        base = base.obj if isinstance(base, memoryview) else getattr(base, "base", None)
-    return base
-
-
-def _as_subclass(plain: Any, cls: type, attributes: dict[str, Any] | None) -> Any:
-    array = plain.view(cls)
-    if attributes:
-        vars(array).update(attributes)
+    mapping = source if isinstance(source, Mapping) else _ends[key].mapping(source)
+    if mapping is None:
+        if copy is None:
+            raise ValueError("the memory under a shared array is gone")
+        return copy
+    array = numpy.ndarray(shape, dtype, numpy.asarray(mapping), offset, strides)
+    if mapping.backed < mapping.size:
+        memory.require_backed(array, mapping.address + mapping.backed)
     return array
 
 
-def _view(key: int, reference: bytes, *geometry: Any) -> Any:
-    from .values import codecs
-
-    return codecs[key].mapping(reference).view(*geometry)
+def _view_as(cls: type, attributes: dict[str, Any], *view: Any) -> Any:
+    array = _view(*view).view(cls)
+    if attributes:
+        vars(array).update(attributes)
+    if isinstance(array, sys.modules["numpy"].memmap) and isinstance(
+        owner := memory.owner_of(array), Mapping
+    ):
+        vars(array).update(_mmap=owner, flush=owner.flush)
+    return array

@@ -8,15 +8,15 @@ import pickle
 import socket
 import sys
 import types
-import weakref
 from collections.abc import Iterable, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .._shm.arena import CALLER, SHARED_ARRAYS, Arena
+from .._shm.arena import CALLER, Arena
 from .._shm.layout import ARGS, CALL, INLINE
 from .._shm.mutex import Mutex
-from . import arrays, functions, modules, naming
+from . import functions, modules, naming
+from .arrays import CallerArrays
 from .bindings import Binding, Bindings
 from .catalog import Catalog, inheritable
 from .exceptions import untravelled
@@ -34,14 +34,13 @@ _NOTHING: frozenset[str] = frozenset()
 class CallerCodec(Codec):
     def __init__(self, files: tuple[int, int], workers: int) -> None:
         super().__init__(int.from_bytes(os.urandom(4), "little") >> 1, Arena(files, CALLER, workers))
-        self.shared = Arena(files, SHARED_ARRAYS, workers)
+        self.arrays: CallerArrays = CallerArrays(self.key, files)
         self.inherited = inheritable(naming.script_globals().values())
         self.unfinished = modules.being_imported()
         self.always = _NOTHING
         """Names that any job may reach: through middleware, or through objects that the initializer made."""
         self._catalog = Catalog(self, self.inherited)
         self._bindings = Bindings(self)
-        self._mappings: weakref.WeakValueDictionary[bytes, arrays.Mapping] = weakref.WeakValueDictionary()
         self._scopes: dict[Any, Scope] = {}  # by stateless function, or by the names reached
         self._main = sys.modules["__main__"].__dict__
         self._mutex = Mutex()
@@ -119,25 +118,23 @@ class CallerCodec(Codec):
         return scope if names <= scope.bindings.keys() else self._widened(scope, names, check=False)
 
     def share(self, array: Any, shape: Any, dtype: Any) -> Any:
-        mapping, shared = arrays.share(self.key, self.shared, array, shape, dtype)
-        self._mappings[mapping.reference] = mapping
-        return shared
+        return self.arrays.share(array, shape, dtype)
 
     def trim(self) -> None:
         """Let go of what only makes later jobs faster."""
         self._scopes = {}
         self.arena.trim()
-        self.shared.trim()
+        self.arrays.heap.trim()
 
     def in_use_here(self) -> bool:
         """Whether this thread holds one of the codec's locks."""
         owned: bool = self._mutex._is_owned()
-        return owned or self.arena.in_use_here() or self.shared.in_use_here()
+        return owned or self.arena.in_use_here() or self.arrays.heap.in_use_here()
 
     def close(self) -> None:
         """Keep only what unread results may need."""
         self.arena.close()
-        self.shared.close()
+        self.arrays.heap.close()
         self._bindings.forget()
         self._scopes = {}
 
@@ -161,9 +158,6 @@ class CallerCodec(Codec):
 
     def recall(self, token: int, definition: bytes | None) -> Any:
         return self._catalog.lookup(token)
-
-    def mapping(self, reference: bytes) -> Any:
-        return self._mappings[reference]
 
     def _scope_of(self, fn: Any) -> Scope | None:
         """A scope that includes the function, unless that has state which each job must capture."""

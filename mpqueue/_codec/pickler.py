@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import cloudpickle
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
-from . import arrays, exceptions, functions, naming
+from . import exceptions, functions, naming
 
 if TYPE_CHECKING:
     from .values import Codec
@@ -74,7 +74,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reducer := REDUCERS.get(cls):
             return reducer(self, obj)
         if (hasattr(cls, "__array_finalize__") or cls.__name__ == "RandomState") and (
-            reduction := arrays.reduce(obj, self)
+            reduction := self.codec.arrays.reduce(obj, self.pins)
         ):
             return reduction
         if issubclass(cls, BaseException):

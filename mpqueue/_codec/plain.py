@@ -6,7 +6,7 @@ import pickle
 import types
 from typing import Any
 
-from .arrays import mapping_under
+from .memory import is_shared
 from .modules import is_users
 
 SMALL = 4608
@@ -55,7 +55,7 @@ class _Fingerprinter(pickle.Pickler):
             return id, (id(obj),)
         package = cls.__module__.partition(".")[0]
         if package == "numpy":
-            if cls.__name__ == "ndarray" and (obj.nbytes > SMALL or mapping_under(obj)):
+            if cls.__name__ == "ndarray" and (obj.nbytes > SMALL or is_shared(obj)):
                 raise _NotPlain
             if cls.__name__ == "ndarray" or cls.__mro__[-2].__name__ in ("generic", "dtype"):
                 return NotImplemented

@@ -12,6 +12,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from .._shm.arena import Arena, Bytes
+from .arrays import Arrays
 from .exceptions import untravelled
 from .pickler import REDUCERS, Pickler, Reduction
 
@@ -45,6 +46,7 @@ class Codec:
 
     def __init__(self, key: int, arena: Arena) -> None:
         self.key, self.arena = key, arena
+        self.arrays = Arrays(key)
         self._idle: list[Pickler] = []  # making a pickler costs three times a small pickle
         codecs[key] = self
 
@@ -102,9 +104,6 @@ class Codec:
     # What pickles ask of the end that loads them.
 
     def recall(self, token: int, definition: bytes | None) -> Any:
-        raise NotImplementedError
-
-    def mapping(self, reference: bytes) -> Any:
         raise NotImplementedError
 
 

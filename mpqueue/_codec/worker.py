@@ -10,7 +10,7 @@ import sys
 from typing import Any, NamedTuple
 
 from .._shm.arena import Arena
-from .arrays import Mapping
+from .arrays import WorkerArrays
 from .catalog import Twins
 from .exceptions import untravelled
 from .naming import script_globals
@@ -18,7 +18,6 @@ from .pickler import Pickler, Reduction
 from .values import Codec, size_of
 
 _MOST_SCOPES, _MOST_SCOPE_BYTES = 256, 64 << 20
-_MOST_MAPPINGS = 256
 
 
 class Entered(NamedTuple):
@@ -30,6 +29,7 @@ class Entered(NamedTuple):
 class WorkerCodec(Codec):
     def __init__(self, key: int, arena: Arena, inherited: dict[int, Any]) -> None:
         super().__init__(key, arena)
+        self.arrays: WorkerArrays = WorkerArrays(key, arena.files)
         self.files: dict[str, str] = {}
         """Where the caller found its own modules."""
         self.own: set[str] = set()
@@ -39,7 +39,6 @@ class WorkerCodec(Codec):
         self._scope_bytes = 0
         self._versions: dict[str, int] = {}
         self._originals: dict[str, Any] = {}  # version 0 of the names that now have another
-        self._mappings: dict[bytes, Mapping] = {}
 
     def enter(self, key: bytes) -> Entered:
         """Make the script's globals what they were for this scope, and load its function."""
@@ -64,7 +63,7 @@ class WorkerCodec(Codec):
                 function = self.unpack(packet)
             except Exception as error:
                 raise untravelled(pickle.UnpicklingError, f"the function of job {name!r}", error) from error
-            self._scope_bytes += size_of(packet)
+            self._scope_bytes += size_of(packet) + self.arrays.borrowed_bytes()
         if len(self._scopes) >= _MOST_SCOPES or self._scope_bytes > _MOST_SCOPE_BYTES:
             self._scopes, self._scope_bytes = {}, 0
         self._scopes[key] = versions, Entered(function, name, cwd)
@@ -75,14 +74,6 @@ class WorkerCodec(Codec):
 
     def recall(self, token: int, definition: bytes | None) -> Any:
         return self._twins.lookup(token, definition)
-
-    def mapping(self, reference: bytes) -> Mapping:
-        """Mappings are kept, because faulting their pages in again costs as much as a copy."""
-        if reference not in self._mappings:
-            if len(self._mappings) >= _MOST_MAPPINGS:
-                self._mappings.clear()
-            self._mappings[reference] = Mapping(self.key, self.arena, reference)
-        return self._mappings[reference]
 
     def _bind(self, versions: list[tuple[str, int, bytes | str | None]]) -> None:
         namespace = script_globals()

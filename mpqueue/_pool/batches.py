@@ -20,6 +20,7 @@ from .._shm.scoreboard import Row
 from .._worker.runner import ENTRY, OVERRUN
 from .fault import Fault
 from .future import CANCELLED, ENDED, FAILED, SUCCEEDED, Future
+from .ledger import without_blocks
 from .map import Map, Opened, Piece
 
 _TARGET_SECONDS = 0.01
@@ -102,7 +103,7 @@ class Batch(Future[None]):
                 if len(outcome) == 1:
                     packets[index] = packet
                 else:
-                    faults[index] = Fault.packed(ledger.codec, packet, run.scope)
+                    faults[index] = Fault.packed(ledger.codec, packet, (run.scope, without_blocks(run.pins)))
         if fault:
             faults[len(outcomes)] = fault
             outcomes.append(None)

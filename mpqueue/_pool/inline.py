@@ -22,7 +22,7 @@ from ..errors import JobKilled, WorkerCrashed
 from ..validators import JobInfo
 from .fault import Fault
 from .future import WAITING, Future
-from .ledger import Ledger
+from .ledger import Ledger, without_blocks
 from .records import WorkerInfo
 from .settings import Settings, Terms
 
@@ -128,7 +128,7 @@ class InlineLedger(Ledger):
             raise
         except BaseException as error:
             packed = pack_error(self.codec, error, INLINE)
-            outcome = Fault.packed(self.codec, self.codec.detach(packed.packet), None)
+            outcome = Fault.packed(self.codec, self.codec.detach(packed.packet), without_blocks(packed.pins))
         finally:
             with self.mutex:
                 self._running.discard(job)

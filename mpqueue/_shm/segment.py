@@ -71,9 +71,15 @@ def open_file() -> int:
         return os.dup(file.fileno())
 
 
-def map_range(fd: int, offset: int, size: int) -> ctypes.Array[ctypes.c_char]:
+def map_range(
+    fd: int,
+    offset: int,
+    size: int,
+    protection: int = mmap.PROT_READ | mmap.PROT_WRITE,
+    flags: int = mmap.MAP_SHARED,
+) -> ctypes.Array[ctypes.c_char]:
     """Map a range for as long as the result lives. Unlike an `mmap.mmap`, that holds no descriptor."""
-    address = _mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, offset)
+    address = _mmap(None, size, protection, flags, fd, offset)
     if address == -1:
         raise OSError(ctypes.get_errno(), f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
     mapped = (ctypes.c_char * size).from_address(address)

@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 
+from .._codec.arrays import WorkerArrays
 from .._codec.exceptions import pack_error
 from .._codec.naming import script_globals
 from .._codec.worker import WorkerCodec
@@ -35,7 +36,8 @@ def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> Non
         runner = Runner(plan, ring, codec, setup.middleware)
         state.describe = runner.describe
         ring.row.state = READY
-        _serve(ring, runner, plan.max_memory)
+        codec.arrays.borrowed.clear()
+        _serve(ring, runner, codec.arrays, plan.max_memory)
         ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:
@@ -71,11 +73,13 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads
     return setup
 
 
-def _serve(ring: WorkerEnd, runner: Runner, max_memory: int | None) -> None:
+def _serve(ring: WorkerEnd, runner: Runner, arrays: WorkerArrays, max_memory: int | None) -> None:
     row, run, exchange = ring.row.words, runner.run, ring.exchange
     idler, claim = Idler(ring), None
     while claim := claim or idler.await_job():
         kind, payload = run(claim)
+        if arrays.borrowed:
+            arrays.borrowed.clear()
         row[DONE] = runner.done
         fit = runner.done < runner.allowance and not (max_memory and _bloated(max_memory))
         claim = exchange(claim[0], kind, payload, fit)

@@ -1,0 +1,122 @@
+"""Whose memory an array lies in."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import sys
+import weakref
+from typing import Any, NamedTuple
+
+from .._shm import files
+from .._shm.files import FileRange, SharedArea
+from .._shm.mapping import Mapping
+from .._shm.segment import LINUX
+
+_PRIVATE = frozenset({type(None), bytes, bytearray})
+
+
+class _Known(NamedTuple):
+    watch: weakref.ref[Any]
+    address: int
+    size: int
+    area: SharedArea | None
+    file: FileRange | None
+
+
+_known: dict[
+    int, _Known
+] = {}  # by the ID of the memory's owner, because asking the kernel takes a millisecond
+
+
+def is_shared(array: Any) -> bool:
+    """Whether other processes see the same memory as this `ndarray`, and so any writes to it."""
+    owner = owner_of(array)
+    if type(owner) in _PRIVATE or not array.size:
+        return False
+    if isinstance(owner, Mapping):
+        return owner.source is not None
+    return _look_up(array, owner).area is not None
+
+
+def owner_of(array: Any) -> Any:
+    """The last of the array's bases, or `None` if NumPy allocated the memory."""
+    owner = array.base
+    if owner is None:
+        return None
+    last = bases_of(array)[-1]
+    return None if isinstance(last, sys.modules["numpy"].ndarray) and last.flags.owndata else last
+
+
+def bases_of(array: Any) -> list[Any]:
+    """The array, and each object that the one before has its memory from."""
+    bases = []
+    while array is not None:
+        bases.append(array)
+        if isinstance(array, memoryview):
+            array = array.obj
+        elif isinstance(array, ctypes.Array):  # `from_buffer` keeps a view of the buffer among these
+            kept = array._objects.values() if isinstance(array._objects, dict) else [array._objects]
+            array = next((each for each in kept if isinstance(each, memoryview)), None)
+        else:
+            array = getattr(array, "base", None)
+    return bases
+
+
+def file_under(array: Any, owner: mmap.mmap) -> tuple[int, FileRange] | None:
+    """The address of a shared mapping of a file, and its range. Raises if the array cannot be read."""
+    if owner.closed:
+        raise ValueError("the mapping under the array has been closed")
+    try:
+        file_size = owner.size()
+    except (OSError, ValueError):  # it has no file
+        return None
+    known = _look_up(array, owner)
+    if known.file is None:
+        return None
+    if file_size < known.file.offset + known.size:
+        require_backed(array, known.address + file_size - known.file.offset)
+    return known.address, known.file
+
+
+def require_backed(array: Any, end_of_file: int) -> None:
+    reach = sum(
+        (count - 1) * stride for count, stride in zip(array.shape, array.strides, strict=True) if stride > 0
+    )
+    if (missing := address_of(array) + reach + array.itemsize - end_of_file) > 0:
+        raise ValueError(f"the file under a mapped array was truncated, and is {missing} bytes too short")
+
+
+def address_of(array: Any) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def _look_up(array: Any, owner: Any) -> _Known:
+    numpy = sys.modules["numpy"]
+    if not (mapped := isinstance(owner, mmap.mmap)):  # another library's object may take no weak reference
+        owner = [base for base in bases_of(array) if isinstance(base, numpy.ndarray)][-1]
+    key, known = id(owner), _known.get(id(owner))
+    if known and (not mapped or owner.closed or len(owner) == known.size):  # an `mmap` can be resized
+        return known
+    whole = numpy.frombuffer(owner, "u1") if mapped else owner
+    address = address_of(whole)
+    area = files.shared_area_at(address) if LINUX else _declared_area(array)
+    file = area.file_range(whole.nbytes) if area and mapped else None
+    watch = weakref.ref(owner, lambda _, forget=_known.pop: forget(key, None))  # type: ignore[misc]
+    known = _known[key] = _Known(watch, address, whole.nbytes, area, file)
+    return known
+
+
+def _declared_area(array: Any) -> SharedArea | None:
+    """Where the kernel cannot be asked, a `numpy.memmap` is believed, if its path names a file that is open."""
+    *_, whole, owner = None, *bases_of(array)
+    if not isinstance(owner, mmap.mmap) or "ACCESS_COPY" in repr(owner):
+        return None
+    if not isinstance(whole, sys.modules["numpy"].memmap):
+        # Python does not show an `mmap`'s flags. Private anonymous ones are rare, and `_shm` makes none here.
+        return SharedArea("", 0)
+    path = str(whole.filename or "")
+    return SharedArea(
+        path if files.is_open(path) else "", whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY
+    )
