@@ -1,0 +1,471 @@
+"""The process-wide settings that a job sees as its caller had them, and how each is read and written.
+
+Values name a library's classes and constants rather than hold them, because unpickling those would import it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import gc
+import operator
+import os
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .libraries import loaded
+
+Check = Callable[[], bool]
+
+ABSENT: Any = object()
+"""The value of a key that a row does not have."""
+
+
+class Row(NamedTuple):
+    """Settings that live in one module. `read`, `write` and `watch` take that module first."""
+
+    module: str
+    read: Callable[[Any], dict[Any, Any]]
+    write: Callable[[Any, Any, Any], object]
+    """Sets one key to a value."""
+    watch: Callable[[Any], Check] | None = None
+    """Makes a cheap check that holds until the row changes. Without one, the row is read each time."""
+    removable: bool = False
+    """Whether `write` takes `ABSENT`, to remove a key."""
+    merge: Callable[[Any, Any, Any], Any] | None = None
+    """Combines a key's value in the worker with the caller's old and new ones. Without it, the new one wins."""
+
+
+def _attributes(module: str, *names: str) -> Row:
+    """Variables of a module, of which a given version may have only some."""
+
+    def read(module: Any) -> dict[str, Any]:
+        return {name: _snapshot(vars(module)[name]) for name in names if name in vars(module)}
+
+    def watch(module: Any) -> Check:
+        namespace = vars(module)
+        get = operator.itemgetter(*(name for name in names if name in namespace), "__name__")
+        before = get(namespace)
+        return lambda: get(namespace) == before
+
+    return Row(module, read, setattr, watch)
+
+
+def _accessors(module: str, getter: str, setter: str) -> Row:
+    """One value behind a pair of functions."""
+
+    def watch(module: Any) -> Check:
+        get = getattr(module, getter)
+        before = get()
+        return lambda: get() == before
+
+    return Row(
+        module,
+        lambda module: {"value": getattr(module, getter)()},
+        lambda module, _, value: getattr(module, setter)(value),
+        watch,
+    )
+
+
+def _unwatched(_: Any) -> Check:
+    """For a row that is slow to read and rarely changes. Only a thorough reading sees its changes."""
+    return lambda: True
+
+
+def _snapshot(value: Any) -> Any:
+    """The value in a form that later edits do not reach, and that needs no library's enumeration."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    return value.copy() if type(value) in (list, dict) else value
+
+
+def _snapshots(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: _snapshot(value) for key, value in values.items()}
+
+
+# The process and the interpreter
+
+
+def _read_environment(os: Any) -> dict[str, str]:
+    # The dict inside is copied in one step, which no thread can disturb. Tests may replace `os.environ` by a dict.
+    variables = getattr(os.environ, "_data", os.environ).copy()
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+
+
+def _write_environment(os: Any, name: str, value: str) -> None:
+    if value is ABSENT:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+def _watch_environment(os: Any) -> Check:
+    # One flat list of the names and values compares faster than the dict itself.
+    before = gc.get_referents(os.environ._data)
+    return lambda: gc.get_referents(os.environ._data) == before
+
+
+def _read_time_zone(time: Any) -> dict[str, Any]:
+    return {"zone": (os.environ.get("TZ"), time.tzname, time.timezone)}
+
+
+def _watch_time_zone(time: Any) -> Check:
+    names = time.tzname  # Each `tzset` makes a new tuple.
+    return lambda: time.tzname is names
+
+
+def _read_umask(_: Any) -> dict[str, int]:
+    """`os.umask` reads only by setting, which would give another thread's new file the wrong mode."""
+    with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb", buffering=0) as status:
+        return {"value": int(status.read(256).partition(b"\nUmask:")[2].split()[0], 8)}
+    return {}
+
+
+def _watch_arguments(sys: Any) -> Check:
+    before = sys.argv[:]
+    return lambda: sys.argv == before
+
+
+# Warnings
+
+
+class _ByName(type):
+    """The type of a stand-in for a category of warnings, which matches any class of the same module and name."""
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return _class_name(cls) in map(_class_name, subclass.__mro__)
+
+
+def _class_name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__name__
+
+
+def _category(module: str, name: str) -> type:
+    # The script's classes are matched by name, because it may define them again.
+    found = vars(home).get(name) if module != "__main__" and (home := loaded(module)) else None
+    return found if isinstance(found, type) else _ByName(name, (Warning,), {"__module__": module})
+
+
+# From Python 3.14, a context can have filters of its own.
+_filters: Callable[[], Any] = getattr(
+    warnings, "_get_filters", functools.partial(getattr, warnings, "filters")
+)
+
+
+def _read_filters(_: Any) -> dict[str, Any]:
+    filters = [
+        (action, message, _class_name(category), module, line)
+        for action, message, categories, module, line in list(_filters())
+        # `simplefilter` takes whatever `issubclass` does.
+        for category in (
+            categories if type(categories) is tuple else getattr(categories, "__args__", [categories])
+        )
+    ]
+    return {"filters": filters}
+
+
+def _write_filters(warnings: Any, _: str, filters: list[Any]) -> None:
+    resolved = [
+        (action, text, _category(*name), module, line) for action, text, name, module, line in filters
+    ]
+    warnings.resetwarnings()  # This also makes modules forget which warnings they have shown.
+    _filters().extend(resolved)
+
+
+def _watch_filters(_: Any) -> Check:
+    before = _filters()[:]
+    return lambda: _filters() == before
+
+
+def _merge_filters(current: list[Any], old: list[Any], new: list[Any]) -> list[Any]:
+    """Keep the worker's own filters, each ahead of the filter that it was ahead of.
+
+    Many libraries add a filter when the caller imports them, which must not undo an initializer's.
+    """
+    merged, place = list(new), len(new)
+    for entry in reversed(current):
+        if entry in new:
+            place = merged.index(entry)
+        elif entry not in old:
+            merged.insert(place, entry)
+    return merged
+
+
+# Logging
+
+
+def _read_levels(logging: Any) -> dict[str | None, Any]:
+    """Each logger that is not in its first state, and under `None` the level of `logging.disable`."""
+    loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
+    return {None: logging.root.manager.disable} | {
+        logger.name: (logger.level, logger.disabled)
+        for logger in loggers
+        if isinstance(logger, logging.Logger) and (logger.level or logger.disabled)
+    }
+
+
+def _write_level(logging: Any, name: str | None, value: Any) -> None:
+    if name is None:
+        logging.disable(value)
+    else:
+        logger = logging.getLogger(name)
+        level, logger.disabled = (logging.NOTSET, False) if value is ABSENT else value
+        logger.setLevel(level)
+
+
+def _watch_levels(logging: Any) -> Check:
+    """`logging.disable`, and `setLevel` on any logger, empty the root's cache, and so drop a marker left in it."""
+    cache = logging.root._cache
+    marker = cache.setdefault(__name__, object())
+    return lambda: cache.get(__name__) is marker
+
+
+# Decimal
+
+_DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+
+
+def _read_decimal(decimal: Any) -> dict[str, Any]:
+    context = decimal.getcontext()
+    traps = {signal.__name__: bool(trapped) for signal, trapped in context.traps.items()}
+    return {field: getattr(context, field) for field in _DECIMAL_FIELDS} | traps
+
+
+def _write_decimal(decimal: Any, key: str, value: Any) -> None:
+    if key in _DECIMAL_FIELDS:
+        setattr(decimal.getcontext(), key, value)
+    else:
+        decimal.getcontext().traps[getattr(decimal, key)] = value
+
+
+def _watch_decimal(decimal: Any) -> Check:
+    fields, context = operator.attrgetter(*_DECIMAL_FIELDS, "traps"), decimal.getcontext
+    # The whole copy is kept, because its traps point into it and do not keep it alive.
+    copy = context().copy()
+    return lambda: fields(context()) == fields(copy)
+
+
+# NumPy
+
+
+def _write_error_mode(numpy: Any, key: str, value: Any) -> None:
+    if key == "call":
+        numpy.seterrcall(value)
+    else:
+        numpy.seterr(**{key: value})
+
+
+def _write_print_option(numpy: Any, key: str, value: Any) -> None:
+    # Every call resets the formatter unless it is given again.
+    numpy.set_printoptions(**numpy.get_printoptions() | {key: value})
+
+
+def _watch_context_variable(path: str, module: Any) -> Check:
+    get = operator.attrgetter(path)(module).get
+    before = get()
+    return lambda: get() is before
+
+
+# Pillow
+
+_CODE_REGISTRIES = ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS")
+_NAME_REGISTRIES = ("EXTENSION", "MIME")
+
+_overridden: dict[
+    tuple[str, str], Any
+] = {}  # These are Pillow's own entries that a plugin has replaced here.
+
+
+def _is_from_pillow(entry: Any) -> bool:
+    parts = entry if type(entry) is tuple else [entry]
+    return all(part is None or str(getattr(part, "__module__", "")).startswith("PIL.") for part in parts)
+
+
+def _read_plugins(image: Any) -> dict[tuple[str, str], Any]:
+    """The code that others have registered, and all extensions and MIME types, since these show no origin."""
+    found = {
+        (registry, name): entry
+        for registry in _CODE_REGISTRIES + _NAME_REGISTRIES
+        for name, entry in getattr(image, registry).copy().items()
+        if registry in _NAME_REGISTRIES or not _is_from_pillow(entry)
+    }
+    # The first format that accepts a file opens it, so each plugin also has the formats that come before it.
+    order = image.ID[:]
+    return found | {("ID", name): order[:at] for at, name in enumerate(order) if ("OPEN", name) in found}
+
+
+def _write_plugin(image: Any, key: tuple[str, str], value: Any) -> None:
+    kind, name = key
+    registry = getattr(image, kind)
+    if value is ABSENT:
+        _remove_plugin(image, key)
+    elif kind == "ID":
+        ahead = [each for each in registry if each in value]
+        registry[:] = [*ahead, name, *(each for each in registry if each != name and each not in value)]
+    else:
+        if kind in _CODE_REGISTRIES:
+            if loaded(image.__name__):  # Pillow's plugins cannot be imported in the middle of its own import.
+                image.init()  # If they were loaded later, they would replace this entry.
+            if name in registry and _is_from_pillow(registry[name]):
+                _overridden[key] = registry[name]
+        registry[name] = value
+
+
+def _remove_plugin(image: Any, key: tuple[str, str]) -> None:
+    kind, name = key
+    registry = getattr(image, kind)
+    if key in _overridden:
+        registry[name] = _overridden.pop(key)
+    elif kind == "ID":
+        registry[:] = [each for each in registry if each != name or name in image.OPEN]
+    elif kind in _CODE_REGISTRIES:
+        registry.pop(name, None)
+    else:
+        # The name stays while its format does, because Pillow registers its own only once.
+        image_format = registry.get(name) if kind == "EXTENSION" else name
+        if image_format not in image.OPEN and image_format not in image.SAVE:
+            registry.pop(name, None)
+
+
+def _watch_plugins(image: Any) -> Check:
+    # One flat list of the entries compares in a quarter of the time that the dicts themselves take.
+    registries = operator.attrgetter("ID", *_CODE_REGISTRIES, *_NAME_REGISTRIES)(image)
+    before = gc.get_referents(*registries)
+    return lambda: gc.get_referents(*registries) == before
+
+
+# pandas
+
+
+def _read_pandas(pandas: Any) -> dict[str, Any]:
+    """`get_option` would warn of each deprecated option."""
+    config = pandas._config.config
+    return {
+        key: _snapshot(functools.reduce(operator.getitem, key.split("."), config._global_config))
+        for key in list(config._registered_options)
+    }
+
+
+def _write_pandas(pandas: Any, key: str, value: Any) -> None:
+    if (
+        key in pandas._config.config._registered_options
+    ):  # A library that only the caller has may add options.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The caller has been told already if the option is deprecated.
+            pandas.set_option(key, value)
+
+
+def _watch_pandas(pandas: Any) -> Check:
+    def copy(tree: dict[str, Any]) -> dict[str, Any]:
+        return {key: copy(value) if type(value) is dict else value for key, value in tree.copy().items()}
+
+    options = pandas._config.config._global_config
+    return functools.partial(operator.eq, options, copy(options))
+
+
+# Matplotlib
+
+_FILE_BACKENDS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
+
+
+def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
+    """All but what would open windows in a worker. The methods of `rcParams` itself would import pyplot."""
+    parameters = _snapshots(dict(dict.items(matplotlib.rcParams)))
+    del parameters["interactive"]
+    if str(parameters.get("backend")).lower() not in _FILE_BACKENDS:
+        parameters.pop("backend", None)
+    return parameters
+
+
+def _write_matplotlib(matplotlib: Any, key: str, value: Any) -> None:
+    if key == "backend":
+        matplotlib.use(value)
+    else:
+        matplotlib.rcParams[key] = value
+
+
+def _watch_matplotlib(matplotlib: Any) -> Check:
+    return functools.partial(dict.__eq__, matplotlib.rcParams, dict(dict.items(matplotlib.rcParams)))
+
+
+# PyTorch
+
+
+def _watch_dtype(torch: Any) -> Check:
+    before = torch.get_default_dtype()
+    return lambda: torch.get_default_dtype() is before
+
+
+# Rows are written in this order: the time zone and the locale depend on the environment.
+ROWS: dict[str, Row] = {
+    "environment": Row("os", _read_environment, _write_environment, _watch_environment, removable=True),
+    "time zone": Row("time", _read_time_zone, lambda time, *_: time.tzset(), _watch_time_zone),
+    "locale": Row(
+        "_locale",
+        lambda locale: {"value": locale.setlocale(locale.LC_ALL)},
+        lambda locale, _, value: locale.setlocale(locale.LC_ALL, value),
+        _unwatched,
+    ),
+    "umask": Row("os", _read_umask, lambda os, _, value: os.umask(value), _unwatched),
+    "command line": Row(
+        "sys",
+        lambda sys: {"argv": tuple(sys.argv)},
+        lambda sys, _, value: operator.setitem(sys.argv, slice(None), value),
+        _watch_arguments,
+    ),
+    "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit"),
+    "integer digit limit": _accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    "temporary directory": _attributes("tempfile", "tempdir"),
+    "CSV field limit": _accessors("_csv", "field_size_limit", "field_size_limit"),
+    "socket timeout": _accessors("_socket", "getdefaulttimeout", "setdefaulttimeout"),
+    "warnings filters": Row("warnings", _read_filters, _write_filters, _watch_filters, merge=_merge_filters),
+    "log levels": Row("logging", _read_levels, _write_level, _watch_levels, removable=True),
+    "decimal context": Row("decimal", _read_decimal, _write_decimal, _watch_decimal),
+    "mpmath precision": Row(
+        "mpmath", lambda mpmath: {"prec": mpmath.mp.prec}, lambda mpmath, *item: setattr(mpmath.mp, *item)
+    ),
+    "NumPy error mode": Row(
+        "numpy",
+        lambda numpy: numpy.geterr() | {"call": numpy.geterrcall()},
+        _write_error_mode,
+        functools.partial(_watch_context_variable, "_core.umath._extobj_contextvar"),
+    ),
+    "NumPy print options": Row(
+        "numpy",
+        lambda numpy: _snapshots(numpy.get_printoptions()),
+        _write_print_option,
+        functools.partial(_watch_context_variable, "_core.arrayprint.format_options"),
+    ),
+    "Pillow plugins": Row("PIL.Image", _read_plugins, _write_plugin, _watch_plugins, removable=True),
+    **{
+        f"{module} settings": _attributes(module, *names.split())
+        for module, names in {
+            "PIL.Image": "MAX_IMAGE_PIXELS WARN_POSSIBLE_FORMATS",
+            "PIL.ImageFile": "LOAD_TRUNCATED_IMAGES MAXBLOCK SAFEBLOCK",
+            "PIL.ImageFont": "MAX_STRING_LENGTH",
+            "PIL.AvifImagePlugin": "DECODE_CODEC_CHOICE DEFAULT_MAX_THREADS",
+            "PIL.BmpImagePlugin": "USE_RAW_ALPHA",
+            "PIL.GifImagePlugin": "LOADING_STRATEGY",
+            "PIL.PngImagePlugin": "MAX_TEXT_CHUNK MAX_TEXT_MEMORY",
+            "PIL.TiffImagePlugin": "READ_LIBTIFF WRITE_LIBTIFF STRIP_SIZE",
+            "pillow_heif.options": "ALLOW_INCORRECT_HEADERS AUX_IMAGES DECODE_THREADS DEPTH_IMAGES "
+            "DISABLE_SECURITY_LIMITS QUALITY SAVE_HDR_TO_12_BIT SAVE_NCLX_PROFILE THUMBNAILS",
+        }.items()
+    },
+    "pandas options": Row("pandas", _read_pandas, _write_pandas, _watch_pandas),
+    "scikit-learn config": Row(
+        "sklearn",
+        lambda sklearn: sklearn.get_config(),
+        lambda sklearn, key, value: sklearn.set_config(**{key: value}),
+    ),
+    "Matplotlib rcParams": Row("matplotlib", _read_matplotlib, _write_matplotlib, _watch_matplotlib),
+    "PyTorch gradient mode": _accessors("torch", "is_grad_enabled", "set_grad_enabled"),
+    "PyTorch default dtype": Row(
+        "torch",
+        lambda torch: {"value": str(torch.get_default_dtype()).removeprefix("torch.")},
+        lambda torch, _, name: torch.set_default_dtype(getattr(torch, name)),
+        _watch_dtype,
+    ),
+}
