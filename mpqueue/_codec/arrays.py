@@ -38,6 +38,15 @@ _mapped: weakref.WeakValueDictionary[Hashable, Mapping] = weakref.WeakValueDicti
 _loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
 """The mapped files that jobs are using, by the IDs of their owners."""
 
+_ANOTHER_FILE = object()
+"""Among a value's pins, once for each file that no earlier job is using."""
+_FILE_WEIGHT = 1 << 19
+
+
+def weight_of(pins: list[Any] | None) -> int:
+    """The bytes that a map counts for an item's mapped files, or it would read ahead until descriptors ran out."""
+    return sum(_FILE_WEIGHT for pin in pins if pin is _ANOTHER_FILE) if pins else 0
+
 
 def goes_by_reference(array: Any, codec: _HasArrays) -> bool:
     """Whether the codec would send this `ndarray` without copying its data. False if it cannot be sent."""
@@ -138,6 +147,7 @@ class CallerArrays(Arrays):
             return None
         loan = _loans.get(id(owner))
         if loan is None or loan.file.size != file.size:
+            pins.append(_ANOTHER_FILE)
             # A loan keeps a descriptor open, and a queue of jobs over many files must not use them all up.
             if len(_loans) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 > 0:
                 return self._geometry(array, file._replace(returnable=False), address) if writable else None

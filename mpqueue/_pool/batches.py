@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._codec.arrays import weight_of
 from .._codec.exceptions import untravelled
 from .._codec.scope import Scope
 from .._codec.values import ATOMS, NUMBERS, size_of
@@ -219,7 +220,7 @@ class BatchedMap(Map):
                     break
                 entries.append((packed.packet,))
                 loose.pins += packed.pins
-                nbytes += packed.size
+                nbytes += packed.size + weight_of(packed.pins)
             loose.nbytes = nbytes
             items.append(item)
             if len(items) == 1 and not self.in_flight:

@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
+from .._codec.arrays import weight_of
 from .._codec.exceptions import untravelled
 from .._codec.values import ATOMS, Captured, size_of
 from .._policy import checks
@@ -65,7 +66,7 @@ class ItemMap(Map):
 
     def _hold(self, job: Future[Any], items: Sequence[Any]) -> int:
         ledger, start = self.ledger, self.fed
-        nbytes = payload_size(job._record[JOB.size :], job._pins) if job._record else 0
+        nbytes = payload_size(job._record[JOB.size :], job._pins) + weight_of(job._pins) if job._record else 0
         limit = None if self.terms.block else ledger.settings.max_pending
         with ledger.mutex:
             if not self.stage(len(items), nbytes):
