@@ -117,7 +117,7 @@ class Service:
             raise RuntimeError("the service is running already")
         self.stop()
         self._pool = pool = Pool(self._size, grace=self._grace, **self._pool_settings)
-        pool._ledger.endless = True
+        pool._ledger.endless = pool._ledger.may_wait_for_ever = True
         self._failure, self._jobs = None, {}
         self._claimed = False
         _running.add(self)

@@ -101,7 +101,11 @@ class Bindings:
         try:
             packed = self._codec.pack(value, _INLINE)
         except Exception as error:
-            why = "it was set after the pool started" if version else f"{self.why_fresh} ruled out a fork"
+            why = (
+                "it was set after the pool started"
+                if version
+                else f"{self.why_fresh}, which ruled out a fork"
+            )
             return f"{describe(error)}. Workers have not inherited it, because {why}", [], frozenset()
         return packed.packet, packed.pins, packed.names
 

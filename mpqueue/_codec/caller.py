@@ -230,6 +230,6 @@ class CallerCodec(Codec):
             except Exception:
                 what = f"{what} (a {type(value).__name__}) of job {naming.name_of(fn)!r}"
                 if value is fn and self._bindings.why_fresh:
-                    what += f", which workers have not inherited because {self._bindings.why_fresh} ruled out a fork,"
+                    what += f", which workers have not inherited because {self._bindings.why_fresh},"
                 return untravelled(pickle.PicklingError, what, error)
         return untravelled(pickle.PicklingError, f"job {naming.name_of(fn)!r}", error)

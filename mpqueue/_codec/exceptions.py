@@ -23,7 +23,7 @@ class RemoteTraceback(Exception):
         return f'\n"""\n{self.args[0]}"""'
 
 
-def pack_error(codec: Codec, error: BaseException, inline: int) -> Packed:
+def pack_error(codec: Codec, error: BaseException, inline: int, note: str | None = None) -> Packed:
     """The exception is pickled apart from its description, so that the description survives it."""
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).strip()
@@ -31,11 +31,11 @@ def pack_error(codec: Codec, error: BaseException, inline: int) -> Packed:
         pickled: bytes | str = codec.pack_whole(error)
     except Exception as trouble:
         pickled = describe(trouble)
-    return codec.pack((summary, "".join(report.format()), pickled), inline)
+    return codec.pack((summary, "".join(report.format()), pickled, note), inline)
 
 
 def unpack_error(codec: Codec, packet: Detached) -> BaseException:
-    summary, remote, pickled = codec.unpack(packet)
+    summary, remote, pickled, note = codec.unpack(packet)
     error: object = pickled
     if isinstance(pickled, bytes):
         try:
@@ -45,6 +45,8 @@ def unpack_error(codec: Codec, packet: Detached) -> BaseException:
     if not isinstance(error, BaseException):
         error = RemoteError(f"{summary} (the exception itself could not travel from the worker: {error})")
     BaseException.__setattr__(error, "__cause__", RemoteTraceback(remote))  # even on a frozen dataclass
+    if note:
+        add_note(error, note)
     return error
 
 

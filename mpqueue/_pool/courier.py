@@ -12,7 +12,7 @@ from ..events import logger
 
 
 class OwnThread(threading.Thread):
-    """A thread of mpqueue's. It holds nothing that a worker needs, so it does not rule out a fork."""
+    """A thread of mpqueue's. It holds nothing that a worker needs, so a fork does not miss it."""
 
     def __init__(self, name: str, target: Callable[[], None]) -> None:
         super().__init__(name=name, target=target, daemon=True)

@@ -46,6 +46,8 @@ class Seat:
         """The last pid that was killed for not exiting."""
         self.jobs_done = 0
         self.order: Order | None = None
+        self.stuck: str | None = None
+        """Why the worker was killed before it was ready."""
         self.strays: set[Any] = set()
         """Programs that the ordered job has started."""
         self.process: Any = None
@@ -118,6 +120,8 @@ class Crew:
         row.clear()
         if self.dismissed_at is not None or ledger.stop_at is not None:
             seat.taken = False
+        elif seat.stuck:
+            self._give_up(seat, seat.stuck, code, None)
         elif state >= READY or self._may_try_again(state, code):
             if state >= READY:
                 self._killed_starts = 0

@@ -6,27 +6,30 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
-import threading
-import time
 import types
 import warnings
+from collections.abc import Iterator, Sequence
 from multiprocessing import context
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from .._codec import modules
 from .._codec.caller import CallerCodec
-from .._codec.naming import script_globals
+from .._codec.naming import name_of, script_globals
 from .._codec.plain import fingerprint
-from .._codec.reach import names_reached_by, objects_reached_by
+from .._codec.reach import names_reached_by
 from .._shm.layout import Descriptors, Layout
 from .._shm.segment import LINUX
-from .._worker import inheritance, measuring, relay, template, tree
-from .._worker.plan import Fresh, Plan, Setup
-from .courier import OwnThread
+from .._state import files, fork_safety, signals
+from .._state.holdings import held_by, is_instance
+from .._state.threads import module_that_needs_a_thread, other_threads
+from .._worker import inheritance, locks, measuring, relay, template, tree
+from .._worker.plan import Forked, Fresh, Plan, Setup, fresh_notice
+from ..events import logger
 from .settings import Settings
 
 CAN_FORK = LINUX
@@ -42,9 +45,16 @@ class Template:
     """The caller's handle on the template process."""
 
     def __init__(
-        self, pid: int, link: Connection, fresh: subprocess.Popen[bytes] | None, pins: object
+        self,
+        pid: int,
+        link: Connection,
+        fresh: subprocess.Popen[bytes] | None,
+        pins: object,
+        left_behind: Sequence[str] = (),
     ) -> None:
         self.pid, self.link, self._fresh, self._pins = pid, link, fresh, pins
+        self.left_behind = left_behind
+        """The names of the caller's threads that the fork did not copy."""
 
     def reap(self) -> int | None:
         """Wait for its end, and return its exit code if that is still to be had."""
@@ -62,29 +72,53 @@ class Template:
             self.reap()
 
 
+def why_fresh(settings: Settings, codec: CallerCodec) -> str | None:
+    """Why the template cannot be a fork, as a clause to follow "because"; `None` if it can."""
+    if settings.start_method == "fork":
+        return None
+    if settings.start_method:
+        why: str | None = f"its mp_context is {settings.start_method!r}"
+    elif not CAN_FORK:
+        why = f"a fork is not safe on the platform {sys.platform!r}"
+    elif runtime := fork_safety.active_runtime():
+        why = f"{runtime} has started threads that a fork would lose"
+    else:
+        why = module_that_needs_a_thread()
+    return None if why is None or _can_only_be_inherited(settings.setup, codec) else why
+
+
 def launch(settings: Settings, codec: CallerCodec, layout: Layout, fds: Descriptors) -> Template:
     """Called with `signals_held`, so that none reaches the template before it has its own handlers."""
-    plan = _plan(settings, codec, layout, fds)
-    if any(settings.setup):
+    locks.await_imports()
+    why = why_fresh(settings, codec)
+    handlers = signals.for_workers()
+    if why:
+        handlers = {signum: _sendable(handler, codec) for signum, handler in handlers.items()}
+    setup = settings.setup._replace(handlers=tuple(handlers.items()))
+    plan = _plan(settings, setup, why, codec, layout, fds)
+    called_in_jobs = [*setup.middleware, *filter(signals.is_portable, handlers.values())]
+    if any(setup.given) or called_in_jobs:
         # The data that the initializer names is its own business, but what it makes may run in any job.
-        code = {name for name in names_reached_by(settings.setup) if callable(script_globals().get(name))}
-        codec.always = names_reached_by(settings.setup.middleware) | code
-    if settings.start_method == "fork":
-        return _fork(plan)
-    why = _reason_not_to_fork(settings)
+        code = {name for name in names_reached_by(setup.given) if callable(script_globals().get(name))}
+        codec.always = names_reached_by(called_in_jobs) | code
     if why is None:
-        # Only now have the threads gone that stop for a fork, as OpenBLAS's do.
-        forked = _fork(plan)
-        if (why := _foreign_thread()) is None:
-            return forked
-        forked.end()
-    if _can_only_be_inherited(settings.setup, codec):
-        return _fork(plan)
+        return _fork(plan, setup)
+    logger.info("%s", fresh_notice(settings.name, why))
     codec.inherit_nothing(why)
-    return _start_fresh(plan, codec, settings.setup)
+    return _start_fresh(plan, codec, setup)
 
 
-def _plan(settings: Settings, codec: CallerCodec, layout: Layout, fds: Descriptors) -> Plan:
+def _sendable(handler: signals.Handler, codec: CallerCodec) -> signals.Handler:
+    return (
+        handler
+        if signals.is_portable(handler) and codec.can_pickle(handler)
+        else signals.Unsent(name_of(handler))
+    )
+
+
+def _plan(
+    settings: Settings, setup: Setup, why: str | None, codec: CallerCodec, layout: Layout, fds: Descriptors
+) -> Plan:
     relayed = [name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")]
     return Plan(
         name=settings.name,
@@ -105,60 +139,45 @@ def _plan(settings: Settings, codec: CallerCodec, layout: Layout, fds: Descripto
         log_configured=bool(logging.root.handlers),
         cwd=codec.surroundings.now()[0],
         coverage=measuring.coverage_settings(),
+        start_method=multiprocessing.get_start_method(allow_none=True),
+        why_fresh=why,
+        forked=None,
         inherited=codec.inherited,
-        setup=settings.setup,
+        setup=setup,
     )
 
 
-def _reason_not_to_fork(settings: Settings) -> str | None:
-    if settings.start_method:
-        return f"the {settings.start_method!r} mp_context"
-    if not CAN_FORK:
-        return f"the platform {sys.platform!r}"
-    for thread in threading.enumerate():
-        if thread is not threading.current_thread() and not isinstance(
-            thread, OwnThread | threading._DummyThread
-        ):
-            return f"the thread {thread.name!r}"
-    return None
-
-
-def _foreign_thread() -> str | None:
-    """A thread of a library's own, whose locks a fork may have copied while they were held."""
-    ours = {thread.native_id for thread in threading.enumerate() if isinstance(thread, OwnThread)}
-    ours.add(threading.get_native_id())
-    for task in os.listdir("/proc/self/task"):
-        if int(task) not in ours and (name := _name_unless_ending(task)):
-            return f"the thread {name!r} (id {task}), which a library started,"
-    return None
-
-
-def _name_unless_ending(task: str) -> str | None:
-    """A thread that was joined a moment ago is still listed, until it gets a core on which to end."""
-    asleep = 0
-    for _ in range(100):
-        try:
-            with open(f"/proc/self/task/{task}/stat", errors="replace") as stat:
-                name, _, fields = stat.read().partition("(")[2].rpartition(") ")
-        except (FileNotFoundError, ProcessLookupError):
-            return None
-        if (asleep := asleep + fields.startswith("S")) > 2:
-            break
-        time.sleep(0.0005)
-    return name
-
-
-def _fork(plan: Plan) -> Template:
-    inheritance.flush_script_files([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
+def _fork(plan: Plan, setup: Setup) -> Template:
+    writers = files.held_writers(plan.fds, setup.given)
+    files.flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *writers])
     ours, theirs = Pipe()
-    with theirs, warnings.catch_warnings():
-        filters = list(warnings.filters)
-        warnings.simplefilter("ignore", DeprecationWarning)  # of threads, which `launch` has weighed
-        if not (pid := os.fork()):
+    try:
+        with fork_safety.remedies(), _no_warning_of_threads():
+            forked = Forked(files.read_positions() if LINUX else [], writers)
+            pid = os.fork()
+        if not pid:
             ours.close()
-            warnings.filters = filters
-            template.run(plan, theirs)
-    return Template(pid, ours, None, None)
+            template.run(plan._replace(forked=forked), theirs)
+    finally:
+        if (
+            os.getpid() != plan.caller
+        ):  # whatever went wrong, the child must not go on with the caller's program
+            os._exit(1)
+        theirs.close()
+    # Only now have the threads gone that stop for a fork, as OpenBLAS's do.
+    return Template(pid, ours, None, None, other_threads())
+
+
+@contextlib.contextmanager
+def _no_warning_of_threads() -> Iterator[None]:
+    """`catch_warnings` would undo what other threads do to the filters meanwhile."""
+    filters: Any = warnings.filters
+    filters.insert(0, ignore := ("ignore", re.compile(".* is multi-threaded"), DeprecationWarning, None, 0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # another thread has reset them
+            filters.remove(ignore)
 
 
 class _Handover:
@@ -186,19 +205,18 @@ class _Handover:
 
 
 def _can_only_be_inherited(setup: Setup, codec: CallerCodec) -> bool:
-    if synchronize := sys.modules.get("multiprocessing.synchronize"):
-        locks = (obj for obj in objects_reached_by([setup]) if issubclass(type(obj), synchronize.SemLock))
-        if any(lock._semlock.name is None for lock in locks):  # made for fork
-            return True
+    for held in held_by([("", setup.given)]):
+        if is_instance(held.obj, "multiprocessing.synchronize", "SemLock") and held.obj._semlock.name is None:
+            return True  # it was made for a fork
     with _Handover():
-        return not codec.can_pickle(setup)
+        return not codec.can_pickle(setup.given)
 
 
 def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
-    files = modules.files_of(list(sys.modules))
+    paths = modules.files_of(list(sys.modules))
     with _Handover() as handover:
         packed = codec.pack(tuple(setup), 0)
-    plain = {module: _plain_globals(codec, module) for module in files}
+    plain = {module: _plain_globals(codec, module) for module in paths}
     every = [packed, *(value for values in plain.values() for value in values.values())]
     scope = codec.scope_with(frozenset().union(*(each.names for each in every)))
     fresh = Fresh(
@@ -206,7 +224,7 @@ def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
         package=script_globals().get("__package__"),
         authkey=bytes(multiprocessing.current_process().authkey),
         tracker=inheritance.tracker_descriptor(),
-        files=files,
+        files=paths,
         settings={
             module: {name: each.packet for name, each in values.items()} for module, values in plain.items()
         },

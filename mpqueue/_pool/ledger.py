@@ -88,6 +88,8 @@ class Ledger:
         """Closing, and the last job has ended."""
         self.doomed = False
         """A job has been killed since the monitor last looked."""
+        self.may_wait_for_ever = False
+        """Whether a job that nothing can wake is left alone."""
         self.endless = False
         """Its jobs never end by themselves, so the program's end stops them instead of draining."""
         self.foreign = False

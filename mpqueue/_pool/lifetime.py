@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from multiprocessing import util
 
+from .._state.signals import Deferred
 from ..errors import StillRunning
 from .ledger import Ledger
 
@@ -32,7 +33,9 @@ def signals_held() -> Iterator[None]:
         for signum in _HELD if threading.current_thread() is threading.main_thread() else ():
             if callable(handler := signal.getsignal(signum)):
                 handlers.callback(signal.signal, signum, handler)
-                signal.signal(signum, lambda signum, _: held.callback(signal.raise_signal, signum))
+                signal.signal(
+                    signum, Deferred(handler, lambda signum: held.callback(signal.raise_signal, signum))
+                )
         yield
 
 

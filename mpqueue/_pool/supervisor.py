@@ -11,12 +11,13 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any
 
-from .._shm.scoreboard import ANY_ITEM, LEAVING, Row
+from .._shm.scoreboard import ANY_ITEM, LEAVING, READY, Row
 from .._worker import tree
 from .._worker.context import INTERRUPT
 from ..errors import JobKilled, JobTimeout, WorkerCrashed
 from ..events import logger
 from .batches import Batch
+from .deadlock import DeadlockWatch
 from .future import Future
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Order:
 class Supervisor:
     def __init__(self, ledger: Dispatcher) -> None:
         self._ledger, self._crew = ledger, ledger.crew
+        self._watches: dict[int, DeadlockWatch] = {}
 
     def supervise(self, harvested_at: float) -> float:
         """End what has to end. Returns the seconds until the next look is due."""
@@ -54,6 +56,7 @@ class Supervisor:
         due = math.inf
         for seat in self._crew.seats:
             if seat.taken and seat.pid:
+                self._watch_start(seat, seat.pid)
                 due = min(due, self._watch_job(seat, seat.pid), self._watch_leaving(seat, seat.pid))
         return due
 
@@ -65,6 +68,20 @@ class Supervisor:
                 started = seat.row.started
                 if started < before and seat.row.ticket == ticket:
                     self._ledger.review.note_start(job, seat.row.index, started)
+
+    def _deadlock(self, row: Row, pid: int) -> str | None:
+        left_behind, now = self._crew.template.left_behind, time.monotonic()
+        if not left_behind or self._ledger.may_wait_for_ever:
+            return None
+        watch = self._watches.get(row.index)
+        if watch is None or watch.pid != pid:
+            watch = self._watches[row.index] = DeadlockWatch(pid, left_behind, now)
+        return watch.check(now)
+
+    def _watch_start(self, seat: Seat, pid: int) -> None:
+        if seat.row.state < READY and (why := self._deadlock(seat.row, pid)):
+            seat.stuck = f"a worker's initializer is stuck: the worker {why}"
+            tree.kill_group(pid)
 
     def _watch_job(self, seat: Seat, pid: int) -> float:
         row = seat.row
@@ -113,6 +130,9 @@ class Supervisor:
             )
             order.since -= _PATIENCE
             return order
+        if stuck := self._deadlock(row, pid):
+            error = WorkerCrashed(f"{job._label()} is stuck: its worker {stuck}", -signal.SIGKILL)
+            return Order(job._ticket, row.items, error)
         if ledger.stop_at is not None:
             return Order(job._ticket, ANY_ITEM, stopped(job), gentle=time.monotonic() < ledger.stop_at)
         return max(left, 0)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import resource
+import signal
 import sys
 import time
+from typing import Any
 
 from .._codec.arrays import WorkerArrays
 from .._codec.exceptions import pack_error
@@ -14,8 +17,10 @@ from .._codec.worker import WorkerCodec
 from .._shm.arena import FIRST_WORKER, Arena
 from .._shm.ring import WorkerEnd
 from .._shm.scoreboard import DONE, INITIALIZING, LEAVING, READY
+from .._shm.segment import LINUX
+from .._state import files
 from ..errors import Interrupted
-from . import imports, inheritance, process, relay, threads, tree
+from . import imports, inheritance, process, relay, stacks, threads, tree
 from .context import in_critical_section, state
 from .idling import Idler
 from .plan import Fresh, Plan, Setup
@@ -27,6 +32,7 @@ def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> Non
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
     arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
     codec = WorkerCodec(plan.key, arena, plan.inherited)
+    writers = plan.forked.writers if plan.forked else []
     try:
         try:
             setup = _get_ready(plan, ring, codec, limiter)
@@ -37,7 +43,7 @@ def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> Non
         state.describe = runner.describe
         ring.row.state = READY
         codec.arrays.borrowed.clear()
-        _serve(ring, runner, codec.arrays, plan.max_memory)
+        _serve(ring, runner, codec.arrays, plan.max_memory, writers)
         ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:
@@ -47,10 +53,14 @@ def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> Non
         sys.exit(1)
     finally:
         ring.lock.abandon()
-        inheritance.flush_script_files()
+        files.flush([*files.writers_made_here(), *writers])
 
 
 def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads.Limiter) -> Setup:
+    if plan.forked and LINUX:
+        stacks.offer()
+        inheritance.own_positions(plan.forked.positions)
+    multiprocessing.set_start_method(plan.start_method, force=True)
     relay.relay_streams(ring, plan)
     relay.relay_logs(ring, plan)
     relay.relay_tracker(ring)
@@ -64,6 +74,8 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads
         codec.enter(setup.scope)
         setup = Setup(*codec.unpack(setup.setup))
         state.loading = False
+    for signum, handler in setup.handlers:
+        signal.signal(signum, handler)
     ring.row.state = INITIALIZING
     if setup.initializer is not None:
         before = set(script_globals())
@@ -73,13 +85,17 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads
     return setup
 
 
-def _serve(ring: WorkerEnd, runner: Runner, arrays: WorkerArrays, max_memory: int | None) -> None:
+def _serve(
+    ring: WorkerEnd, runner: Runner, arrays: WorkerArrays, max_memory: int | None, writers: list[Any]
+) -> None:
     row, run, exchange = ring.row.words, runner.run, ring.exchange
     idler, claim = Idler(ring), None
     while claim := claim or idler.await_job():
         kind, payload = run(claim)
         if arrays.borrowed:
             arrays.borrowed.clear()
+        if writers:  # before the report, so that a later crash cannot lose what a finished job wrote
+            inheritance.flush_writers(writers)
         row[DONE] = runner.done
         fit = runner.done < runner.allowance and not (max_memory and _bloated(max_memory))
         claim = exchange(claim[0], kind, payload, fit)

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from .._policy.middleware import Middleware
 from .._shm.layout import Descriptors, Layout
+from .._state.files import Position
+from .._state.signals import Handler
 
 SPAWNED, EXITED, UNBORN = range(3)
 """What the template says of a seat, with a pid, an exit code, or the reason why it could not fork."""
@@ -18,6 +20,20 @@ class Setup(NamedTuple):
     initializer: Callable[..., object] | None
     initargs: tuple[Any, ...]
     middleware: tuple[Middleware, ...]
+    handlers: tuple[tuple[int, Handler], ...] = ()
+    """The script's signal handlers, which are filled in when the template starts."""
+
+    @property
+    def given(self) -> tuple[Any, ...]:
+        """What was passed to the pool."""
+        return self.initializer, self.initargs, self.middleware
+
+
+class Forked(NamedTuple):
+    """The caller's open files, as they were just before the fork."""
+
+    positions: list[Position]
+    writers: list[Any]
 
 
 class Fresh(NamedTuple):
@@ -53,5 +69,15 @@ class Plan(NamedTuple):
     """Whether the caller's root logger has a handler."""
     cwd: bytes | None
     coverage: dict[str, Any] | None
+    start_method: str | None
+    """The default of `multiprocessing`, if the script has fixed it."""
+    why_fresh: str | None
+    forked: Forked | None
     inherited: dict[int, Any]
     setup: Setup | Fresh
+
+
+def fresh_notice(pool: str, why: str) -> str:
+    return (
+        f"The workers of {pool} start from a fresh interpreter, not from a fork of the caller, because {why}"
+    )

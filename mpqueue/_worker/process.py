@@ -8,10 +8,10 @@ import functools
 import os
 import signal
 import threading
-from typing import Any
 
 from .._shm.ring import WorkerEnd
 from .._shm.segment import LINUX, libc
+from .._state import signals
 from ..errors import Interrupted
 from . import context
 
@@ -19,7 +19,6 @@ SHIELDED = (signal.SIGINT, signal.SIGTERM)
 """The caller decides what these mean, even when they are sent to every process."""
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
-_ALL_SIGNALS = range(1, signal.NSIG)
 
 _forking = threading.local()
 
@@ -32,9 +31,8 @@ def become_template(title: str) -> None:
     with contextlib.suppress(PermissionError):  # a fresh one leads a session already
         os.setsid()
     signal.set_wakeup_fd(-1)
-    for signum in _ALL_SIGNALS:
-        if callable(_handler(signum)):
-            signal.signal(signum, signal.SIG_DFL)
+    for signum in signals.installed():
+        signal.signal(signum, signal.SIG_DFL)
     for signum in *SHIELDED, signal.SIGCHLD:
         signal.signal(signum, ignore)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
@@ -79,9 +77,6 @@ def _after_fork_in_child() -> None:
 os.register_at_fork(
     before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
 )
-
-# `signal.getsignal` turns its answer into an enum, which for all signals takes as long as a fork.
-_handler: Any = signal._signal.getsignal  # type: ignore[attr-defined]
 
 
 def _set_title(title: str, name: str) -> None:

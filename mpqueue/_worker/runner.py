@@ -33,7 +33,7 @@ from .._shm.scoreboard import ITEMS, NOT_YET, QUEUE, STARTED
 from ..errors import Interrupted
 from ..validators import JobInfo
 from .context import CurrentJob, generated_id, state
-from .plan import Plan
+from .plan import Plan, fresh_notice
 
 ENTRY = 4096
 """The largest packet inside a batch or on a tray."""
@@ -53,6 +53,7 @@ class Runner:
         self.pins: list[Packed] = []
         """Blocks that the next report will refer to."""
         self._plan, self._ring, self._codec, self._middleware = plan, ring, codec, middleware
+        self._note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
         self._row = ring.row.words
         self._lent: deque[tuple[int, list[Packed]]] = deque()
         self._home = self._cwd = _getcwd()  # the initializer may have moved, and that stands
@@ -206,7 +207,7 @@ class Runner:
     def _pack_error(self, error: BaseException, inline: int) -> bytes:
         if state.leaving:
             raise error if isinstance(error, SystemExit) else Interrupted
-        return self._pinned(pack_error(self._codec, error, inline))
+        return self._pinned(pack_error(self._codec, error, inline, self._note))
 
     def _pinned(self, packed: Packed) -> bytes:
         if packed.pins:

@@ -43,11 +43,12 @@ def run_fresh(fd: int) -> NoReturn:
 def run(plan: Plan, link: Connection) -> NoReturn:
     """Never returns, for in a fork of the caller the rest of the stack is the caller's program."""
     try:
-        gc.freeze()  # the caller's garbage is not ours to finalise, and untouched pages stay shared
         process.become_template(f"mpqueue template ({plan.name})")
         kept = {link.fileno(), *plan.fds}
-        if isinstance(plan.setup, Setup):
-            inheritance.disconnect(kept | inheritance.meant_for_workers(plan.setup))
+        if plan.forked:
+            assert isinstance(plan.setup, Setup)
+            inheritance.take_over(plan.forked, plan.setup, kept)
+        gc.freeze()  # untouched pages stay shared with the workers
         inheritance.own_standard_streams(kept)
         _Template(plan, link).serve()
     except BaseException:

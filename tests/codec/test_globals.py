@@ -120,7 +120,7 @@ def test_a_large_global_is_pickled_once_at_most(programs):
     assert out.count("pickled") == (0 if programs.platform.fork else 1)
 
 
-def test_a_global_that_cannot_be_sent_is_named_with_the_thread_that_ruled_out_a_fork(programs):
+def test_a_global_that_cannot_be_sent_is_named_with_what_ruled_out_a_fork(programs):
     programs.run("""
         mpqueue._pool.launch.CAN_FORK = True
         LOCK = threading.Lock()
@@ -130,9 +130,9 @@ def test_a_global_that_cannot_be_sent_is_named_with_the_thread_that_ruled_out_a_
             assert pool.submit(job).result() == "locked"
             LOCK = threading.Lock()
             assert "'LOCK'" in (message := str(pool.submit(job).exception())) and "after the pool" in message
-        threading.Thread(target=time.sleep, args=(99,), name="server", daemon=True).start()
-        with Pool(1) as pool:
-            assert "'LOCK'" in (message := str(pool.submit(job).exception())) and "'server'" in message
+        import multiprocessing
+        with Pool(1, multiprocessing.get_context("spawn")) as pool:
+            assert "'LOCK'" in (message := str(pool.submit(job).exception())) and "'spawn'" in message
             assert pool.submit(abs, -1).result() == 1
     """)
 

@@ -204,9 +204,7 @@ def branch(path):
         mpqueue.push("leaf", path.upper())
 """
 FAN_OUT = """
-import threading
-if sys.argv[2] == "fresh":
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
+mpqueue._pool.launch.CAN_FORK = sys.argv[2] == "fork"
 mpqueue.set_default(jobs)
 branch.push("")
 jobs.start(2)

@@ -175,22 +175,6 @@ def test_opencv_may_have_been_used_before(programs):
     """)
 
 
-def test_the_template_is_a_fork_unless_a_thread_of_someone_elses_remains(programs):
-    programs.run("""
-        import numpy as np
-        os.path.MARK = True
-        def is_fork():
-            with Pool(1) as pool:
-                return pool.submit(lambda: hasattr(os.path, "MARK")).result()
-        np.ones((300, 300)) @ np.ones((300, 300))
-        with Pool(1):
-            assert {is_fork() for _ in range(5)} == {mpqueue._pool.launch.CAN_FORK}
-        import _thread
-        _thread.start_new_thread(time.sleep, (1000,))
-        assert not is_fork()
-    """)
-
-
 def test_the_default_worker_count_follows_affinity(programs):
     programs.run("""
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])

@@ -1,0 +1,92 @@
+"""The caller's open files, whose positions a fork shares and whose buffers it copies."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import gc
+import io
+import os
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .holdings import globals_of, held_by, own_modules
+
+_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_WRAPPED = ("file", "_file", "fp", "_fp", "fileobj")
+"""Where temporary files, archives and compressed files keep the file that they wrap."""
+
+
+class Position(NamedTuple):
+    """Of a regular file that is open for reading only."""
+
+    fd: int
+    inode: int
+    offset: int
+
+
+def descriptors() -> Iterator[tuple[int, os.stat_result, int]]:
+    """Each open descriptor past the standard three, with its status and its access mode."""
+    for fd in map(int, os.listdir("/dev/fd")):
+        if fd > 2:
+            with contextlib.suppress(OSError):  # the listing's own
+                yield fd, os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+
+
+def read_positions() -> list[Position]:
+    found = []
+    for fd, status, access in descriptors():
+        if stat.S_ISREG(status.st_mode) and access == os.O_RDONLY:
+            with contextlib.suppress(OSError):  # it has no position
+                found.append(Position(fd, status.st_ino, os.lseek(fd, 0, os.SEEK_CUR)))
+    return found
+
+
+def held_writers(ours: Collection[int], also: Any = None) -> list[Any]:
+    """The buffered writers that the user's code holds, or `also` does. The descriptors `ours` have none."""
+    if all(access == os.O_RDONLY or fd in ours for fd, _, access in descriptors()):
+        return []
+    roots = [("", also), *globals_of(["__main__", *own_modules()])]
+    return [held.obj for held in held_by(roots) if buffer_of(held.obj)]
+
+
+def writers_made_here() -> list[Any]:
+    """The buffered writers that a worker has opened itself. The collector lists nothing that the template froze."""
+    return [obj for obj in gc.get_objects() if issubclass(type(obj), _BUFFERED) and buffer_of(obj)]
+
+
+def buffer_of(file: Any) -> io.BufferedWriter | io.BufferedRandom | None:
+    """The binary layer of a buffered writer on a descriptor; `None` for any other object."""
+    try:
+        buffer = file.buffer if type(file) is io.TextIOWrapper else file
+        if type(buffer) is io.BufferedWriter or type(buffer) is io.BufferedRandom:
+            return buffer if type(buffer.raw) is io.FileIO and not buffer.closed else None
+    except ValueError:  # detached
+        pass
+    return None
+
+
+def flush(files: Iterable[Any]) -> None:
+    """A failure is left to the file's owner, who meets it again on closing the file."""
+    for file in files:
+        with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):
+            file.flush()
+
+
+def shares_position(obj: Any, depth: int = 3) -> bool:
+    """Whether it is, or wraps, a file that is open for both reading and writing."""
+    cls = type(obj)
+    try:
+        if issubclass(cls, io.FileIO):
+            return bool(obj.readable() and obj.writable() and obj.seekable())
+        if issubclass(cls, io.TextIOWrapper):
+            return shares_position(obj.buffer, depth)
+        if issubclass(cls, io.BufferedRandom):
+            return shares_position(obj.raw, depth)
+    except ValueError:  # closed
+        return False
+    if depth and getattr(cls, "__module__", "") in ("tempfile", "zipfile", "tarfile", "gzip", "bz2", "lzma"):
+        parts = getattr(obj, "__dict__", {})
+        return any(shares_position(parts.get(name), depth - 1) for name in _WRAPPED)
+    return False

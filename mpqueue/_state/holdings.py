@@ -1,0 +1,98 @@
+"""Finds the objects that the user's code holds, without pickling them."""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .._codec import modules
+
+_MOST_OBJECTS = 20_000
+_SAMPLE = 1_000  # of a large container, whose members are taken to be alike
+_ATOMS = frozenset(map(id, (int, float, bool, str, bytes, type(None), types.CodeType, types.FrameType)))
+"""By `id`, since a metaclass can make a class unhashable."""
+_CONTAINERS = frozenset({"builtins", "collections", "functools", "types"})
+# Their objects look after their own threads and files across a fork, or lead to the whole of the program.
+_OPAQUE = frozenset({"mpqueue", "logging", "loguru", "IPython", "ipykernel", "_pytest"})
+
+
+class Held(NamedTuple):
+    obj: Any
+    name: str
+    """The root through which it was found."""
+    by_library: bool
+    """Whether it is a part of a library's object."""
+
+
+def own_modules() -> list[str]:
+    return list(modules.files_of(list(sys.modules)))
+
+
+def globals_of(names: Iterable[str]) -> list[tuple[str, Any]]:
+    """The qualified names and the values of these modules' globals."""
+    return [
+        (f"{module}.{name}", value)
+        for module in names
+        for name, value in getattr(sys.modules.get(module), "__dict__", {}).copy().items()
+        if name not in ("__loader__", "__spec__")
+    ]
+
+
+def held_by(roots: Iterable[tuple[str, Any]]) -> Iterator[Held]:
+    """The named roots and what they hold, nearest first. The walk is bounded, so it can miss what lies deep."""
+    found = [Held(obj, name, False) for name, obj in roots if id(type(obj)) not in _ATOMS]
+    most = len(found) + _MOST_OBJECTS
+    seen: set[int] = set()
+    kinds: dict[int, tuple[bool, bool]] = {}
+    for held in found:
+        obj, name, by_library = held
+        if id(obj) in seen:
+            continue
+        seen.add(id(obj))
+        cls = type(obj)
+        opaque, librarys = kinds.get(id(cls)) or kinds.setdefault(id(cls), _kind_of(cls))
+        if not opaque:
+            yield held
+            if len(found) < most:
+                parts = (part for part in _parts_of(obj) if id(type(part)) not in _ATOMS)
+                found += [Held(part, name, by_library or librarys) for part in parts]
+
+
+def _kind_of(cls: type) -> tuple[bool, bool]:
+    """Whether the walk passes its instances over, and whether they are a library's."""
+    homes = [str(getattr(base, "__module__", "")) for base in cls.__mro__]
+    opaque = issubclass(cls, types.ModuleType) or any(home.partition(".")[0] in _OPAQUE for home in homes)
+    return opaque, not (issubclass(cls, type) or homes[0] in _CONTAINERS or modules.is_users(homes[0]))
+
+
+def _parts_of(obj: Any) -> Iterable[Any]:
+    cls = type(obj)
+    if cls is types.FunctionType:
+        return obj.__closure__, obj.__defaults__, obj.__kwdefaults__, obj.__dict__ or None
+    if issubclass(cls, type):
+        own = modules.is_users(str(getattr(obj, "__module__", "")))
+        return (*obj.__bases__, *vars(obj).values()) if own else ()
+    if cls is dict:
+        return () if "__builtins__" in obj else list(itertools.islice(obj.values(), _SAMPLE))
+    if cls is list or cls is tuple or cls is set:
+        return list(itertools.islice(obj, _SAMPLE))
+    return gc.get_referents(obj)[:_SAMPLE]
+
+
+def is_instance(obj: Any, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing, and wakes no lazy proxy."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return isinstance(cls, type) and issubclass(type(obj), cls)
+
+
+def subclasses_of(cls: type) -> list[type]:
+    children: list[type] = type.__subclasses__(cls)
+    return [each for child in children for each in (child, *subclasses_of(child))]
+
+
+def is_being_imported(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
