@@ -88,9 +88,10 @@ class Arrays:
         return _mapped.get(source)
 
     def _geometry(self, array: Any, source: Any, start: int) -> tuple[Any, ...]:
-        # A plain tuple is pickled several times faster than a named one.
+        # A plain tuple is pickled several times faster than a named one, and a letter than a dtype.
         source = tuple(source) if isinstance(source, tuple) else source
-        return self.key, source, array.shape, array.dtype, memory.address_of(array) - start, array.strides
+        dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype
+        return self.key, source, array.shape, dtype, memory.address_of(array) - start, array.strides
 
 
 class CallerArrays(Arrays):
@@ -119,7 +120,7 @@ class CallerArrays(Arrays):
 
     def refer(self, array: Any, pins: list[Any]) -> tuple[Any, ...] | None:
         owner = memory.owner_of(array)
-        if not isinstance(owner, Mapping | mmap.mmap) or not array.size or array.dtype.hasobject:
+        if not isinstance(owner, (Mapping, mmap.mmap)) or not array.size or array.dtype.hasobject:
             return None
         if isinstance(owner, mmap.mmap):
             found = memory.file_under(array, owner)

@@ -41,11 +41,15 @@ def is_shared(array: Any) -> bool:
 
 def owner_of(array: Any) -> Any:
     """The last of the array's bases, or `None` if NumPy allocated the memory."""
-    owner = array.base
-    if owner is None:
+    ndarray = sys.modules["numpy"].ndarray
+    while isinstance(base := array.base, ndarray):
+        array = base
+    if base is None and array.flags.owndata:
         return None
+    if type(base) is Mapping or type(base) is mmap.mmap:
+        return base
     last = bases_of(array)[-1]
-    return None if isinstance(last, sys.modules["numpy"].ndarray) and last.flags.owndata else last
+    return None if isinstance(last, ndarray) and last.flags.owndata else last
 
 
 def bases_of(array: Any) -> list[Any]:
