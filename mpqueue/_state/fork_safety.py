@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from . import videos
 from .holdings import is_being_imported, subclasses_of
 from .threads import other_threads
 
@@ -32,6 +34,24 @@ def _stop_opencv_threads(cv2: Any) -> Iterator[None]:
         yield
     finally:
         cv2.setNumThreads(count)
+
+
+def _reopen_videos(_: Any) -> Iterator[None]:
+    caller, readers = os.getpid(), videos.held_readers()
+    yield
+    for reader, path in readers if os.getpid() != caller else ():
+        videos.reopen(reader, path)
+
+
+def _keep_onnx_sessions(runtime: Any) -> Iterator[None]:
+    """A session runs without its threads, but a child that let go of one would wait for them to end."""
+    caller = os.getpid()
+    yield
+    if os.getpid() != caller:
+        _kept.extend(gc.get_referrers(runtime.InferenceSession, *subclasses_of(runtime.InferenceSession)))
+
+
+_kept: list[object] = []
 
 
 def _stop_openmp_threads(_: None) -> Iterator[None]:
@@ -103,6 +123,8 @@ def _has_thread(pattern: str) -> Callable[[Any], bool]:
 
 _TABLE = (
     Library("OpenCV", "cv2", _stop_opencv_threads),
+    Library("OpenCV's video readers", "cv2", _reopen_videos),
+    Library("ONNX Runtime", "onnxruntime", _keep_onnx_sessions),
     Library("GNU OpenMP", None, _stop_openmp_threads),
     Library("tqdm", "tqdm.std", _unshare_tqdm_lock),
     Library("Jupyter", "ipykernel.iostream", _forward_notebook_streams),

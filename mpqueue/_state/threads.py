@@ -9,6 +9,7 @@ import sys
 import threading
 from typing import Any
 
+from . import videos
 from .holdings import globals_of, held_by, is_being_imported, is_instance, own_modules
 
 _QUEUE = "a queue that another thread may use"
@@ -50,12 +51,8 @@ def needs_callers_thread(obj: Any) -> str | None:
         return "a running event loop" if obj.is_running() else None
     if is_instance(obj, "queue", "Queue") or is_instance(obj, "queue", "SimpleQueue"):
         return _QUEUE if _other_python_threads() and not _carries_log_records(obj) else None
-    if is_instance(obj, "cv2", "VideoCapture"):
-        threads = getattr(sys.modules["cv2"], "CAP_PROP_N_THREADS", None)
-        if threads and obj.isOpened() and obj.get(threads) > 1:
-            return (
-                "a video whose decoder has threads (it has none if opened with CAP_PROP_N_THREADS set to 1)"
-            )
+    if videos.is_reader(obj) and videos.cannot_be_forked(obj):
+        return "a video whose decoder has threads, and whose file cannot be told"
     return None
 
 

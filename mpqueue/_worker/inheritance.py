@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterable
 from multiprocessing import connection, resource_tracker
 from typing import Any
 
+from .._shm.segment import LINUX
 from .._state import files
 from .._state.holdings import held_by, subclasses_of
 from ..events import logger
@@ -38,6 +39,8 @@ def take_over(forked: Forked, setup: Setup, ours: set[int]) -> None:
     ends = [vars(each).get(end) for each in found if isinstance(each, queue_classes) for end in _QUEUE_ENDS]
     _disconnect(ours | {tracker_descriptor() or -1} | _connections_in([*ends, *setup.given]))
     own_positions(forked.positions)
+    if LINUX:  # with the files that a library has opened since the fork
+        forked.positions[:] = files.read_positions()
 
 
 _QUEUE_ENDS = ("_reader", "_writer")

@@ -68,6 +68,20 @@ def test_prints_and_progress_appear_under_the_running_cell(notebook):
     assert after == {"stdout": "", "stderr": "", "display": "", "error": None}
 
 
+def test_a_kernel_is_forked_and_a_stream_that_it_held_follows_the_running_cell(notebook):
+    first, second = notebook(
+        """
+        import asyncio, csv
+        OUT, _ = sys.stdout, csv.field_size_limit(7)
+        def job(): return asyncio.run(asyncio.sleep(0, csv.field_size_limit()))
+        forked = mpqueue.Pool(1)
+        forked.submit(job).result()
+        """,
+        "forked.submit(lambda: print('held', file=OUT)).result()",
+    )
+    assert (first["display"], first["stderr"], second["stdout"]) == ("7", "", "held\n"), (first, second)
+
+
 def test_an_interrupt_leaves_the_notebook_and_its_pool_usable(notebook):
     _, *stopped, usable = notebook(
         """
