@@ -204,7 +204,8 @@ def branch(path):
         mpqueue.push("leaf", path.upper())
 """
 FAN_OUT = """
-mpqueue._pool.launch.CAN_FORK = sys.argv[2] == "fork"
+from mpqueue._pool import launch
+launch.CAN_FORK = sys.argv[2] == "fork"
 mpqueue.set_default(jobs)
 branch.push("")
 jobs.start(2)
