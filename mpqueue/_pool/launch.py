@@ -218,7 +218,9 @@ def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
         packed = codec.pack(tuple(setup), 0)
     plain = {module: _plain_globals(codec, module) for module in paths}
     every = [packed, *(value for values in plain.values() for value in values.values())]
-    scope = codec.scope_with(frozenset().union(*(each.names for each in every)))
+    # A global that only a signal handler needs, and that cannot be sent, must not keep the workers from starting.
+    optional = names_reached_by(setup.handlers) - names_reached_by(setup.given)
+    scope = codec.scope_with(frozenset().union(*(each.names for each in every)) - optional)
     fresh = Fresh(
         argv=sys.argv,
         package=script_globals().get("__package__"),

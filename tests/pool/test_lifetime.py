@@ -102,13 +102,13 @@ def test_programs_that_jobs_start_get_default_signal_handling(programs):
         signal.signal(signal.SIGUSR1, lambda *_: print("the caller's handler"))
         def job():
             masks = subprocess.check_output(["grep", "^SigBlk", "/proc/self/status"], text=True)
-            codes = [subprocess.call(["sh", "-c", f"kill -{name} $$"]) for name in ("TERM", "INT")]
+            codes = [subprocess.call(["sh", "-c", f"kill -{name} $$"]) for name in ("TERM", "INT", "USR1")]
             child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(1000,))
             child.start(), child.terminate(), child.join()
-            return int(masks.split()[1], 16), codes, child.exitcode, signal.getsignal(signal.SIGUSR1)
+            return int(masks.split()[1], 16), codes, child.exitcode
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
         with Pool(1) as pool:
-            assert pool.submit(job).result() == (0, [-15, -2], -15, signal.SIG_DFL)
+            assert pool.submit(job).result() == (0, [-15, -2, -signal.SIGUSR1], -15)
             assert handlers == [signal.getsignal(number) for number in signal.valid_signals()]
     """)
 

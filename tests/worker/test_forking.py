@@ -352,9 +352,11 @@ def test_a_handler_that_cannot_reach_a_fresh_worker_fails_only_the_job_that_need
     run("""
         LINES = (line for line in "ab")
         signal.signal(signal.SIGUSR1, lambda *_, lines=LINES: next(lines))
+        signal.signal(signal.SIGUSR2, lambda *_: next(LINES))
         with Pool(1, multiprocessing.get_context("spawn")) as pool:
             assert not pool.submit(lambda: hasattr(os.path, "MARK")).result()
             assert "could not be sent" in str(pool.submit(signal.raise_signal, signal.SIGUSR1).exception())
+            assert "LINES" in str(pool.submit(signal.raise_signal, signal.SIGUSR2).exception())
     """)
 
 
