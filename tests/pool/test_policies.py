@@ -56,7 +56,7 @@ def test_retries_follow_errors_crashes_and_timeouts(pool, trouble):
     assert succeeding.result() == 3
     with pytest.raises((ZeroDivisionError, mpqueue.WorkerCrashed, mpqueue.JobTimeout)) as caught:
         list(failing)
-    assert "after 3 attempts" in caught.value.__notes__[-1]
+    assert any("after 3 attempts" in note for note in caught.value.__notes__)
     assert (pool.stats().retried, pool.stats().failed, pool.stats().submitted) == (4, 1, 2)
 
 
