@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 import inspect
 import os
@@ -182,7 +183,9 @@ class Service:
             self._jobs[index] = job = pool.submit(
                 _serve, self._fn, index, time.monotonic() + delay, self._interval
             )
-            job.add_done_callback(partial(self._on_end, pool, index))
+            # A restart gets the decimal context and NumPy modes of the thread that started the service.
+            starter = contextvars.copy_context()
+            job.add_done_callback(lambda ended: starter.run(self._on_end, pool, index, ended))
 
     def _on_end(self, pool: Pool, index: int, job: Future[None]) -> None:
         error = None if job.cancelled() else job.exception()

@@ -1,8 +1,8 @@
-"""Gives each class, function and code object that cannot be imported one identity at both ends of a pool.
+"""Gives each of the user's classes, and each code object, one identity at both ends of a pool.
 
-Such an object is known by a token. A forked worker has inherited those that the script had when the pool
-started. Any other is pickled once, into a block of the arena that a worker loads when it first meets the token.
-A result names the token, so loading it leaves the caller's own class untouched.
+Such an object is known by a token. A forked worker has inherited the classes that existed when the pool started. Any
+other is pickled once, into a block of the arena that a worker loads when it first meets the token. A result names the
+token, so loading it leaves the caller's own class untouched.
 """
 
 from __future__ import annotations
@@ -13,33 +13,32 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from .naming import is_importable, script_globals
-from .pickler import CACHED_FUNCTION, Pickler, Reduction
-from .reach import names_reached_by
+from .modules import is_users
+from .naming import script_globals
+from .pickler import Pickler, Reduction
 from .values import Codec, recall
-
-_NAMED = (type, types.FunctionType, CACHED_FUNCTION)
 
 Holder = Callable[[], Any]
 
 
 def hold(value: Any) -> Holder:
     """Remember which object this is, without keeping it alive if that can be avoided."""
-    try:
+    if type(value).__weakrefoffset__:
         return weakref.ref(value)
-    except TypeError:
-        return lambda: value
+    return lambda: value
 
 
-def inheritable(values: Iterable[Any]) -> dict[int, Any]:
-    """Those of the script's globals that have tokens, with the classes inside its classes."""
-    found: dict[int, Any] = {}
+def inheritable(values: Iterable[Any]) -> dict[int, Holder]:
+    """The values, with the user's classes of and among them, and the attributes of those."""
+    found: dict[int, Holder] = {}
     pending = list(values)
     for value in pending:
-        if type(value) is object or (issubclass(type(value), _NAMED) and not is_importable(value)):
-            if id(value) not in found and isinstance(value, type):
-                pending += [inner for inner in vars(value).values() if issubclass(type(inner), type)]
-            found[id(value)] = value
+        if id(value) not in found:
+            found[id(value)] = hold(value)
+            if id(type(value)) not in found:
+                pending.append(type(value))
+            if issubclass(type(value), type) and is_users(value.__module__):
+                pending += *value.__bases__, *vars(value).values()
     return found
 
 
@@ -48,13 +47,13 @@ class _Entry(NamedTuple):
     token: int
     definition: bytes | None
     pins: list[Any]
-    names: frozenset[str]
+    names: frozenset[Any]
 
 
 class Catalog:
     """The caller's side. An inherited object's token is its address, and the others' are negative."""
 
-    def __init__(self, codec: Codec, inherited: dict[int, Any]) -> None:
+    def __init__(self, codec: Codec, inherited: dict[int, Holder]) -> None:
         self._codec = codec
         self._inherited = inherited
         self._by_address: dict[int, _Entry] = {}
@@ -63,7 +62,7 @@ class Catalog:
         self._sweep_at = 256
 
     def lookup(self, token: int) -> Any:
-        obj = self._inherited[token] if token > 0 else self._by_token[token].holder()
+        obj = self._inherited[token]() if token > 0 else self._by_token[token].holder()
         if obj is None:
             raise LookupError("it refers to a class or function that the caller no longer has")
         return obj
@@ -71,8 +70,8 @@ class Catalog:
     def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
         entry = self._by_address.get(id(obj))
         if entry is None or entry.holder() is not obj:
-            if id(obj) in self._inherited:
-                self._enter(obj, id(obj), None, [], names_reached_by(obj))
+            if id(obj) in self._inherited and self._inherited[id(obj)]() is obj:
+                self._enter(obj, id(obj), None, [], frozenset())
             elif pickler.bundle is not None:
                 pickler.bundle[next(self._tokens)] = obj
                 return None
@@ -84,6 +83,11 @@ class Catalog:
             pickler.names |= entry.names
         return recall, (self._codec.key, entry.token, entry.definition)
 
+    def keep_only_classes(self) -> None:
+        for address, holder in list(self._inherited.items()):
+            if not issubclass(type(holder()), type):
+                del self._inherited[address]
+
     def _define(self, obj: Any) -> None:
         """Pickle the object together with all new ones that it holds, since they may hold it in turn."""
         bundle: dict[int, Any] = {}
@@ -94,7 +98,7 @@ class Catalog:
             self._enter(member, token, packed.packet, packed.pins, packed.names)
 
     def _enter(
-        self, obj: Any, token: int, definition: bytes | None, pins: list[Any], names: frozenset[str]
+        self, obj: Any, token: int, definition: bytes | None, pins: list[Any], names: frozenset[Any]
     ) -> None:
         if len(self._by_token) > self._sweep_at:
             self._by_token = {
@@ -116,7 +120,7 @@ class Twins:
         self._codec = codec
         self._inherited = inherited
         self._loaded: dict[int, Any] = {}  # the least recently used first
-        self._tokens = {address: address for address in inherited}
+        self._tokens: dict[int, int] = {}
 
     def lookup(self, token: int, definition: bytes | None) -> Any:
         if definition is None:
@@ -132,5 +136,5 @@ class Twins:
         return obj
 
     def refer(self, obj: Any) -> Reduction | None:
-        token = self._tokens.get(id(obj))
+        token = id(obj) if self._inherited.get(id(obj)) is obj else self._tokens.get(id(obj))
         return None if token is None else (recall, (self._codec.key, token))

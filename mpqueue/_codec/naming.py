@@ -1,74 +1,62 @@
-"""What a callable is called, where it can be found, and whether it has state."""
+"""What a callable is called, and where it can be found."""
 
 from __future__ import annotations
 
-import dis
-import enum
 import functools
-import gc
-import os
+import importlib
+import random
 import sys
 import types
 from typing import Any
 
-_UNCHANGING = frozenset(
-    {int, float, complex, bool, str, bytes, range, type(None), types.ModuleType, types.MethodDescriptorType}
-)
+from .modules import is_users, own_files
 
 
 def script_globals() -> dict[str, Any]:
     return sys.modules["__main__"].__dict__
 
 
-def is_script_global(function: Any) -> bool:
-    """Whether the script defines it at its top level. A closure that is merely bound to a global is not."""
-    return "<locals>" not in function.__qualname__ and script_globals().get(function.__name__) is function
+def look_up(module: str, qualname: str) -> Any:
+    return functools.reduce(
+        getattr, qualname.split("."), sys.modules.get(module) or importlib.import_module(module)
+    )
 
 
-def is_importable(obj: Any) -> bool:
-    module = getattr(obj, "__module__", None)
-    if module == "__main__" or module not in sys.modules:
+def is_named(obj: Any) -> bool:
+    """Whether its own module and name lead to it. A closure that is merely bound to a global is not."""
+    module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
+    if type(module) is not str or type(qualname) is not str:
         return False
-    found: Any = sys.modules[module]
-    for part in getattr(obj, "__qualname__", "").split("."):
+    found: Any = sys.modules.get(module)
+    for part in qualname.split("."):
         found = getattr(found, part, None)
     return found is obj
 
 
-def is_named(fn: Any) -> bool:
-    """Whether a worker finds the callable by its name, so that nothing of it travels."""
-    return is_importable(fn) or (isinstance(fn, type | types.FunctionType) and is_script_global(fn))
+def is_importable(obj: Any) -> bool:
+    return is_named(obj) and obj.__module__ != "__main__"
 
 
-def is_stateless(obj: Any, depth: int = 8) -> bool:
-    """Whether calling a function cannot change what travels with it. If in doubt, it can."""
-    cls = type(obj)
-    if cls in _UNCHANGING or issubclass(cls, type | enum.Enum | os.PathLike) or cls.__name__ == "ufunc":
-        return True
-    if is_named(obj):
-        return True
-    if cls is types.FunctionType:
-        if obj.__closure__ and _assigns_cells(obj.__code__):
-            return False
-        parts = [*(obj.__closure__ or ()), obj.__defaults__, *(obj.__kwdefaults__ or {}).values()]
-    elif cls is functools.partial:
-        parts = [obj.func, *obj.args, *obj.keywords.values()]
-    elif cls in (types.BuiltinFunctionType, types.MethodType):
-        parts = [obj.__self__]
-    elif cls in (tuple, frozenset, types.CellType):
-        parts = gc.get_referents(obj)
-    else:
-        return False
-    return depth > 0 and all(is_stateless(part, depth - 1) for part in parts)
+def variable_of(obj: Any) -> tuple[str, str] | None:
+    """The module and name by which the user's code knows one of its functions, or an `object()` sentinel."""
+    if type(obj) is not object:
+        module = getattr(obj, "__module__", None)
+        return (
+            (module, obj.__qualname__) if type(module) is str and is_users(module) and is_named(obj) else None
+        )
+    for module in *own_files(), "__main__":
+        for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
+            if value is obj:
+                return module, name
+    return None
 
 
-def _assigns_cells(code: types.CodeType) -> bool:
-    inner = (const for const in code.co_consts if isinstance(const, types.CodeType))
-    steps = dis.get_instructions(code)
-    own = any(
-        step.opname in ("STORE_DEREF", "DELETE_DEREF") and step.argval in code.co_freevars for step in steps
-    )
-    return own or any(map(_assigns_cells, inner))
+def name_of_module(value: Any) -> str | None:
+    """`None` for a module that `sys.modules` does not have under its name, and for anything else."""
+    if not issubclass(type(value), types.ModuleType):
+        return None
+    name = object.__getattribute__(value, "__dict__").get("__name__")
+    return name if sys.modules.get(name) is value else None
 
 
 def home_of(function: types.FunctionType) -> str | None:
@@ -80,6 +68,27 @@ def home_of(function: types.FunctionType) -> str | None:
     if getattr(module, "__dict__", None) is function.__globals__ and "__file__" in function.__globals__:
         return str(name)
     return None
+
+
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """Those that its code names. They travel with a function that has no home."""
+    codes = [function.__code__]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+    known = function.__globals__
+    return {name: known[name] for code in codes for name in code.co_names if name in known}
+
+
+def is_dispatcher(function: types.FunctionType) -> bool:
+    """Whether `functools.singledispatch` made it."""
+    return function.__globals__ is vars(functools) and "registry" in vars(function)
+
+
+def is_hidden_generator(obj: Any) -> bool:
+    """Whether it is the one behind `random.random` or `numpy.random.rand`. A copy would repeat its numbers."""
+    return obj is vars(random)["_inst"] or obj is getattr(
+        sys.modules.get("numpy.random.mtrand"), "_rand", None
+    )
 
 
 def name_of(fn: Any) -> str:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copyreg
 import functools
 import marshal
+import os
 import pickle
 import random
-import sys
 import types
+from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ import cloudpickle
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from . import exceptions, functions, naming
+from .modules import is_users
 
 if TYPE_CHECKING:
     from .values import Codec
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 Reduction = tuple[Any, ...]
 
 _OUT_OF_BAND = 2048  # smaller buffers are cheaper inside the pickle
-_NO_NAMES: frozenset[str] = frozenset()
+_NO_NAMES: frozenset[Any] = frozenset()
 _HEAP_TYPE = 1 << 9
 CACHED_FUNCTION = type(functools.cache(abs))
 
@@ -33,13 +35,13 @@ _CLOUD_REDUCERS = {
     for cls, reducer in cloudpickle.Pickler.dispatch_table.items()
     if cls not in copyreg.dispatch_table
 }
-# Connections, sockets and whatever else libraries have taught `multiprocessing` to send.
-_PROCESS_REDUCERS = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table
     dump = pickle.Pickler.dump
+    process_reducers: Mapping[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    """For connections, sockets and whatever else libraries have taught `multiprocessing` to send."""
 
     def __init__(
         self, codec: Codec, bundle: dict[int, Any] | None = None, *, out_of_band: bool = True
@@ -47,6 +49,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.codec = codec
         self.bundle = bundle
         """While classes and functions are being defined for the other end: those, by their tokens."""
+        self.whole = bundle is not None
+        """Whether the pickle is made once for many jobs, so that it can afford all of a function."""
         self.pieces: list[bytes] = []
         self.buffers: list[memoryview] = []
         self.pins: list[Any] = []
@@ -68,9 +72,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls is types.FunctionType:
             return self._reduce_function(obj)
         if issubclass(cls, type):
-            if not obj.__flags__ & _HEAP_TYPE or self._goes_by_name(obj):
-                return super().reducer_override(obj)
-            return self.codec.refer(obj, self) or functions.without_hooks(_dynamic_class_reduce(obj))
+            return self._reduce_class(obj) if obj.__flags__ & _HEAP_TYPE else super().reducer_override(obj)
+        if callable(obj) and (reference := self._refer_to_value(obj)):  # a decorated function, such as a task
+            return reference
         if reducer := REDUCERS.get(cls):
             return reducer(self, obj)
         if (hasattr(cls, "__array_finalize__") or cls.__name__ == "RandomState") and (
@@ -79,46 +83,55 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduction
         if issubclass(cls, BaseException):
             return exceptions.reduce(obj)
-        reducer = _CLOUD_REDUCERS.get(cls) or _PROCESS_REDUCERS.get(cls)
+        reducer = _CLOUD_REDUCERS.get(cls) or self.process_reducers.get(cls)
         return reducer(obj) if reducer else NotImplemented
 
-    def _goes_by_name(self, obj: Any) -> bool:
-        return naming.is_importable(obj) and not self.codec.is_newer_than_workers(obj)
+    def _reduce_class(self, cls: type) -> Any:
+        if own := is_users(cls.__module__):
+            self.codec.note(cls, self)
+        if self.codec.goes_by_name(cls) if own else naming.is_importable(cls):
+            return super().reducer_override(cls)
+        return self.codec.refer(cls, self) or functions.without_hooks(_dynamic_class_reduce(cls))
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         if function.__globals__.get("__package__") == __package__ and "<" not in function.__qualname__:
             return NotImplemented  # one of the functions that rebuild things, and are in most pickles
-        if self._goes_by_name(function):
-            return super().reducer_override(function)
-        if naming.is_script_global(function) and (reference := self.codec.refer(function, self)):
+        if reference := self._refer_to_value(function):
             return reference
-        module = naming.home_of(function)
-        if module is None or self.codec.is_newer_than_workers(function):
-            return self._dynamic_function_reduce(function)
-        if module == "functools" and hasattr(function, "registry"):
+        if not is_users(function.__module__) and naming.is_importable(function):
+            return super().reducer_override(function)
+        if naming.is_dispatcher(function):
             return functions.reduce_dispatcher(function)
-        self.codec.note(function, self)
-        return functions.reduce(function, module, whole=self.bundle is not None)
+        if (module := naming.home_of(function)) is None:
+            return self._dynamic_function_reduce(function)
+        if is_users(module):
+            self.codec.note(function, self)
+        return functions.reduce(function, module, whole=self.whole)
+
+    def _refer_to_value(self, obj: Any) -> Reduction | None:
+        # A class that is being defined takes copies of its functions, since those may lead back to it.
+        if type(obj) is types.MethodType or (self.bundle is not None and type(obj) is not object):
+            return None
+        variable = naming.variable_of(obj)
+        return variable and self.codec.refer_to_value(obj, variable, self)
+
+    def _reduce_module(self, module: types.ModuleType) -> Any:
+        if (name := naming.name_of_module(module)) and is_users(name):
+            self.codec.note(module, self)
+        return _CLOUD_REDUCERS[types.ModuleType](module)
 
     def _reduce_code(self, code: types.CodeType) -> Any:
-        reference = self.codec.refer(code, self) if self.bundle is None else None
+        reference = self.codec.refer(code, self) if not self.whole else None
         return reference or (marshal.loads, (marshal.dumps(code),))
 
     def _reduce_cached(self, cached: Any) -> Any:
-        if self._goes_by_name(cached):
+        if not is_users(cached.__module__) and naming.is_importable(cached):
             return NotImplemented
-        return self.codec.refer(cached, self) or functions.reduce_cached(cached)
-
-    def _reduce_sentinel(self, sentinel: object) -> Any:
-        named = any(value is sentinel for value in list(naming.script_globals().values()))
-        return (named and self.codec.refer(sentinel, self)) or NotImplemented
+        return functions.reduce_cached(cached)
 
     def _reduce_generator(self, generator: random.Random) -> Any:
-        # `random.random` and its like are methods of one hidden generator. A copy would repeat its numbers.
         return (
-            (getattr, (sys.modules["random"], "_inst"))
-            if generator is vars(random)["_inst"]
-            else NotImplemented
+            (naming.look_up, ("random", "_inst")) if naming.is_hidden_generator(generator) else NotImplemented
         )
 
 
@@ -127,7 +140,12 @@ REDUCERS: dict[type, Any] = {
     types.CellType: lambda _, cell: functions.reduce_cell(cell),
     types.MethodType: lambda _, method: functions.reduce_method(method),
     CACHED_FUNCTION: Pickler._reduce_cached,
-    object: Pickler._reduce_sentinel,
+    object: lambda pickler, sentinel: pickler._refer_to_value(sentinel) or NotImplemented,
+    types.ModuleType: Pickler._reduce_module,
+    type(os.environ): lambda _, each: (
+        naming.look_up,
+        ("os", "environ" if each is os.environ else "environb"),
+    ),
     random.Random: Pickler._reduce_generator,
 }
 

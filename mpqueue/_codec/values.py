@@ -12,8 +12,8 @@ import weakref
 from typing import Any, NamedTuple
 
 from .._shm.arena import Arena, Bytes
+from . import naming
 from .arrays import Arrays
-from .exceptions import untravelled
 from .pickler import REDUCERS, Pickler, Reduction
 
 NUMBERS = frozenset({int, float, bool, type(None)})
@@ -29,8 +29,8 @@ class Packed(NamedTuple):
     packet: bytes
     pins: list[Any]
     """What must stay alive for as long as the packet may be loaded."""
-    names: frozenset[str]
-    """The script's globals that the value's code can reach."""
+    names: frozenset[Any]
+    """What the user's code in the value can reach, as the codec has noted it."""
     size: int
 
 
@@ -90,20 +90,27 @@ class Codec:
 
     # What the pickler asks of its end of the pool.
 
+    def goes_by_name(self, cls: type) -> bool:
+        """Whether the other end finds one of the user's classes by importing it."""
+        return naming.is_importable(cls)
+
     def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
-        """How the other end finds its twin of a class, function or code object; `None` sends a copy."""
+        """How the other end finds its twin of a class or code object; `None` sends a copy."""
         return None
 
-    def is_newer_than_workers(self, obj: Any) -> bool:
-        """Whether a class or function needs more of its module than had been imported when workers were forked."""
-        return False
+    def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
+        """The same for a function or sentinel that is the value of one of the user's variables."""
+        return naming.look_up, variable
 
-    def note(self, function: Any, pickler: Pickler) -> None:
-        """A function that lives in `__main__` is being copied."""
+    def note(self, obj: Any, pickler: Pickler) -> None:
+        """One of the user's classes or modules is being pickled, or a function of the user's is being copied."""
 
     # What pickles ask of the end that loads them.
 
     def recall(self, token: int, definition: bytes | None) -> Any:
+        raise NotImplementedError
+
+    def recall_value(self, version: tuple[Any, ...]) -> Any:
         raise NotImplementedError
 
 
@@ -120,28 +127,17 @@ class Captured:
     def reduce(self, pickler: Pickler) -> Reduction:
         if isinstance(self._packed, Exception):
             raise self._packed
-        pickler.pins += self._packed.pins
-        pickler.names |= self._packed.names
-        return unpack, (pickler.codec.key, self._packed.packet)
+        return embedded(self._packed, pickler)
+
+
+def embedded(packed: Packed, pickler: Pickler) -> Reduction:
+    """Puts a value that has been packed into another pickle."""
+    pickler.pins += packed.pins
+    pickler.names |= packed.names
+    return unpack, (pickler.codec.key, packed.packet)
 
 
 REDUCERS[Captured] = lambda pickler, captured: captured.reduce(pickler)
-
-
-class Private:
-    """A function that is unpickled anew for each call."""
-
-    def __init__(self, key: int, packet: bytes) -> None:
-        self._key, self._packet = key, packet
-
-    def __call__(self, *args: Any) -> Any:
-        return self.load()(*args)
-
-    def load(self) -> Any:
-        try:
-            return unpack(self._key, self._packet)
-        except Exception as error:
-            raise untravelled(pickle.UnpicklingError, "the function of a map", error) from error
 
 
 def size_of(packet: Detached) -> int:
@@ -154,3 +150,7 @@ def unpack(key: int, packet: bytes) -> Any:
 
 def recall(key: int, token: int, definition: bytes | None = None) -> Any:
     return codecs[key].recall(token, definition)
+
+
+def recall_value(key: int, version: tuple[Any, ...]) -> Any:
+    return codecs[key].recall_value(version)

@@ -90,6 +90,7 @@ async def leave(ledger: Ledger, error: BaseException | None) -> None:
             with lifetime.draining(ledger):
                 lifetime.begin_closing(ledger)
                 await _until(ledger, lambda: lifetime.drain_step(ledger, 0.002))
+            ledger.note_drain()
         await _until(ledger, ledger.is_closed)
     except (KeyboardInterrupt, asyncio.CancelledError):
         lifetime.begin_stop(ledger, ledger.settings.grace)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from .._codec.arrays import weight_of
 from .._codec.exceptions import untravelled
-from .._codec.scope import Scope
 from .._codec.values import ATOMS, NUMBERS, size_of
 from .._policy.batching import BatchSizer
 from .._shm.layout import BATCH, INLINE, JOB
 from .._shm.lock import Lock
 from .._shm.scoreboard import Row
+from .._state.scope import Scope
 from .._worker.runner import ENTRY, OVERRUN
 from .fault import Fault
 from .future import CANCELLED, ENDED, FAILED, SUCCEEDED, Future

@@ -10,7 +10,6 @@ from pickle import PicklingError
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from .._codec.caller import CallerCodec
 from .._codec.naming import name_of
 from .._codec.values import PICKLE, Detached
 from .._shm.layout import (
@@ -29,6 +28,7 @@ from .._shm.mutex import Mutex
 from .._shm.ring import CallerEnd
 from .._shm.scoreboard import Row
 from .._shm.spin import Spinner
+from .._state.caller import CallerState
 from ..events import logger
 from .batches import Batch
 from .fault import Fault
@@ -52,8 +52,16 @@ class Dispatcher(Ledger):
     crew: Crew
     monitor: threading.Thread
 
-    def __init__(self, settings: Settings, codec: CallerCodec, ring: CallerEnd) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        codec: CallerState,
+        ring: CallerEnd,
+        launch: Callable[[Dispatcher, Any], None],
+    ) -> None:
         super().__init__(settings, codec)
+        self.started = False
+        self._launch, self._starting, self._starter = launch, Mutex(), 0
         self.ring = ring
         self.notes = Notes(self)
         self._spinner = Spinner()
@@ -63,17 +71,44 @@ class Dispatcher(Ledger):
         self._released = False
         self._bell = Mutex()  # so that nobody writes to its number once that means something else
 
+    def start(self, first_job: Any) -> None:
+        try:
+            with self._starting:
+                if not (self.started or self.closing or self._starter):
+                    self._starter = threading.get_ident()
+                    try:
+                        self._launch(self, first_job)
+                    finally:
+                        self._starter = 0
+        finally:
+            self.poke()
+
+    def _close_unstarted(self) -> None:
+        if self._starting.acquire(blocking=False):
+            try:
+                if not (self.started or self.sealed or self._starter):
+                    self.sealed = True
+                    for task in self.on_close:
+                        task()
+                    self.codec.close()
+                    self.release()
+            finally:
+                self._starting.release()
+
     # To the workers.
 
     def submit(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], terms: Terms) -> Future[Any]:
         """`prepare`, `accept` and `place` in one, for a job with no options. That saves a quarter of the time."""
         mutex = self.mutex
-        if not terms.plain or logger.isEnabledFor(DEBUG) or mutex._is_owned():
+        if not terms.plain or logger.isEnabledFor(DEBUG) or mutex._is_owned() or not self.started:
             return Ledger.submit(self, fn, args, kwargs, terms)
         try:
             scope, mode, payload, pins = self.codec.call(fn, args, kwargs, None, None)
         except PicklingError:
             return Ledger.submit(self, fn, args, kwargs, terms)
+        self.submitted = True
+        if self.codec.warnings:
+            self.codec.issue_warnings()
         ticket, lane = next(self.tickets), terms.lane
         job: Future[Any] = Future(self, terms, ticket)
         job._scope, job._pins = scope, pins
@@ -295,6 +330,8 @@ class Dispatcher(Ledger):
         return False
 
     def poke(self) -> None:
+        if self.closing and not self.started:
+            self._close_unstarted()
         with self._bell:
             if not self._released:
                 self.ring.ring_bell()
@@ -316,6 +353,12 @@ class Dispatcher(Ledger):
             return not self.sealed and self.ring.rows[worker].critical > 0
 
     def workers(self) -> list[WorkerInfo]:
+        self.start(None)
+        if not self.started:
+            return [
+                WorkerInfo(index, None, "stopped", "", None, 0, 0, 0.0)
+                for index in range(self.settings.workers)
+            ]
         return self.crew.describe()
 
     def is_closed(self) -> bool:
@@ -323,7 +366,7 @@ class Dispatcher(Ledger):
 
     def await_closed(self, timeout: float | None) -> None:
         # An interrupted `join` takes the thread for dead before Python 3.13, so it comes only after this.
-        if not self.foreign and self.await_progress(self.is_closed, timeout):
+        if not self.foreign and self.await_progress(self.is_closed, timeout) and self.started:
             self.monitor.join()
 
     def release(self) -> None:
@@ -335,6 +378,8 @@ class Dispatcher(Ledger):
 
     def disown(self) -> None:
         super().disown()
-        self._bell = Mutex()
-        self.crew.template.link.close()
-        self.release()
+        self._bell, self._starting = Mutex(), Mutex()
+        if self.started:
+            self.crew.template.link.close()
+        if self._starter != threading.get_ident():  # or this process is the pool's own template
+            self.release()

@@ -12,7 +12,7 @@ from .fault import Fault
 from .wakeup import Flag
 
 if TYPE_CHECKING:
-    from .._codec.scope import Scope
+    from .._state.scope import Scope
     from .ledger import Ledger
     from .review import Story
     from .settings import Terms
@@ -74,6 +74,8 @@ class Future(concurrent.futures.Future[T]):
         return generated_id(self._ticket) if self._id is None else self._id
 
     def result(self, timeout: float | None = None) -> T:
+        if self._ledger.submitted:
+            self._ledger.note_wait()
         if not self._status:
             self._ledger.wait(self, timeout)
         if self._status != SUCCEEDED and (error := self.exception()) is not None:
@@ -84,6 +86,8 @@ class Future(concurrent.futures.Future[T]):
         return self._result  # type: ignore[no-any-return]
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._ledger.submitted:
+            self._ledger.note_wait()
         if not self._status:
             self._ledger.wait(self, timeout)
         if self._status == PACKED:
@@ -138,6 +142,8 @@ class Future(concurrent.futures.Future[T]):
 
     @property
     def _condition(self) -> Watch:  # type: ignore[override]
+        if self._ledger.submitted:
+            self._ledger.note_wait()
         if self._watch is None:
             with self._ledger.mutex:
                 self._watch = self._watch or Watch(self)

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._codec.caller import CallerCodec
 from .._codec.exceptions import pack_error
-from .._codec.worker import Entered
 from .._policy.middleware import call_through
 from .._policy.weights import pick
 from .._shm import segment
 from .._shm.layout import INLINE, JOB
+from .._state.caller import CallerState
+from .._state.worker import Entered
 from .._worker.context import CurrentJob, inline_job
 from .._worker.runner import load_call, pack_result
 from ..errors import JobKilled, WorkerCrashed
@@ -33,7 +33,7 @@ class InlineLedger(Ledger):
     inline = True
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, CallerCodec((segment.open_growing_segment(), segment.open_file()), 1))
+        super().__init__(settings, CallerState((segment.open_growing_segment(), segment.open_file()), 1))
         self._credits = [0] * len(settings.queues)
         self._running: set[Future[Any]] = set()
         self._working = threading.local()
@@ -140,7 +140,7 @@ class InlineLedger(Ledger):
         _, _, mode, attempt, _ = JOB.unpack_from(job._record)
         assert job._scope
         name, packed = job._name, job._scope.function
-        scope = Entered(packed and self.codec.unpack(packed.packet), name, None)
+        scope = Entered(packed and self.codec.unpack(packed.packet)[0], name, None)
         fn, args, kwargs, _, nbytes = load_call(self.codec, scope, mode, job._record[JOB.size :])
         info = JobInfo(job.id, name, job._terms.queue, attempt, args, kwargs, nbytes)
         outer = inline_job.set(CurrentJob(job.id, name, info.queue, attempt, 0))

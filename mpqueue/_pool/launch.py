@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
-import types
 import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing import context
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from .._codec import modules
 from .._codec.caller import CallerCodec
 from .._codec.naming import name_of, script_globals
-from .._codec.plain import fingerprint
-from .._codec.reach import names_reached_by
+from .._codec.values import Packed
 from .._shm.layout import Descriptors, Layout
 from .._shm.segment import LINUX
 from .._state import files, fork_safety, signals
+from .._state.caller import CallerState
 from .._state.holdings import held_by, is_instance
+from .._state.randomness import caller_seed
+from .._state.scope import Scope
 from .._state.threads import module_that_needs_a_thread, other_threads
-from .._worker import inheritance, locks, measuring, relay, template, tree
+from .._worker import inheritance, locks, measuring, template, tree
 from .._worker.plan import Forked, Fresh, Plan, Setup, fresh_notice
 from ..events import logger
 from .settings import Settings
 
 CAN_FORK = LINUX
 """macOS's system libraries do not survive a fork."""
+
+_serials = itertools.count()
 
 _BOOT = (
     "__import__('sys').path[:] = __import__('sys').argv[2:];"
@@ -87,25 +91,32 @@ def why_fresh(settings: Settings, codec: CallerCodec) -> str | None:
     return None if why is None or _can_only_be_inherited(settings.setup, codec) else why
 
 
-def launch(settings: Settings, codec: CallerCodec, layout: Layout, fds: Descriptors) -> Template:
+def launch(
+    settings: Settings, codec: CallerState, layout: Layout, fds: Descriptors, first_job: Any
+) -> Template:
     """Called with `signals_held`, so that none reaches the template before it has its own handlers."""
-    locks.await_imports()
-    why = why_fresh(settings, codec)
     handlers = signals.for_workers()
-    if why:
-        handlers = {signum: _sendable(handler, codec) for signum, handler in handlers.items()}
-    setup = settings.setup._replace(handlers=tuple(handlers.items()))
-    plan = _plan(settings, setup, why, codec, layout, fds)
-    called_in_jobs = [*setup.middleware, *filter(signals.is_portable, handlers.values())]
-    if any(setup.given) or called_in_jobs:
-        # The data that the initializer names is its own business, but what it makes may run in any job.
-        code = {name for name in names_reached_by(setup.given) if callable(script_globals().get(name))}
-        codec.always = names_reached_by(called_in_jobs) | code
-    if why is None:
-        return _fork(plan, setup)
+    reached = settings.setup.given, [*filter(signals.is_portable, handlers.values())]
+    if CAN_FORK if settings.start_method is None else settings.start_method == "fork":
+        codec.prepare_fork(
+            reached, first_job
+        )  # before the choice: to look at a value can start a library's threads
+    locks.await_imports()
+    if (why := why_fresh(settings, codec)) is None:
+        if not codec.inherited_modules:
+            codec.prepare_fork(reached, first_job)
+        setup = settings.setup._replace(handlers=tuple(handlers.items()))
+        scope = codec.scope_of_setup()
+        return _fork(_plan(settings, setup, scope, codec, layout, fds), setup, codec, scope)
     logger.info("%s", fresh_notice(settings.name, why))
-    codec.inherit_nothing(why)
-    return _start_fresh(plan, codec, setup)
+    codec.prepare_fresh(reached, why)
+    setup = settings.setup._replace(
+        handlers=tuple((key, _sendable(each, codec)) for key, each in handlers.items())
+    )
+    with _Handover() as handover:
+        packed = codec.pack(tuple(setup), 0)
+    scope = codec.scope_of_setup(packed.names)
+    return _start_fresh(_plan(settings, setup, scope, codec, layout, fds), codec, packed, handover.fds, scope)
 
 
 def _sendable(handler: signals.Handler, codec: CallerCodec) -> signals.Handler:
@@ -117,7 +128,12 @@ def _sendable(handler: signals.Handler, codec: CallerCodec) -> signals.Handler:
 
 
 def _plan(
-    settings: Settings, setup: Setup, why: str | None, codec: CallerCodec, layout: Layout, fds: Descriptors
+    settings: Settings,
+    setup: Setup,
+    scope: Scope | None,
+    codec: CallerState,
+    layout: Layout,
+    fds: Descriptors,
 ) -> Plan:
     relayed = [name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")]
     return Plan(
@@ -132,31 +148,34 @@ def _plan(
         threads=settings.threads or max(1, settings.cpus // settings.workers),
         threads_are_explicit=settings.threads is not None,
         relayed_streams=tuple(relayed),
-        log_levels={
-            logger.name: logger.level for logger in relay.all_loggers() if logger.level or not logger.parent
-        },
-        log_disabled=logging.root.manager.disable,
         log_configured=bool(logging.root.handlers),
         cwd=codec.surroundings.now()[0],
         coverage=measuring.coverage_settings(),
         start_method=multiprocessing.get_start_method(allow_none=True),
-        why_fresh=why,
+        why_fresh=codec.why_fresh,
         forked=None,
         inherited=codec.inherited,
+        settings=codec.settings_at_start,
+        scope=scope.key if scope else None,
+        seed=caller_seed(),
+        serial=next(_serials),
         setup=setup,
     )
 
 
-def _fork(plan: Plan, setup: Setup) -> Template:
+def _fork(plan: Plan, setup: Setup, codec: CallerState, pins: object) -> Template:
     writers = files.held_writers(plan.fds, setup.given)
     files.flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *writers])
     ours, theirs = Pipe()
+    asking, answering = socket.socketpair(type=socket.SOCK_DGRAM)
+    codec.forked(asking)
     try:
         with fork_safety.remedies(), _no_warning_of_threads():
-            forked = Forked(files.read_positions() if LINUX else [], writers)
+            forked = Forked(files.read_positions() if LINUX else [], writers, answering)
             pid = os.fork()
         if not pid:
             ours.close()
+            asking.close()
             template.run(plan._replace(forked=forked), theirs)
     finally:
         if (
@@ -164,8 +183,9 @@ def _fork(plan: Plan, setup: Setup) -> Template:
         ):  # whatever went wrong, the child must not go on with the caller's program
             os._exit(1)
         theirs.close()
+        answering.close()
     # Only now have the threads gone that stop for a fork, as OpenBLAS's do.
-    return Template(pid, ours, None, None, other_threads())
+    return Template(pid, ours, None, pins, other_threads())
 
 
 @contextlib.contextmanager
@@ -212,26 +232,14 @@ def _can_only_be_inherited(setup: Setup, codec: CallerCodec) -> bool:
         return not codec.can_pickle(setup.given)
 
 
-def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
-    paths = modules.files_of(list(sys.modules))
-    with _Handover() as handover:
-        packed = codec.pack(tuple(setup), 0)
-    plain = {module: _plain_globals(codec, module) for module in paths}
-    every = [packed, *(value for values in plain.values() for value in values.values())]
-    # A global that only a signal handler needs, and that cannot be sent, must not keep the workers from starting.
-    optional = names_reached_by(setup.handlers) - names_reached_by(setup.given)
-    scope = codec.scope_with(frozenset().union(*(each.names for each in every)) - optional)
+def _start_fresh(
+    plan: Plan, codec: CallerState, setup: Packed, handed_over: list[int], pins: object
+) -> Template:
     fresh = Fresh(
-        argv=sys.argv,
         package=script_globals().get("__package__"),
         authkey=bytes(multiprocessing.current_process().authkey),
         tracker=inheritance.tracker_descriptor(),
-        files=paths,
-        settings={
-            module: {name: each.packet for name, each in values.items()} for module, values in plain.items()
-        },
-        scope=scope.key,
-        setup=packed.packet,
+        setup=setup.packet,
     )
     ours, theirs = Pipe()
     with theirs:
@@ -239,26 +247,10 @@ def _start_fresh(plan: Plan, codec: CallerCodec, setup: Setup) -> Template:
         child = subprocess.Popen(
             [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *codec.surroundings.now()[1]],
             pass_fds=[
-                fd for fd in (theirs.fileno(), *plan.fds, *handover.fds, fresh.tracker or -1) if fd >= 0
+                fd for fd in (theirs.fileno(), *plan.fds, *handed_over, fresh.tracker or -1) if fd >= 0
             ],
             start_new_session=True,
         )
     with contextlib.suppress(ConnectionError):  # the monitor finds out why
         ours.send(plan._replace(setup=fresh))
-    return Template(child.pid, ours, child, (every, scope))
-
-
-def _module_of(value: Any) -> str | None:
-    named = issubclass(type(value), type | types.FunctionType)
-    return value.__module__ if named else type(value).__module__
-
-
-def _plain_globals(codec: CallerCodec, module: str) -> dict[str, Any]:
-    found = {}
-    for name, value in list(vars(sys.modules[module]).items()):
-        # The module makes its own classes and functions again. One from elsewhere may be a setting.
-        made_there = isinstance(value, types.ModuleType) or (callable(value) and _module_of(value) == module)
-        if not made_there and not name.startswith("__") and fingerprint(value) is not None:
-            with contextlib.suppress(Exception):  # then the module's own import has the last word
-                found[name] = codec.pack(value, 256)
-    return found
+    return Template(child.pid, ours, child, (setup, pins))

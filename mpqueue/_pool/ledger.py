@@ -27,13 +27,13 @@ from collections.abc import Callable, Mapping
 from logging import DEBUG
 from typing import TYPE_CHECKING, Any
 
-from .._codec.caller import CallerCodec
 from .._codec.naming import is_named, name_of
-from .._codec.scope import Scope
 from .._codec.values import STORED, Detached
 from .._shm.arena import Block
 from .._shm.layout import ARGS, JOB
 from .._shm.mutex import Mutex
+from .._state.caller import CallerState
+from .._state.scope import Scope
 from ..errors import DuplicateJob, JobKilled, QueueFull, StillRunning
 from ..events import logger
 from .courier import Courier
@@ -53,7 +53,7 @@ _pack_job = JOB.pack
 class Ledger:
     inline = False
 
-    def __init__(self, settings: Settings, codec: CallerCodec) -> None:
+    def __init__(self, settings: Settings, codec: CallerState) -> None:
         self.settings, self.codec = settings, codec
         self.mutex = Mutex()
         """Guards all of the ledger. No code of the user's runs under it."""
@@ -74,6 +74,9 @@ class Ledger:
         """For listeners, reviews, workers' notes, and feeding maps."""
         self.callbacks = Courier()
         self.review = Review(self)
+        self.started = True
+        self.submitted = False
+        """Whether there has been a job since the caller last waited for one."""
         self.closing = False
         """Only `insiders` may still submit."""
         self.insiders: list[int] = []
@@ -103,7 +106,19 @@ class Ledger:
     # Accepting.
 
     def submit(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], terms: Terms) -> Future[Any]:
-        job = self.prepare(fn, args, kwargs, terms, terms.id, None)
+        return self.submit_in(None, fn, args, kwargs, terms)
+
+    def freeze(self, fn: Any) -> Scope:
+        """A scope for many calls of the function, which all see the caller's state as it is now."""
+        self.start(fn)
+        scope = self.codec.freeze(fn)
+        self.codec.issue_warnings()
+        return scope
+
+    def submit_in(
+        self, scope: Scope | None, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], terms: Terms
+    ) -> Future[Any]:
+        job = self.prepare(fn, args, kwargs, terms, terms.id, scope)
         if self.mutex._is_owned():  # a signal handler has interrupted this very thread
             self.courier.post(self._accept_late, job)
         elif not self.accept(job, self._max_pending):
@@ -120,6 +135,8 @@ class Ledger:
         scope: Scope | None,
     ) -> Future[Any]:
         """Pickle and validate a job. One that cannot be pickled is doomed, and fails once it is accepted."""
+        if not self.started:
+            self.start(fn)
         job: Future[Any] = Future(self, terms, next(self.tickets))
         frozen = scope and not is_named(fn) and scope.function
         try:
@@ -127,6 +144,9 @@ class Ledger:
         except pickle.PicklingError as error:
             job._doom = error
             scope, mode, payload, pins = None, ARGS, b"", None
+        self.submitted = True
+        if self.codec.warnings:
+            self.codec.issue_warnings()
         job._scope, job._pins, job._id = scope, pins, job_id
         job._name = (scope and scope.name) or name_of(fn)
         if terms.reviewed or logger.isEnabledFor(DEBUG) or callable(terms.id):
@@ -376,6 +396,18 @@ class Ledger:
 
     # Waiting.
 
+    def note_wait(self) -> None:
+        """The caller waits for results, after which it may edit what jobs read."""
+        self.submitted = False
+        self.codec.pacer.note_wait()
+        if self.codec.warnings:
+            self.codec.issue_warnings()
+
+    def note_drain(self) -> None:
+        self.note_wait()
+        self.codec.pacer.catch_up()
+        self.codec.issue_warnings()
+
     def attend(self, job: Future[Any]) -> None:
         """Someone wants to know of the job's end at once. Called under the mutex."""
         job._attended = True
@@ -453,6 +485,9 @@ class Ledger:
             )
 
     # What depends on where jobs run.
+
+    def start(self, first_job: Any) -> None:
+        """Start the workers, unless that has been done."""
 
     def place(self, job: Future[Any]) -> None:
         """Put a waiting job on its way to a worker. Called under the mutex."""

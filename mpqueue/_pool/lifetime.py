@@ -80,6 +80,7 @@ def drain(ledger: Ledger, timeout: float | None) -> None:
     with draining(ledger):
         if not ledger.await_progress(lambda: drain_step(ledger, 0.02), timeout):
             raise StillRunning(f"pool {ledger.settings.name!r} has not drained within {timeout} s")
+    ledger.note_drain()
 
 
 def begin_closing(ledger: Ledger) -> None:

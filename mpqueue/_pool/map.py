@@ -23,7 +23,7 @@ from .settings import Terms
 from .source import Source
 
 if TYPE_CHECKING:
-    from .._codec.scope import Scope
+    from .._state.scope import Scope
     from .ledger import Ledger
 
 AHEAD_ITEMS = 1 << 16
@@ -159,6 +159,8 @@ class Map:
             ledger.courier.post(self.progress.advance, self.ended - ended, self._failed - failed)
         if not self.in_flight and (self.cancelled or (self.exhausted and self.ended == self.fed)):
             del ledger.maps[self]
+            if self.scope:
+                ledger.codec.end_map(self.scope)
             if self.progress:
                 ledger.courier.post(self._end)
             else:

@@ -7,15 +7,18 @@ import math
 import os
 import select
 import time
+from typing import Any
 
-from .._codec.caller import CallerCodec
 from .._shm.layout import DRY, URGENT, Descriptors, Layout
 from .._shm.ring import CallerEnd
+from .._state.caller import CallerState
+from .._worker import context
 from .courier import OwnThread
 from .crew import Crew
 from .dispatch import Dispatcher
 from .fault import Fault
 from .launch import launch
+from .lifetime import signals_held
 from .settings import Settings
 from .supervisor import Supervisor
 
@@ -23,27 +26,36 @@ _DOZE = 0.002
 _PARK_AFTER = 1.0
 
 
-def start(settings: Settings) -> Dispatcher:
-    """Make the segment, the template and the threads of a pool."""
+def open_pool(settings: Settings) -> Dispatcher:
+    """Make the segment of a pool. Its processes and threads start at its first use."""
     layout = Layout(settings.workers, tuple(settings.queues.values()), settings.slots)
     with contextlib.ExitStack() as undo:
         fds = Descriptors.open(layout)
         undo.callback(fds.close)
         ring = CallerEnd(layout, fds)
-        undo.callback(ring.close)
-        codec = CallerCodec((fds.arena, fds.spill), settings.workers)
-        template = launch(settings, codec, layout, fds)
+        undo.pop_all()
+    return Dispatcher(settings, CallerState((fds.arena, fds.spill), settings.workers), ring, _start)
+
+
+def _start(ledger: Dispatcher, first_job: Any) -> None:
+    if context.state.loading and context.state.ring is not None:
+        raise RuntimeError(
+            "a module uses a Pool when it is imported, and a worker has to import it, which would never end. "
+            "Use the Pool in a function, or under `if __name__ == '__main__':`"
+        )
+    name, ring = ledger.settings.name, ledger.ring
+    with signals_held(), contextlib.ExitStack() as undo:
+        template = launch(ledger.settings, ledger.codec, ring.layout, ring.fds, first_job)
         undo.callback(template.end)
-        ledger = Dispatcher(settings, codec, ring)
         ledger.crew = Crew(ledger, template)
         monitor = _Monitor(ledger)
         for courier, job in (ledger.courier, "courier"), (ledger.callbacks, "callbacks"):
-            courier.start(f"{settings.name}-{job}", monitor.on_courier_idle)
+            courier.start(f"{name}-{job}", monitor.on_courier_idle)
             undo.callback(courier.stop)
-        ledger.monitor = OwnThread(f"{settings.name}-monitor", monitor.run)
+        ledger.monitor = OwnThread(f"{name}-monitor", monitor.run)
+        ledger.monitor.start()
+        ledger.started = True
         undo.pop_all()
-    ledger.monitor.start()
-    return ledger
 
 
 class _Monitor:

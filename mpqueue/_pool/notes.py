@@ -9,7 +9,7 @@ from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Any
 
 from .._shm.layout import NOTE_END, NOTE_START
-from .._worker.relay import LOG, START_FAILED, TRACKER
+from .._worker.relay import LOG, START_FAILED, TRACKER, WARNING
 
 if TYPE_CHECKING:
     from .ledger import Ledger
@@ -43,6 +43,9 @@ class Notes:
                 logger = logging.getLogger(fields["name"])
                 if logger.hasHandlers() or not handled:  # or logging's last resort would print it again
                     logger.handle(logging.makeLogRecord(fields))
+            elif topic == WARNING:
+                self._ledger.codec.warn(*body)
+                self._ledger.codec.issue_warnings()
             elif topic == TRACKER:
                 resource_tracker._resource_tracker._send(*body)  # type: ignore[attr-defined]
             elif stream := getattr(sys, topic):

@@ -15,7 +15,6 @@ from .._policy.breaker import CircuitBreaker, check_breaker
 from .._policy.middleware import Middleware
 from .._policy.redaction import Redact, redactor
 from .._policy.weights import check_queues
-from .._worker.context import state
 from .._worker.plan import Setup
 from ..events import Listener
 from ..validators import Validator
@@ -65,11 +64,6 @@ class Pool(Submitter):
         trace: str | os.PathLike[str] | None = None,
         inline: bool = False,
     ) -> None:
-        if state.loading and state.ring is not None:
-            raise RuntimeError(
-                "a module makes a Pool when it is imported, and a worker has to import it, which would never end. "
-                "Make the Pool in a function, or under `if __name__ == '__main__':`"
-            )
         if mp_context is not None and not hasattr(mp_context, "get_start_method"):
             raise TypeError(f"mp_context must come from multiprocessing.get_context(), got {mp_context!r}")
         if name is not None and not (isinstance(name, str) and name.strip()):
@@ -120,7 +114,7 @@ class Pool(Submitter):
 
             self._ledger = InlineLedger(settings)
         else:
-            self._ledger = monitor.start(settings)
+            self._ledger = monitor.open_pool(settings)
         lifetime.register(self._ledger)
         if timeline:
             self._ledger.on_close.append(timeline.close)
@@ -163,6 +157,11 @@ class Pool(Submitter):
         """
         self._ledger.refuse_when_closed()
         return self._ledger.codec.share(array, shape, dtype)  # type: ignore[no-any-return]
+
+    def start(self) -> None:
+        """Start the workers now, and not at the first job. They get the program's state as it is at this call."""
+        self._ledger.refuse_when_closed()
+        self._ledger.start(None)
 
     def drain(self, timeout: float | None = None) -> None:
         """Wait until all accepted jobs have ended, or raise `TimeoutError`. The pool stays open."""

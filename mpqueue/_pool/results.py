@@ -111,6 +111,7 @@ class Reader:
 
     def _present(self, piece: Piece) -> Iterator[list[Any]]:
         options, each = self.options, self.map
+        each.ledger.note_wait()
         values, faults = piece.open()
         error = None
         for index in sorted(faults):
@@ -229,7 +230,7 @@ def _choose(ledger: Ledger, terms: Terms, fn: Any, source: Source, options: MapO
     size = None if singly else options.chunksize
     ahead = options.buffersize or AHEAD_ITEMS
     try:
-        scope = ledger.codec.freeze(fn, any_size=bool(size))
+        scope = ledger.freeze(fn)
     except pickle.PicklingError:
         return ItemMap(ledger, terms, source, fn, None, ahead)
     if size:

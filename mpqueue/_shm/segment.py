@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import signal
 import sys
 import tempfile
 import types
@@ -19,6 +20,7 @@ from typing import Any
 LINUX = sys.platform == "linux"
 
 _PUNCH_HOLE_KEEP_SIZE = 3
+_PR_SET_PDEATHSIG = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc_with_gil = ctypes.PyDLL(None)
@@ -91,3 +93,8 @@ def discard(fd: int, offset: int, size: int) -> None:
     """Give a range's pages back to the system, where it can take them."""
     if LINUX:
         libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
+
+
+def die_with_parent() -> None:
+    if LINUX:
+        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))

@@ -11,7 +11,8 @@ import stat
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .holdings import globals_of, held_by, own_modules
+from .._codec.modules import own_files
+from .holdings import globals_of, held_by
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _WRAPPED = ("file", "_file", "fp", "_fp", "fileobj")
@@ -47,7 +48,7 @@ def held_writers(ours: Collection[int], also: Any = None) -> list[Any]:
     """The buffered writers that the user's code holds, or `also` does. The descriptors `ours` have none."""
     if all(access == os.O_RDONLY or fd in ours for fd, _, access in descriptors()):
         return []
-    roots = [("", also), *globals_of(["__main__", *own_modules()])]
+    roots = [("", also), *globals_of(["__main__", *own_files()])]
     return [held.obj for held in held_by(roots) if buffer_of(held.obj)]
 
 

@@ -28,10 +28,6 @@ class Held(NamedTuple):
     """Whether it is a part of a library's object."""
 
 
-def own_modules() -> list[str]:
-    return list(modules.files_of(list(sys.modules)))
-
-
 def globals_of(names: Iterable[str]) -> list[tuple[str, Any]]:
     """The qualified names and the values of these modules' globals."""
     return [

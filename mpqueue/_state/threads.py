@@ -9,8 +9,9 @@ import sys
 import threading
 from typing import Any
 
+from .._codec.modules import own_files
 from . import videos
-from .holdings import globals_of, held_by, is_being_imported, is_instance, own_modules
+from .holdings import globals_of, held_by, is_being_imported, is_instance
 
 _QUEUE = "a queue that another thread may use"
 
@@ -70,7 +71,7 @@ def module_that_needs_a_thread() -> str | None:
     if not other_threads() and not (asyncio and asyncio._get_running_loop()):
         return None
     # A module that starts workers while it is imported would do so again in each of them.
-    finished = [name for name in own_modules() if not is_being_imported(name)]
+    finished = [name for name in own_files() if not is_being_imported(name)]
     for held in held_by(globals_of(finished)):
         what = needs_callers_thread(held.obj)
         # A library's queue with no thread beside it is a store, such as urllib3's of connections.

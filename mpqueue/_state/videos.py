@@ -8,8 +8,9 @@ import os
 import sys
 from typing import Any
 
+from .._codec.modules import own_files
 from .files import read_positions
-from .holdings import globals_of, held_by, is_instance, own_modules
+from .holdings import globals_of, held_by, is_instance
 
 _SUFFIXES = (
     ".avi",
@@ -45,7 +46,7 @@ def held_readers() -> list[tuple[Any, str]]:
     """The readers that the user's code holds, each with a path that stays valid in a fork."""
     if not _open_videos():
         return []
-    readers = [held.obj for held in held_by(globals_of(["__main__", *own_modules()])) if is_reader(held.obj)]
+    readers = [held.obj for held in held_by(globals_of(["__main__", *own_files()])) if is_reader(held.obj)]
     return [(reader, path) for reader in readers if (path := _source_of(reader))]
 
 

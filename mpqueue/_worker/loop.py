@@ -8,17 +8,19 @@ import resource
 import signal
 import sys
 import time
+from functools import partial
 from typing import Any
 
 from .._codec.arrays import WorkerArrays
 from .._codec.exceptions import pack_error
 from .._codec.naming import script_globals
-from .._codec.worker import WorkerCodec
 from .._shm.arena import FIRST_WORKER, Arena
 from .._shm.ring import WorkerEnd
 from .._shm.scoreboard import DONE, INITIALIZING, LEAVING, READY
 from .._shm.segment import LINUX
 from .._state import files
+from .._state.randomness import Streams
+from .._state.worker import WorkerState
 from ..errors import Interrupted
 from . import imports, inheritance, process, relay, stacks, threads, tree
 from .context import in_critical_section, state
@@ -27,11 +29,14 @@ from .plan import Fresh, Plan, Setup
 from .runner import Runner
 
 
-def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> None:
+def main(plan: Plan, index: int, serial: int, template: int, limiter: threads.Limiter) -> None:
     ring = WorkerEnd(plan.layout, plan.fds, index)
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
     arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
-    codec = WorkerCodec(plan.key, arena, plan.inherited)
+    streams = Streams(plan.seed, plan.serial, serial)
+    streams.seed_modules()
+    warn = partial(relay.warn, ring)
+    codec = WorkerState(plan.key, arena, plan.inherited, plan.settings, streams, warn)
     writers = plan.forked.writers if plan.forked else []
     try:
         try:
@@ -56,7 +61,7 @@ def main(plan: Plan, index: int, template: int, limiter: threads.Limiter) -> Non
         files.flush([*files.writers_made_here(), *writers])
 
 
-def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads.Limiter) -> Setup:
+def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerState, limiter: threads.Limiter) -> Setup:
     if plan.forked and LINUX:
         stacks.offer()
         inheritance.own_positions(plan.forked.positions)
@@ -65,15 +70,12 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads
     relay.relay_logs(ring, plan)
     relay.relay_tracker(ring)
     limiter.apply()
-    if legacy := sys.modules.get("numpy.random"):
-        legacy.seed()  # `random` does this by itself after a fork
-    setup = plan.setup
-    imports.install(codec, setup if isinstance(setup, Fresh) else None)
-    if isinstance(setup, Fresh):
-        state.loading = True
-        codec.enter(setup.scope)
-        setup = Setup(*codec.unpack(setup.setup))
-        state.loading = False
+    imports.install(codec.files)
+    state.loading = True
+    if plan.scope:
+        codec.enter(plan.scope)
+    setup = Setup(*codec.unpack(plan.setup.setup)) if isinstance(plan.setup, Fresh) else plan.setup
+    state.loading = False
     for signum, handler in setup.handlers:
         signal.signal(signum, handler)
     ring.row.state = INITIALIZING
@@ -81,7 +83,7 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerCodec, limiter: threads
         before = set(script_globals())
         with relay.own_logging_allowed(plan):
             setup.initializer(*setup.initargs)
-        codec.own = set(script_globals()) - before
+        codec.mirror.initialized = set(script_globals()) - before
     return setup
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._codec.catalog import Holder
 from .._policy.middleware import Middleware
 from .._shm.layout import Descriptors, Layout
 from .._state.files import Position
+from .._state.randomness import Seed
+from .._state.settings import Values
 from .._state.signals import Handler
 
 SPAWNED, EXITED, UNBORN = range(3)
@@ -34,20 +38,17 @@ class Forked(NamedTuple):
 
     positions: list[Position]
     writers: list[Any]
+    questions: socket.socket
+    """On which the caller asks what an object was at the fork."""
 
 
 class Fresh(NamedTuple):
     """What a fresh interpreter needs in order to resemble the caller."""
 
-    argv: list[str]
     package: str | None
     authkey: bytes
     tracker: int | None
     """The descriptor of `multiprocessing`'s resource tracker."""
-    files: dict[str, str]
-    settings: dict[str, dict[str, bytes]]
-    """The small plain globals of the user's own modules, as packets."""
-    scope: bytes
     setup: bytes
 
 
@@ -63,8 +64,6 @@ class Plan(NamedTuple):
     threads: int
     threads_are_explicit: bool
     relayed_streams: tuple[str, ...]
-    log_levels: dict[str, int]
-    log_disabled: int
     log_configured: bool
     """Whether the caller's root logger has a handler."""
     cwd: bytes | None
@@ -73,7 +72,14 @@ class Plan(NamedTuple):
     """The default of `multiprocessing`, if the script has fixed it."""
     why_fresh: str | None
     forked: Forked | None
-    inherited: dict[int, Any]
+    inherited: dict[int, Holder]
+    settings: Values
+    """Those of the caller's settings that the template has without being told."""
+    scope: bytes | None
+    """What the setup needs."""
+    seed: Seed
+    serial: int
+    """Counts the pools that the caller has started."""
     setup: Setup | Fresh
 
 

@@ -10,7 +10,7 @@ import signal
 import threading
 
 from .._shm.ring import WorkerEnd
-from .._shm.segment import LINUX, libc
+from .._shm.segment import LINUX, die_with_parent, libc
 from .._state import signals
 from ..errors import Interrupted
 from . import context
@@ -18,7 +18,7 @@ from . import context
 SHIELDED = (signal.SIGINT, signal.SIGTERM)
 """The caller decides what these mean, even when they are sent to every process."""
 
-_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_PR_SET_NAME = 15
 
 _forking = threading.local()
 
@@ -42,8 +42,7 @@ def become_template(title: str) -> None:
 
 def become_worker(ring: WorkerEnd, template: int, title: str, name: str) -> None:
     os.setsid()  # with `setpgid` alone, writing to the terminal could stop the worker
-    if LINUX:
-        libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    die_with_parent()
     if os.getppid() != template:
         os._exit(1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

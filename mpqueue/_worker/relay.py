@@ -16,7 +16,7 @@ from .._shm.layout import INLINE, NOTE_END, NOTE_MORE, NOTE_START
 from .._shm.ring import WorkerEnd
 from .plan import Plan
 
-LOG, TRACKER, START_FAILED = "log", "tracker", "start failed"
+LOG, WARNING, TRACKER, START_FAILED = "log", "warning", "tracker", "start failed"
 """Topics of notes, beside "stdout" and "stderr"."""
 
 _PLAIN = (str, int, float, bool, type(None))
@@ -30,6 +30,10 @@ def tell(ring: WorkerEnd, topic: str, body: Any) -> None:
     for at in range(0, len(data), INLINE):
         kind = NOTE_END if at + INLINE >= len(data) else NOTE_MORE
         ring.post(sender, kind | (0 if at else NOTE_START), data[at : at + INLINE])
+
+
+def warn(ring: WorkerEnd, subject: str, text: str) -> None:
+    tell(ring, WARNING, (subject, text))
 
 
 def relay_streams(ring: WorkerEnd, plan: Plan) -> None:
@@ -56,9 +60,6 @@ def relay_logs(ring: WorkerEnd, plan: Plan) -> None:
     for logger in all_loggers():
         _retired.append(logger.handlers)
         logger.handlers, logger.filters, logger.propagate = [], [], True
-    for name, level in plan.log_levels.items():
-        logging.getLogger(name).level = level
-    logging.disable(plan.log_disabled)  # this also clears the loggers' caches of levels
     logging.root.addHandler(_Handler(ring))
     logging.basicConfig = own_logging_allowed(plan)(logging.basicConfig)
 

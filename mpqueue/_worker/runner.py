@@ -13,8 +13,7 @@ from typing import Any
 from .._codec.exceptions import pack_error, untravelled
 from .._codec.functions import Recipe
 from .._codec.naming import name_of
-from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, Private, size_of
-from .._codec.worker import Entered, WorkerCodec
+from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
 from .._shm.layout import (
     ARGS,
@@ -30,6 +29,7 @@ from .._shm.layout import (
 from .._shm.ring import Claim, WorkerEnd
 from .._shm.scoreboard import BATCH as BATCH_OF
 from .._shm.scoreboard import ITEMS, NOT_YET, QUEUE, STARTED
+from .._state.worker import Entered, WorkerState
 from ..errors import Interrupted
 from ..validators import JobInfo
 from .context import CurrentJob, generated_id, state
@@ -46,7 +46,7 @@ _TRAY_FULL = TRAY - ENTRY - 64
 
 class Runner:
     def __init__(
-        self, plan: Plan, ring: WorkerEnd, codec: WorkerCodec, middleware: Sequence[Middleware]
+        self, plan: Plan, ring: WorkerEnd, codec: WorkerState, middleware: Sequence[Middleware]
     ) -> None:
         self.done = 0
         self.allowance = plan.max_tasks or 1 << 62
@@ -175,8 +175,6 @@ class Runner:
         """A packet of the results, with `None` where there is an error, and of the errors by index."""
         items, star, timed = self._unpack(payload)
         fn, row = self._scope.function, self._row
-        if type(fn) is Private:
-            fn = fn.load()
         results: list[Any] = []
         errors: dict[int, bytes] = {}
         for item in items:

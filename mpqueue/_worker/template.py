@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import multiprocessing
 import multiprocessing.popen_fork  # or each template would import it before its first worker
 import os
@@ -16,6 +17,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.context import ForkProcess
 from typing import NoReturn
 
+from .._state import baseline
 from . import inheritance, loop, measuring, process, threads, tree
 from .plan import EXITED, SPAWNED, UNBORN, Fresh, Plan, Setup
 
@@ -30,7 +32,6 @@ def run_fresh(fd: int) -> NoReturn:
     except EOFError:
         os._exit(1)
     assert isinstance(plan.setup, Fresh)
-    sys.argv[:] = plan.setup.argv
     sys.modules["__main__"].__package__ = plan.setup.package
     multiprocessing.current_process().authkey = plan.setup.authkey
     resource_tracker._resource_tracker._fd = plan.setup.tracker  # type: ignore[attr-defined]
@@ -47,6 +48,7 @@ def run(plan: Plan, link: Connection) -> NoReturn:
         kept = {link.fileno(), *plan.fds}
         if plan.forked:
             assert isinstance(plan.setup, Setup)
+            kept.add(plan.forked.questions.fileno())
             inheritance.take_over(plan.forked, plan.setup, kept)
         gc.freeze()  # untouched pages stay shared with the workers
         inheritance.own_standard_streams(kept)
@@ -62,6 +64,8 @@ class _Template:
         self._plan, self._link = plan, link
         self._pid = os.getpid()
         self._workers: dict[int, ForkProcess] = {}
+        self._serials = itertools.count()
+        self._answering: list[int] = []
         self._limiter = threads.Limiter(plan.threads, plan.threads_are_explicit)
         self._signalled = os.pipe()
         os.set_blocking(self._signalled[1], False)
@@ -72,6 +76,8 @@ class _Template:
         poller = select.poll()
         for fd in self._link.fileno(), self._signalled[0]:
             poller.register(fd, select.POLLIN)
+        if forked := self._plan.forked:
+            poller.register(forked.questions, select.POLLIN)
         # The link closes with the caller, unless a child of the caller holds it too: hence the second test.
         with contextlib.suppress(EOFError, ConnectionError):
             while os.getppid() == self._plan.caller:
@@ -79,6 +85,8 @@ class _Template:
                     if fd == self._signalled[0]:
                         os.read(fd, 4096)
                         self._reap()
+                    elif forked and fd == forked.questions.fileno():
+                        self._answering += baseline.answer(forked.questions, self._plan.inherited)
                     else:
                         for seat in self._link.recv():
                             self._spawn(seat)
@@ -87,7 +95,9 @@ class _Template:
 
     def _spawn(self, seat: int) -> None:
         worker = ForkProcess(
-            target=self._become_worker, args=(seat,), name=f"{self._plan.name}-worker-{seat}"
+            target=self._become_worker,
+            args=(seat, next(self._serials)),
+            name=f"{self._plan.name}-worker-{seat}",
         )
         try:
             worker.start()
@@ -97,15 +107,18 @@ class _Template:
             self._workers[seat] = worker
             self._link.send((SPAWNED, seat, worker.pid))
 
-    def _become_worker(self, seat: int) -> None:
+    def _become_worker(self, seat: int, serial: int) -> None:
         signal.set_wakeup_fd(-1)
         self._link.close()
+        if self._plan.forked:
+            self._plan.forked.questions.close()
         for fd in self._signalled:
             os.close(fd)
         with measuring.measured(self._plan.coverage):
-            loop.main(self._plan, seat, self._pid, self._limiter)
+            loop.main(self._plan, seat, serial, self._pid, self._limiter)
 
     def _reap(self) -> None:
+        self._answering = [pid for pid in self._answering if not os.waitpid(pid, os.WNOHANG)[0]]
         for seat, worker in list(self._workers.items()):
             if (code := worker.exitcode) is not None:
                 if code and worker.pid:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextvars
 import math
 import os
 import signal
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from .._pool.courier import OwnThread
 from .._pool.pool import Pool
@@ -100,7 +102,10 @@ class Runner:
     def start(self) -> None:
         self._open()
         atexit.register(self.stop)
-        OwnThread("mpqueue-runner", self._serve_in_background).start()
+        # In a copy of this context, jobs get this thread's decimal context and NumPy modes.
+        OwnThread(
+            "mpqueue-runner", partial(contextvars.copy_context().run, self._serve_in_background)
+        ).start()
         self._announced.wait()  # so that `health()` counts it
 
     def stop(self, grace: float | None = None) -> None:
@@ -160,6 +165,7 @@ class Runner:
                 on_event=shift.on_pool_event if shift.reporter.wants("started") else None,
                 redact=lambda args, kwargs: (args[:1], {}),  # a job's `seq`, by which the shift knows it
             )
+            pool.start()
         except BaseException:
             self._over.set()
             raise

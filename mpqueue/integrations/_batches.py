@@ -1,23 +1,20 @@
-"""Pickles joblib's batches so that arrays behave as joblib's users expect.
+"""Sends joblib's batches so that arrays behave as joblib's users expect.
 
-A `numpy.memmap` stays a view of its file, since programs write their output to one. A large array is copied
-into shared memory once for all batches, and arrives read-only.
+A large array is copied into shared memory once for all batches of a call, and arrives read-only.
 """
 
 from __future__ import annotations
 
-import io
-import os
-import pickle
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
-from typing import Any
-
-import cloudpickle
+from typing import Any, NamedTuple
 
 from mpqueue import Pool
+from mpqueue._codec.arrays import goes_by_reference
+from mpqueue._codec.pickler import REDUCERS, Pickler, Reduction
+from mpqueue._codec.values import embedded
 
 
 class SharedCopies:
@@ -41,46 +38,37 @@ class SharedCopies:
         self._copies.clear()
 
 
-class BatchPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, copies: SharedCopies) -> None:
-        file, buffers, shared = io.BytesIO(), list[Any](), dict[Any, Any]()
-        self._copies, self._file, self._buffers, self._shared = copies, file, buffers, shared
-        super().__init__(file, 5, lambda buffer: buffers.append(shared.get(buffer, buffer)))
+class Batch(NamedTuple):
+    """Arrives as the calls alone."""
 
-    def arguments(self, batch: Callable[[], Any]) -> list[Any]:
-        """The pickle, then its buffers, which stay outside it so that the pool makes the only copy."""
-        self.dump(batch)
-        return [self._file.getvalue(), *self._buffers]
+    calls: Callable[[], Any]
+    copies: SharedCopies
+
+
+class _BatchPickler(Pickler):
+    process_reducers: Mapping[type, Any] = {}  # with them, a tensor would be shared, which on loky it is not
+    copies: SharedCopies
 
     def reducer_override(self, value: Any) -> Any:
         numpy = sys.modules.get("numpy")
-        if not (numpy and type(value) in (numpy.ndarray, numpy.memmap) and value.size):
-            return super().reducer_override(value)
-        whole = value
-        while isinstance(whole.base, numpy.ndarray):
-            whole = whole.base
-        if getattr(whole, "mode", None) in ("r", "r+", "w+") and os.path.exists(whole.filename or ""):
-            file = (
-                whole.filename,
-                "uint8",
-                "r+" if value.flags.writeable else "r",
-                whole.offset,
-                whole.nbytes,
-            )
-            start = value.ctypes.data - whole.ctypes.data
-            return _view_of_file, (type(value), value.shape, value.dtype, file, start, value.strides)
-        if self._copies.suits(value):
+        if (
+            numpy
+            and type(value) in (numpy.ndarray, numpy.memmap)
+            and self.copies.suits(value)
+            and not goes_by_reference(value, self.codec)
+        ):
             order = "F" if value.flags.f_contiguous else "C"
-            stand_in = pickle.PickleBuffer(bytearray())
-            self._shared[stand_in] = self._copies.bytes_of(value, order)
-            return _read_only_view, (value.shape, value.dtype, stand_in, order)
-        return NotImplemented
+            return _read_only_view, (value.shape, value.dtype, self.copies.bytes_of(value, order), order)
+        return super().reducer_override(value)
 
 
-def _view_of_file(kind: Any, shape: Any, dtype: Any, file: Any, start: int, strides: Any) -> Any:
-    import numpy
+def _reduce(outer: Pickler, batch: Batch) -> Reduction:
+    pickler = _BatchPickler(outer.codec)
+    pickler.copies = batch.copies
+    return embedded(outer.codec.pack_with(pickler, batch.calls, 256), outer)
 
-    return numpy.ndarray.__new__(kind, shape, dtype, numpy.memmap(*file), start, strides)
+
+REDUCERS[Batch] = _reduce
 
 
 def _read_only_view(shape: Any, dtype: Any, shared: Any, order: Any) -> Any:

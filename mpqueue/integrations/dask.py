@@ -43,7 +43,8 @@ class PoolPlugin(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         keywords = {"max_workers": worker.state.nthreads, **self.pool_keywords}
         self._worker = worker
-        self._pool = await asyncio.to_thread(Pool, **keywords)
+        self._pool = Pool(**keywords)
+        await asyncio.to_thread(self._pool.start)
         worker.executors["threads"] = worker.executors["default"]
         worker.executors["default"] = _TaskExecutor(self._pool, self.time_limit)
 

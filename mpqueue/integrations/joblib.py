@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
 from mpqueue import Pool
 from mpqueue.integrations import _missing
-from mpqueue.integrations._batches import BatchPickler, SharedCopies
+from mpqueue.integrations._batches import Batch, SharedCopies
 
 try:
     import joblib
@@ -34,6 +33,7 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         # Every `Parallel` under one `parallel_config` has this same backend, and several may be under way.
         # joblib does not say which one a hook is called for, so the hooks ask each about its state.
         self._open: dict[joblib.Parallel, tuple[Pool, SharedCopies]] = {}
+        self._scopes: dict[joblib.Parallel, Any] = {}
         self._unfinished: dict[Any, joblib.Parallel] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -57,7 +57,11 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
         try:
             pool, copies = self._open[callback.parallel]
-            future: Future[Any] = pool.submit(_run, *BatchPickler(copies).arguments(func))
+            # As in a map, all batches see the state of the call's start, from whichever thread they are sent.
+            if callback.parallel not in self._scopes:
+                self._scopes[callback.parallel] = pool._ledger.freeze(_run)
+            scope = self._scopes[callback.parallel]
+            future: Future[Any] = pool._ledger.submit_in(scope, _run, (Batch(func, copies),), {}, pool._terms)
         except Exception as error:  # joblib submits from callbacks too, where an error would be lost
             future = Future()
             future.set_exception(error)
@@ -75,9 +79,11 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
                 future.kill()
 
     def stop_call(self) -> None:
-        for parallel, (_, copies) in self._open.copy().items():
-            if not parallel._running:
-                copies.clear()  # the caller may change its arrays before the next call
+        for parallel, (pool, copies) in self._open.copy().items():
+            if not parallel._running:  # the caller may change its state before the next call
+                copies.clear()
+                if scope := self._scopes.pop(parallel, None):
+                    pool._ledger.codec.end_map(scope)
 
     def terminate(self) -> None:
         self.reset_batch_stats()
@@ -100,9 +106,9 @@ def _reused_pool(workers: int, settings: dict[str, Any]) -> Pool:
     return latest[2]
 
 
-def _run(batch: bytes, *buffers: Any) -> Any:
+def _run(calls: Callable[[], Any]) -> Any:
     """Lives in this module so that a worker registers the backend, which a nested call may name."""
-    return pickle.loads(batch, buffers=buffers)()
+    return calls()
 
 
 joblib.register_parallel_backend("mpqueue", MpqueueBackend)

@@ -212,3 +212,28 @@ def test_settings_reach_the_pool(run_script):
         assert greeted([delayed(os.umask)(0o123)]) == [0o123]
         """,
     )
+
+
+def test_calls_see_the_state_that_a_plain_call_would(run_script):
+    run_script(
+        IMPORTS,
+        """
+        import decimal, sys
+        import numpy as np
+
+        Path("config.py").write_text("RATE = 1")
+        sys.path.insert(0, ".")
+        import config
+
+        WEIGHTS = np.ones(100_000)
+
+        def look(_):
+            return config.RATE, WEIGHTS.sum(), decimal.getcontext().prec
+
+        with parallel_config(backend="mpqueue", n_jobs=2):
+            for config.RATE in 2, 3, 4:
+                WEIGHTS *= 2
+                decimal.getcontext().prec = config.RATE
+                assert set(Parallel(batch_size=1)(delayed(look)(n) for n in range(30))) == {look(0)}
+        """,
+    )

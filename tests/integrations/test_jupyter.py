@@ -97,3 +97,24 @@ def test_an_interrupt_leaves_the_notebook_and_its_pool_usable(notebook):
     )
     assert [cell["error"] for cell in stopped] == ["KeyboardInterrupt: "] * 3
     assert usable["display"] == "[1, 2]", usable
+
+
+def test_jobs_give_what_the_plain_call_gives_from_cell_to_cell(notebook, tmp_path):
+    (tmp_path / "world.py").write_bytes((Path(__file__).parents[1] / "state" / "world.py").read_bytes())
+    compare = "pool.submit(look).result() == look() and list(pool.map(look, [0])) == [look()]"
+    shown = notebook(
+        """
+        import csv, world, numpy as np
+        world.build(5000), csv.field_size_limit(999)
+        WEIGHTS, EDITS = np.ones(100_000), world.edits(world)
+        def look(_=None): return world.read_all(), WEIGHTS.sum(), csv.field_size_limit(), hash("forked")
+        """,
+        compare,
+        "WEIGHTS *= 2\nfor edits in EDITS.values(): edits[0](1)",
+        compare,
+        "for edits in EDITS.values(): edits[-1](2)",
+        compare,
+    )
+    assert [(cell["display"], cell["stderr"], cell["error"]) for cell in shown[1::2]] == [
+        ("True", "", None)
+    ] * 3

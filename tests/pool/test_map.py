@@ -233,7 +233,8 @@ def test_progress_ends_with_the_count(mapper, capsys):
     assert "abs: 26/26" in capsys.readouterr().err
 
 
-def test_each_item_gets_its_own_copy_of_the_functions_state(pool):
+def test_a_maps_function_is_one_object_in_a_worker_and_a_submitted_one_is_private(make_pool):
+    pool = make_pool(1)
     count = 0
 
     def bump(_):
@@ -247,8 +248,9 @@ def test_each_item_gets_its_own_copy_of_the_functions_state(pool):
 
     for fn in bump, functools.partial(append, []):
         for view in pool, pool.options(retries=1):
-            assert set(view.map(fn, range(300))) == {1}
-        assert list(pool.map(fn, range(30), chunksize=3)) == [1, 2, 3] * 10
+            assert list(view.map(fn, range(300))) == list(range(1, 301))
+        assert list(pool.map(fn, range(30), chunksize=3)) == list(range(1, 31))
+        assert [pool.submit(fn, 0).result() for _ in range(3)] == [1, 1, 1]
 
 
 def test_items_run_while_the_input_blocks_on_a_later_one(pool, tmp_path):

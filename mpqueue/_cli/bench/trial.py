@@ -20,5 +20,14 @@ def scale(value: int) -> Any:
     return value * SETTINGS["scale"]
 
 
+# Set by the workloads that need them.
+TABLE: Any = None
+WEIGHTS: Any = None
+
+
+def look_up(value: int) -> Any:
+    return TABLE[value] + WEIGHTS.item(value)
+
+
 if __name__ == "__main__":
     print(json.dumps(pickle.load(sys.stdin.buffer)()))

@@ -12,7 +12,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from mpqueue._cli.bench import jobs
@@ -73,10 +75,11 @@ def submit_with_policies(subject: type[Subject], effort: Effort) -> Sample:
     return rate(len(items), seconds)
 
 
-def round_trip(subject: type[Subject], effort: Effort) -> Sample:
+def round_trip(subject: type[Subject], effort: Effort, job: Job = jobs.echo) -> Sample:
     items = range(effort.size(1000))
-    with warm(subject) as pool:
-        seconds = median_time(lambda: pool.call_each(jobs.echo, items), expect(list(items)), effort.seconds)
+    check = expect([job(item) for item in items])
+    with warm(subject, job) as pool:
+        seconds = median_time(lambda: pool.call_each(job, items), check, effort.seconds)
     return Sample(seconds / len(items) * 1e6, seconds / len(items))
 
 
@@ -86,6 +89,41 @@ def map_items(subject: type[Subject], effort: Effort, chunks: int | None = None)
     with warm(subject) as pool:
         batch = partial(pool.map, jobs.echo, items, chunksize)
         return rate(len(items), median_time(batch, expect(list(items)), effort.seconds))
+
+
+# Jobs that reach much of the program
+
+
+def _with_large_globals() -> Job:
+    """A job that reads an array of 100 MB and a dict of a million entries, which never change."""
+    import numpy as np
+
+    script = vars(sys.modules["__main__"])
+    script.update(WEIGHTS=np.arange(12_500_000), TABLE={key: key for key in range(1_000_000)})
+    return script["look_up"]  # type: ignore[no-any-return]
+
+
+def burst_with_large_globals(subject: type[Subject], effort: Effort) -> Sample:
+    return submit(subject, effort._replace(scale=1), _with_large_globals())
+
+
+def round_trip_with_large_globals(subject: type[Subject], effort: Effort) -> Sample:
+    """Long enough for a server's steady state: mpqueue spends up to its first second on checks."""
+    return round_trip(subject, effort._replace(seconds=max(effort.seconds, 1.5)), _with_large_globals())
+
+
+def submit_from_package(subject: type[Subject], effort: Effort) -> Sample:
+    """The job can reach 200 functions in ten modules of the user's own, each of which has settings."""
+    os.mkdir("project")  # a trial works in a temporary folder
+    for module in range(10):
+        lines = [f"from . import part{module + 1}" if module < 9 else "", "LIMITS = {'least': 0}"]
+        for step in range(20):
+            onward = f"step{step + 1}" if step < 19 else f"part{module + 1}.step0" if module < 9 else "abs"
+            lines.append(f"def step{step}(n): return n if n >= LIMITS['least'] else {onward}(n)")
+        Path(f"project/part{module}.py").write_text("\n".join(lines))
+    Path("project/__init__.py").write_text("from . import part0\ndef job(n): return part0.step0(n)")
+    sys.path.insert(0, os.getcwd())
+    return submit(subject, effort, import_module("project").job)
 
 
 # Large values

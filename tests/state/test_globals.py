@@ -180,7 +180,7 @@ def test_a_module_that_makes_a_pool_on_import_is_told_so(programs):
         "with mpqueue.Pool(1) as pool:\n    error = pool.submit(job).exception()\n"
     )
     out = programs.run("import eager; print(eager.error)")
-    assert out == "None\n" if programs.platform.fork else "makes a Pool when it is imported" in out
+    assert out == "None\n" if programs.platform.fork else "uses a Pool when it is imported" in out
 
 
 def test_a_job_runs_in_the_callers_working_directory(programs):

@@ -1,0 +1,87 @@
+"""The variables that a piece of code names, read from its bytecode."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import functools
+import importlib.util
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType
+
+Path = tuple[str, ...]
+"""A module and the attributes that follow: `config.RATE` in the script is `("__main__", "config", "RATE")`.
+
+A path that ends at a module stands for all of its variables, since the code may then get at any of them.
+"""
+Name = Path | type
+"""A class stands for all of its attributes."""
+
+ANY_MODULE: Path = ("*",)
+"""The code picks a module at run time."""
+ASSIGNS = "="
+"""In place of a module: the code assigns to a variable or attribute of the name that follows."""
+
+_GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
+_ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"}
+_OPEN_NAMESPACE = {"globals", "eval", "exec"}
+_PICK_MODULE = {"import_module", "__import__"}
+_READ_FRAMES = {
+    "query",
+    "eval",
+    "evaluate",
+}  # pandas and numexpr look the words of a formula up in the caller
+
+
+@functools.lru_cache(maxsize=8192)
+def names_in(code: CodeType, module: str) -> frozenset[Name]:
+    """`module` is the one in which the code looks its globals up."""
+    inner = (names_in(each, module) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset[Name](_paths(code, module) if code.co_names else ()).union(*inner)
+
+
+def _paths(code: CodeType, module: str) -> Iterator[Path]:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    path: Path = ()
+    for index, step in enumerate(steps):
+        if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+            yield ASSIGNS, step.argval
+        if path and step.opname in _ATTRIBUTES:
+            path += (step.argval,)
+            continue
+        if path:
+            yield path
+            if path[1:] == ("sys", "modules"):
+                yield from (ANY_MODULE, (module,))
+            elif path[1] in _OPEN_NAMESPACE:
+                yield (module,)
+        path = (module, step.argval) if step.opname in _GLOBALS else ()
+        if step.opname == "IMPORT_NAME":
+            level, members = steps[index - 2].argval, steps[index - 1].argval
+            with contextlib.suppress(ImportError):  # a relative import outside a package fails in the job too
+                package = getattr(sys.modules.get(module), "__package__", None)
+                yield from _imported(
+                    importlib.util.resolve_name("." * level + step.argval, package), members, code
+                )
+    if _PICK_MODULE.intersection(code.co_names):
+        yield ANY_MODULE
+    if _READ_FRAMES.intersection(code.co_names):
+        formulas = (step.argval for step in steps if step.opname == "LOAD_CONST" and type(step.argval) is str)
+        yield from ((module, word) for formula in formulas for word in re.findall(r"[^\W\d]\w*", formula))
+
+
+def _imported(module: str, members: tuple[str, ...] | None, code: CodeType) -> Iterator[Path]:
+    if members:
+        for member in members:
+            yield from ((module, member), (f"{module}.{member}",))
+        return
+    yield (module,)
+    while module := module.rpartition(".")[0]:
+        yield from ((module, name) for name in code.co_names if f"{module}.{name}" not in sys.modules)
+
+
+def in_order(names: Iterable[Name]) -> tuple[Name, ...]:
+    """The same in every run, so that a seeded script's random generators arrive in the same order."""
+    return tuple(sorted(names, key=lambda name: (name.__qualname__,) if isinstance(name, type) else name))

@@ -1,0 +1,91 @@
+"""The modules and classes that have variables: how a worker finds each, and which variable holds an object."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .._codec import modules, naming
+from .._codec.caller import CallerCodec
+from .._codec.values import ATOMS, NUMBERS
+from .kinds import attributes_of
+from .wire import Origin, Owner, is_variable
+
+Variable = tuple[str | type, str]
+"""A module's name or a class, and a name in it."""
+
+_SHORT = 4096
+
+
+class Owners:
+    def __init__(self, codec: CallerCodec) -> None:
+        self._codec = codec
+        self._classes: dict[type, tuple[bytes, object]] = {}
+        self._globals: dict[int, Variable] | None = None
+        self._bound: set[Variable] = set()
+
+    def reference(self, owner: str | type) -> tuple[Owner, object]:
+        """With its pins. It is empty for a class that cannot be sent; whatever holds that class says why."""
+        if isinstance(owner, str):
+            return owner, None
+        if owner not in self._classes:
+            try:
+                self._classes[owner] = self._codec.pack(owner, _SHORT)[:2]
+            except Exception:
+                self._classes[owner] = b"", None
+        return self._classes[owner]
+
+    def origin_of(self, value: Any, variable: Variable) -> Origin | None:
+        """Where a worker makes a twin of the object, as it imports a module or defines a class."""
+        if type(value) in NUMBERS or (type(value) in ATOMS and len(value) < _SHORT):
+            return None
+        for owner, name in self._index().get(id(value), variable), variable:
+            made = owner != "__main__" and owner not in self._codec.inherited_modules
+            if made and id(owner) not in self._codec.inherited and (owner, name) not in self._bound:
+                return self.reference(owner)[0], name
+        return None
+
+    def note_bound(self, variable: Variable) -> None:
+        """Any later value of the variable is one that the caller has put there."""
+        self._bound.add(variable)
+
+    def globals_among(self, objects: Mapping[int, Any]) -> list[tuple[Any, Variable]]:
+        """`objects` are by address."""
+        index = self._index()
+        return sorted(
+            ((objects[each], index[each]) for each in index.keys() & objects.keys()), key=lambda pair: pair[1]
+        )
+
+    def look_again(self) -> None:
+        """The user's code may have run since the globals were last listed."""
+        self._globals = None
+
+    def sweep(self) -> None:
+        """Let go of the classes that have no name, such as those that each call of a function defines."""
+        self._classes = {cls: known for cls, known in self._classes.items() if naming.is_named(cls)}
+        self._bound = {each for each in self._bound if self.knows(each[0])}
+
+    def knows(self, owner: str | type) -> bool:
+        return isinstance(owner, str) or owner in self._classes
+
+    def _index(self) -> dict[int, Variable]:
+        if self._globals is None:
+            self._globals = {  # in reverse, so that the name that was defined first wins
+                id(value): (module, name)
+                for module in ("__main__", *reversed(modules.own_files()))
+                for name, value in reversed(list(namespace_of(module).items()))
+                if type(value) not in ATOMS and is_variable(name, value)
+            }
+        return self._globals
+
+
+def namespace_of(owner: str | type) -> Mapping[str, Any]:
+    return vars(owner) if isinstance(owner, type) else attributes_of(sys.modules.get(owner))
+
+
+def label_of(variable: Variable) -> str:
+    owner, name = variable
+    if isinstance(owner, type):
+        return f"the class attribute '{owner.__qualname__}.{name}'"
+    return f"the global {name!r}" if owner == "__main__" else f"the global '{owner}.{name}'"

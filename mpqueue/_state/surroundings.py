@@ -1,0 +1,39 @@
+"""Where a job runs, and where its modules come from."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Collection
+
+from .._codec import modules
+from .._shm.segment import libc_with_gil
+
+_LONGEST_PATH = ctypes.c_size_t(8192)
+
+_getcwd = libc_with_gil["getcwd"]
+_getcwd.restype = ctypes.c_void_p
+
+
+class Surroundings:
+    def __init__(self, inherited_modules: Collection[str]) -> None:
+        self._inherited = inherited_modules
+        self._cwd = ctypes.create_string_buffer(_LONGEST_PATH.value)
+        self._module_count = -1
+        self._path: list[str] = []
+        self._known: tuple[bytes | None, list[str], dict[str, str]] = (None, [], {})
+
+    def now(self) -> tuple[bytes | None, list[str], dict[str, str]]:
+        """The working directory, `sys.path`, and the files of the user's modules that workers must import.
+
+        It is the same object for as long as they are the same.
+        """
+        cwd = self._cwd.value if _getcwd(self._cwd, _LONGEST_PATH) else None
+        known = self._known
+        if cwd != known[0] or len(sys.modules) != self._module_count or sys.path != self._path:
+            count, path = len(sys.modules), list(sys.path)
+            files = {name: file for name, file in modules.own_files().items() if name not in self._inherited}
+            now = cwd, [entry for entry in path if type(entry) is str], files
+            self._known = known if now == known else now
+            self._module_count, self._path = count, path
+        return self._known

@@ -1,0 +1,97 @@
+"""A worker's end: enters the scope that a job names."""
+
+from __future__ import annotations
+
+import importlib
+import marshal
+import pickle
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .._codec.catalog import Holder
+from .._codec.exceptions import describe, untravelled
+from .._codec.worker import WorkerCodec
+from .._shm.arena import Arena
+from .mirror import Mirror
+from .randomness import Streams
+from .settings import Values, Writer
+from .wire import Assignment, Description, Warn
+
+_MOST_SCOPES = 256
+
+
+class Entered(NamedTuple):
+    function: Any
+    name: str
+    cwd: bytes | None
+
+
+class WorkerState(WorkerCodec):
+    def __init__(
+        self,
+        key: int,
+        arena: Arena,
+        inherited: dict[int, Holder],
+        settings: Values,
+        streams: Streams,
+        warn: Warn,
+    ) -> None:
+        super().__init__(key, arena, inherited)
+        self.files: dict[str, str] = {}
+        """Where the caller found those of its own modules that this worker has not inherited."""
+        self.mirror = Mirror(self, streams, warn)
+        self._streams, self._warn = streams, warn
+        self._settings_at_start, self._settings = settings, Writer(settings)
+        self._rows: dict[str, bytes] = {}
+        self._scopes: dict[bytes, tuple[Description, list[Assignment]]] = {}
+        self._functions: dict[bytes, Any] = {}  # by scope
+        self._map_functions: dict[int, Any] = {}
+
+    def enter(self, key: bytes) -> Entered:
+        """Make the user's variables and the settings what they were for this scope, and load its function."""
+        scope, assignments = self._scopes.get(key) or self._read(key)
+        self.mirror.assign(assignments, scope.complete, scope.caches)
+        if scope.settings != self._rows:
+            self._settings.apply(self._settings_at_start | dict(self._load_rows(scope.settings)))
+            self._rows = scope.settings
+        functions: dict[Any, Any] = self._map_functions if scope.map else self._functions
+        if scope.function and (scope.map or key) not in functions:
+            try:
+                function, generators = self.unpack(scope.function)
+            except pickle.PicklingError:
+                raise
+            except Exception as error:
+                raise untravelled(
+                    pickle.UnpicklingError, f"the function of job {scope.name!r}", error
+                ) from error
+            self._streams.derive(generators)
+            functions[scope.map or key] = function
+        return Entered(functions.get(scope.map or key), scope.name, scope.surroundings[0])
+
+    def recall_value(self, version: tuple[Any, ...]) -> Any:
+        return self.mirror.value_of(version)
+
+    def _read(self, key: bytes) -> tuple[Description, list[Assignment]]:
+        scope = Description(*marshal.loads(self.arena.load(key)[0]))
+        _, path, files = scope.surroundings
+        for place, entry in enumerate(path):
+            if entry not in sys.path:
+                sys.path.insert(place, entry)
+        if not files.items() <= self.files.items():
+            self.files.update(files)
+            importlib.invalidate_caches()
+        last, still_open = scope.open_maps
+        for number in [each for each in self._map_functions if each <= last and each not in still_open]:
+            del self._map_functions[number]
+        if len(self._scopes) >= _MOST_SCOPES:
+            self._scopes, self._functions = {}, {}
+        self._scopes[key] = scope, [Assignment(*each) for each in scope.assignments]
+        return self._scopes[key]
+
+    def _load_rows(self, packets: dict[str, bytes]) -> Iterator[tuple[str, Any]]:
+        for name, packet in packets.items():
+            try:
+                yield name, self.unpack(packet)
+            except Exception as error:
+                self._warn(name, f"jobs do not see the caller's {name} settings: {describe(error)}")

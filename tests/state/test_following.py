@@ -1,0 +1,438 @@
+"""Particular ways in which programs keep state, and what they are told where a job cannot see it."""
+
+import pytest
+
+CAUGHT = """
+        import contextlib, warnings
+        @contextlib.contextmanager
+        def warned(*words):
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                yield
+            texts = [str(each.message) for each in caught]
+            assert len(texts) == 1 and all(word in texts[0] for word in words), texts
+"""
+
+forked_only = pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+
+
+def test_workers_start_at_the_first_use(programs):
+    programs.run("""
+        import psutil
+        children = psutil.Process().children
+        with Pool(2) as unused:
+            unused.drain(), unused.stats(), unused.options(retries=1)
+            assert not children() and threading.active_count() == 1
+        assert [each.state for each in unused.workers()] == ["stopped"] * 2 and not children()
+        for use in "start()", "workers()", "submit(abs, 1)", "map(abs, [1])":
+            with Pool(1) as pool:
+                eval(f"pool.{use}")
+                assert children()
+        Pool(1).stop(), Pool(1).shutdown(cancel_futures=True)
+        with Pool(1) as pool:
+            threads = [threading.Thread(target=lambda: pool.submit(abs, 1).result()) for _ in range(8)]
+            [each.start() for each in threads], [each.join() for each in threads]
+            assert len(children()) == 1 and pool.stats().succeeded == 8
+    """)
+
+
+def test_a_job_cannot_use_its_own_pool(programs):
+    programs.run("""
+        with Pool(1) as pool:
+            error = pool.submit(lambda: pool.submit(abs, 1)).exception()
+            assert "parent process" in str(error) or "'pool'" in str(error), error
+    """)
+
+
+def test_frames_tables_and_models_are_followed(programs):
+    programs.run("""
+        import numpy as np, pandas as pd
+        from PIL import Image
+        from sklearn.linear_model import LinearRegression
+        FRAME = pd.DataFrame({"n": np.arange(50_000), "word": "a"})
+        MODEL, PICTURE, LIMIT = LinearRegression().fit([[0], [1]], [0, 1]), Image.new("L", (400, 400)), 1
+        def look():
+            rows, pixel = len(FRAME.query("n < @LIMIT")), PICTURE.getpixel((0, 0))
+            return FRAME.n.sum(), FRAME.word[7], list(FRAME), MODEL.predict([[2]]).item(), pixel, rows
+        with Pool(1) as pool:
+            for edit in ("0", "FRAME.loc[3, 'n'] = -9", "FRAME.loc[7, 'word'] = 'b'", "FRAME['new'] = 1.0", "LIMIT = 9",
+                         "MODEL.fit([[0], [1]], [0, 3])", "MODEL.coef_ *= 2", "PICTURE.putpixel((0, 0), 5)"):
+                exec(edit)
+                assert pool.submit(look).result() == look(), edit
+    """)
+
+
+def test_what_a_worker_stores_through_one_name_is_there_under_another(programs):
+    programs.run("""
+        CACHE = {}
+        APP = {"cache": CACHE, "rate": 1}
+        with Pool(1, initializer=lambda: APP["cache"].update(model="loaded")) as pool:
+            pool.start()
+            for APP["rate"] in 1, 2:
+                job = lambda: (CACHE, APP["cache"] is CACHE, APP["rate"])
+                assert pool.submit(job).result() == ({"model": "loaded"}, True, APP["rate"])
+    """)
+
+
+def test_reading_a_value_in_the_caller_does_not_send_it_again(programs):
+    programs.run("""
+        import copy, pathlib, pickle
+        import numpy as np, pandas as pd
+        class Holder: pass
+        HOLDER = Holder()
+        HOLDER.frame, HOLDER.path, HOLDER.calls = pd.DataFrame({"n": np.arange(9)}), pathlib.Path("a/b"), 0
+        def count():
+            HOLDER.calls += 1
+            return HOLDER.calls
+        with Pool(1) as pool:
+            for expected in 1, 2, 3:
+                assert pool.submit(count).result() == expected
+                HOLDER.frame["n"].sum(), HOLDER.frame.loc[2], str(HOLDER.path), vars(HOLDER), copy.copy(HOLDER)
+    """)
+
+
+@forked_only
+@pytest.mark.parametrize("edited", [False, True])
+def test_a_large_value_that_a_later_job_reaches_is_sent_only_if_it_has_changed(programs, edited):
+    programs.run(f"""
+        import numpy as np
+        TABLE = {{"weights": np.ones(1 << 20)}}
+        with Pool(1) as pool:
+            pool.start()
+            TABLE["weights"][0] += {edited}
+            place, total = pool.submit(lambda: (id(TABLE), TABLE["weights"].sum())).result()
+        assert total == TABLE["weights"].sum() and (place != id(TABLE)) == {edited}
+    """)
+
+
+def test_a_loop_that_edits_a_large_array_between_submits_needs_no_wait(programs):
+    programs.run("""
+        import numpy as np
+        WEIGHTS = np.zeros(1 << 20)
+        with Pool(2) as pool:
+            futures = []
+            for WEIGHTS[0] in range(6):
+                futures.append(pool.submit(lambda: WEIGHTS[0]))
+            assert [future.result() for future in futures] == list(range(6))
+    """)
+
+
+def test_an_edit_that_a_burst_passes_over_gets_a_warning(programs):
+    programs.run(
+        CAUGHT
+        + """
+        import numpy as np
+        mpqueue._state.pacing.perf_counter = iter(range(10**9)).__next__  # a look takes 1 s
+        mpqueue._state.pacing.BUDGET = mpqueue._state.pacing._LONGEST_PAUSE = 1e9
+        WEIGHTS = np.zeros(1 << 20)
+        def look(): return WEIGHTS[0]
+        with Pool(1) as pool:
+            pool.submit(look)
+            [watch] = [each for each in pool._ledger.codec._variables.versions._watches.values() if each.paced]
+            pool.submit(look)
+            watch.paced.cost = 1e6
+            WEIGHTS[0] = 1
+            missed = pool.submit(look)
+            with warned("'WEIGHTS'", "may not have seen"):
+                assert missed.result() == 0
+            assert pool.submit(look).result() == 1
+    """
+    )
+
+
+def test_past_the_budget_an_edit_is_found_by_a_map_or_the_drain_and_then_at_once(programs):
+    programs.run(
+        CAUGHT
+        + """
+        import numpy as np
+        mpqueue._state.pacing.BUDGET = mpqueue._state.pacing._CHEAP = 0
+        ONE, OTHER = np.zeros(1 << 20), np.zeros(1 << 20)
+        def look(_=None): return ONE[0], OTHER[0]
+        with Pool(1) as pool:
+            pool.submit(look).result(), pool.submit(look).result()
+            ONE[0] = 1
+            with warned("'ONE'"):
+                assert list(pool.map(look, [0])) == [(1, 0)]
+            ONE[0] = OTHER[0] = 2
+            assert pool.submit(look).result() == (2, 0)
+            with warned("'OTHER'"):
+                pool.drain()
+            assert pool.submit(look).result() == (2, 2)
+    """
+    )
+
+
+@forked_only
+@pytest.mark.parametrize("reached_first", [True, False])
+def test_an_edit_that_cannot_be_sent_gets_one_warning(programs, reached_first):
+    programs.run(
+        CAUGHT
+        + f"""
+        import http.cookiejar
+        JAR = http.cookiejar.CookieJar()  # a library's object with a lock inside
+        JAR.mark = 0
+        with Pool(2) as pool:
+            pool.submit((lambda: JAR.mark) if {reached_first} else os.getpid).result()
+            with warned("'JAR'", "cannot be pickled"):
+                for JAR.mark in 1, 2:
+                    assert set(pool.map(lambda _: JAR.mark, range(9))) == {{0}}
+    """
+    )
+
+
+def test_a_model_that_the_job_loads_itself_need_not_be_picklable(programs):
+    programs.run("""
+        MODEL = None
+        class Lazy:
+            model = None
+        def predict():
+            global MODEL
+            MODEL = MODEL or threading.Lock()
+            Lazy.model = Lazy.model or threading.Lock()
+            return MODEL.locked(), Lazy.model.locked()
+        for caller_first in False, True:
+            with Pool(1) as pool:
+                assert pool.submit(predict).result() == predict() == pool.submit(predict).result()
+            Lazy.model = None
+    """)
+
+
+def test_a_value_that_cannot_be_sent_fails_only_the_jobs_that_use_it(programs):
+    programs.run("""
+        class Tool:
+            def idle(self): return "fine"
+            def busy(self): return len(SOURCE)
+        with Pool(1) as pool:
+            pool.start()
+            SOURCE = [threading.Lock()]
+            assert pool.submit(Tool().idle).result() == "fine"
+            assert "'SOURCE'" in str(pool.submit(Tool().busy).exception())
+            SOURCE[0] = 0
+            assert pool.submit(Tool().busy).result() == 1
+    """)
+
+
+def test_a_global_in_shared_memory_is_written_to_or_fails_the_job(programs):
+    programs.run("""
+        import multiprocessing
+        import numpy as np
+        def shared(): return np.frombuffer(multiprocessing.RawArray("d", 2))
+        EARLY, VALUE = shared(), multiprocessing.get_context("fork").Value("i")
+        with Pool(1) as pool:
+            pool.start()
+            LATE, ANONYMOUS = pool.share(shape=2), np.frombuffer(__import__("mmap").mmap(-1, 16))
+            for name, job in dict(EARLY=lambda: EARLY.fill(1), LATE=lambda: LATE.fill(1),
+                                  ANONYMOUS=lambda: ANONYMOUS.fill(1)).items():
+                error = pool.submit(job).exception()
+                assert globals()[name][0] == 1 or (name == "ANONYMOUS" and "'ANONYMOUS'" in str(error)), name
+            error = pool.submit(lambda: setattr(VALUE, "value", 1)).exception()
+            assert VALUE.value == 1 or "'VALUE'" in str(error)
+    """)
+
+
+@forked_only
+def test_an_object_that_needs_a_thread_of_the_callers_fails_the_job(programs):
+    programs.run("""
+        from concurrent.futures import ThreadPoolExecutor
+        TOOLS = {"threads": ThreadPoolExecutor(1)}
+        TOOLS["threads"].submit(abs, 1).result()
+        with Pool(1) as pool:
+            error = pool.submit(lambda: TOOLS["threads"].submit(abs, 1).result()).exception()
+            assert "'TOOLS'" in str(error) and "executor" in str(error)
+    """)
+
+
+@forked_only
+def test_a_file_that_is_open_for_reading_and_writing_gets_one_warning(programs):
+    programs.run(
+        CAUGHT
+        + """
+        with open("data", "w+b") as FILE, Pool(1) as pool, warned("'FILE'", "position"):
+            assert list(pool.map(lambda _: FILE.read(), range(3))) == [pool.submit(lambda: FILE.read()).result()] * 3
+    """
+    )
+
+
+def test_modules_are_followed_however_the_code_gets_at_them(programs):
+    (programs.folder / "app").mkdir()
+    (programs.folder / "app" / "__init__.py").touch()
+    (programs.folder / "app" / "config.py").write_text("RATE = 0\n")
+    (programs.folder / "app" / "work.py").write_text(
+        "import importlib, sys\nimport app.config\nfrom . import config\n"
+        "def dotted(): return app.config.RATE\n"
+        "def by_getattr(): return getattr(config, 'RATE')\n"
+        "def by_vars(): return config.__dict__['RATE']\n"
+        "def imported():\n    from .config import RATE\n    return RATE\n"
+        "def imported_whole():\n    import app.config\n    return app.config.RATE\n"
+        "def picked(): return importlib.import_module('app.config').RATE\n"
+        "def listed(): return sys.modules['app.config'].RATE\n"
+        "def evaluated(): return eval('config.RATE')\n"
+    )
+    programs.run("""
+        import importlib, itertools, pathlib
+        from app import config, work
+        rates = itertools.count(1)
+        with Pool(1) as pool:
+            for name in "dotted by_getattr by_vars imported imported_whole picked listed evaluated".split():
+                for config.RATE in next(rates), next(rates):
+                    assert pool.submit(getattr(work, name)).result() == config.RATE, name
+            config.RATE = -1
+            assert pool.submit(getattr, config, "RATE").result() == -1
+            pathlib.Path(work.__file__).write_text("def dotted(): return 'reloaded'")
+            assert pool.submit(importlib.reload(work).dotted).result() == "reloaded"
+    """)
+
+
+def test_a_module_that_was_edited_on_disk_runs_as_the_caller_imported_it(programs):
+    (programs.folder / "work.py").write_text("def job(): return 'as imported'\n")
+    programs.run("""
+        import pathlib, work
+        pathlib.Path("work.py").write_text("def job(): return 'as edited since'")
+        with Pool(1) as pool:
+            assert pool.submit(work.job).result() == work.job()
+    """)
+
+
+def test_a_librarys_variable_that_the_job_names_is_followed(programs):
+    programs.run("""
+        import string
+        from unittest import mock
+        def look(): return string.digits, string.capwords("a b")
+        with Pool(1) as pool:
+            assert pool.submit(look).result() == look()
+            with mock.patch("string.digits", "01"), mock.patch("string.capwords", lambda text: "patched"):
+                assert pool.submit(look).result() == ("01", "patched")
+            assert pool.submit(look).result() == look()
+    """)
+
+
+def test_a_cache_in_a_worker_lasts_until_what_it_depends_on_changes(programs):
+    programs.run("""
+        import functools, pathlib
+        PATH, OTHER = pathlib.Path("a"), 0
+        @functools.cache
+        def load(): return PATH.read_text()
+        def job(): return load(), OTHER
+        with Pool(1) as pool:
+            PATH.write_text("first")
+            assert pool.submit(job).result() == ("first", 0) == job()
+            PATH.write_text("second")
+            OTHER = 1
+            assert pool.submit(job).result() == ("first", 1) == job()
+            load.cache_clear()
+            assert pool.submit(job).result() == ("second", 1)
+            PATH = pathlib.Path("b")
+            PATH.write_text("third")
+            assert pool.submit(job).result() == ("third", 1)
+    """)
+
+
+def test_a_list_of_futures_beside_a_job_that_uses_globals_is_harmless(programs):
+    programs.run("""
+        def double(n): return 2 * n
+        def job(name, n): return globals()[name](n)
+        futures, results = [], []
+        with Pool(1) as pool:
+            for n in range(1500):
+                futures.append(pool.submit(job, "double", n))
+                results.append(futures[-1].result())
+            assert "'results'" in str(pool.submit(lambda: len(globals()["results"])).exception())
+            assert pool.submit(lambda: len(results)).result() == 1500
+        assert results == list(range(0, 3000, 2))
+    """)
+
+
+def test_settings_are_followed_and_the_initializers_stay(programs):
+    programs.run("""
+        import decimal, logging, warnings
+        import numpy as np
+        from PIL import Image
+        def look():
+            try:
+                warnings.warn("odd")
+            except UserWarning:
+                loud = True
+            else:
+                loud = False
+            return (loud, decimal.getcontext().prec, np.geterr()["divide"], logging.getLogger("app").level,
+                    sys.getrecursionlimit(), vars(Image)["MAX_IMAGE_PIXELS"], os.environ.get("SETTING"))
+        with Pool(1, initializer=os.environ.update, initargs=({"OWN": "1"},)) as pool:
+            for edit in ("0", "warnings.simplefilter('ignore')", "decimal.getcontext().prec = 5", "np.seterr('raise')",
+                         "logging.getLogger('app').setLevel(15)", "sys.setrecursionlimit(4321)",
+                         "Image.MAX_IMAGE_PIXELS = 7", "os.environ['SETTING'] = 'x'", "del os.environ['SETTING']"):
+                exec(edit)
+                assert pool.submit(look).result() == look(), edit
+            with decimal.localcontext() as local:
+                local.prec = 9
+                inside = pool.submit(look)
+            assert (inside.result()[1], pool.submit(look).result()[1]) == (9, 5)
+            assert pool.submit(os.getenv, "OWN").result() == "1"
+    """)
+
+
+STREAMS = """
+        import functools, random
+        import numpy as np
+        random.seed(1), np.random.seed(1)
+        class Sampler:
+            rng = random.Random(1)
+        RNG, NESTED = np.random.default_rng(1), {"rng": np.random.RandomState(1)}
+        def draw(own, _):
+            return [each.random() for each in (random, np.random, RNG, NESTED["rng"], Sampler.rng, own)]
+        job = functools.partial(draw, np.random.default_rng(2))
+"""
+
+
+def test_no_two_workers_maps_or_pools_repeat_each_others_numbers(programs):
+    programs.run(
+        STREAMS
+        + """
+        rows = []
+        for _ in range(2):
+            with Pool(2, max_tasks_per_child=4) as pool:
+                rows += [*pool.map(job, range(6)), *pool.map(job, range(6))]
+        assert [len(set(column)) for column in zip(*rows)] == [24] * 6
+        assert RNG.random() == np.random.default_rng(1).random() and random.random() == random.Random(1).random()
+        with Pool(1) as pool:
+            assert pool.submit(lambda rng: rng.random(), RNG).result() == RNG.random()
+    """
+    )
+
+
+def test_a_seeded_script_on_one_worker_repeats(programs):
+    source = STREAMS + "        with Pool(1) as pool: print(list(pool.map(job, range(3))))"
+    assert programs.run(source) == programs.run(source) != programs.run(source.replace("seed(1)", "seed(2)"))
+
+
+def test_the_model_of_a_map_that_has_ended_is_let_go(programs):
+    programs.run("""
+        import gc
+        class Model:
+            def __call__(self, item): return item
+        with Pool(1) as pool:
+            for _ in range(5):
+                list(pool.map(Model(), range(3)))
+            assert pool.submit(lambda: sum(type(each) is Model for each in gc.get_objects())).result() <= 1
+    """)
+
+
+def test_a_service_and_a_durable_runner_follow_the_same_rules(programs):
+    (programs.folder / "config.py").write_text("TABLE = {}\n")
+    programs.run("""
+        import config
+        config.TABLE.update(dict.fromkeys(range(5000), 1))
+        def total(): return sum(config.TABLE.values())
+        def serve(worker):
+            jobs.note("totals", total())
+            raise ValueError
+        mpqueue.events.logger.disabled = True
+        with mpqueue.Service(serve, 1, restart_delay=0.01):
+            jobs.eventually(lambda: "5000" in jobs.notes("totals"))
+            config.TABLE[0] = 2
+            jobs.eventually(lambda: "5001" in jobs.notes("totals"))
+        with mpqueue.JobQueue(":memory:") as queue:
+            task = queue.register("total", total)
+            queue.start(1)
+            for config.TABLE[0] in 3, 4:
+                assert task.push().result(20) == total()
+    """)
