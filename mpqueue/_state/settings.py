@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from .libraries import loaded, when_loaded
-from .settings_table import ABSENT, ROWS, Check, Row
+from .settings_table import ABSENT, ROWS, Check, Row, always_holds
 
 Values = dict[str, dict[Any, Any]]
 """The value of each key of each row. It is never edited once it has been handed out."""
@@ -17,6 +17,8 @@ Values = dict[str, dict[Any, Any]]
 
 class _Reading(NamedTuple):
     module_count: int
+    quick: tuple[Check, ...]
+    """The checks that can fail."""
     checks: dict[str, Check]
     values: Values
 
@@ -28,16 +30,16 @@ class Reader:
     """
 
     def __init__(self) -> None:
-        self._last = _Reading(-1, {}, {})
+        self._last = _Reading(-1, (), {}, {})
 
     def now(self, thorough: bool = False) -> Values:
         """The same object for as long as nothing changes. `thorough` trusts no check, and reads every row."""
         # This runs before every job, so it reads no row while the cheap checks hold.
         last = self._last
-        module_count, checks, values = last
+        module_count, quick, _, values = last
         if module_count == len(sys.modules) and not thorough:
             try:
-                for unchanged in checks.values():
+                for unchanged in quick:
                     if not unchanged():
                         break
                 else:
@@ -63,7 +65,8 @@ def _read_again(last: _Reading, thorough: bool) -> _Reading:
             # If another thread changed the row in between and later undid that, the check would hide it.
             checks[name] = check if _holds(check) else lambda: False
             values[name] = last.values[name] if _same(last.values.get(name), new) else new
-    return _Reading(module_count, checks, last.values if _same(last.values, values) else values)
+    quick = tuple(check for check in checks.values() if check is not always_holds)
+    return _Reading(module_count, quick, checks, last.values if _same(last.values, values) else values)
 
 
 def _watch(row: Row, module: Any) -> Check:

@@ -71,7 +71,11 @@ def _accessors(module: str, getter: str, setter: str) -> Row:
 
 def _unwatched(_: Any) -> Check:
     """For a row that is slow to read and rarely changes. Only a thorough reading sees its changes."""
-    return lambda: True
+    return always_holds
+
+
+def always_holds() -> bool:
+    return True
 
 
 def _snapshot(value: Any) -> Any:

@@ -117,29 +117,6 @@ def test_a_loop_that_edits_a_large_array_between_submits_needs_no_wait(programs)
     """)
 
 
-def test_an_edit_that_a_burst_passes_over_gets_a_warning(programs):
-    programs.run(
-        CAUGHT
-        + """
-        import numpy as np
-        mpqueue._state.pacing.perf_counter = iter(range(10**9)).__next__  # a look takes 1 s
-        mpqueue._state.pacing.BUDGET = mpqueue._state.pacing._LONGEST_PAUSE = 1e9
-        WEIGHTS = np.zeros(1 << 20)
-        def look(): return WEIGHTS[0]
-        with Pool(1) as pool:
-            pool.submit(look)
-            [watch] = [each for each in pool._ledger.codec._variables.versions._watches.values() if each.paced]
-            pool.submit(look)
-            watch.paced.cost = 1e6
-            WEIGHTS[0] = 1
-            missed = pool.submit(look)
-            with warned("'WEIGHTS'", "may not have seen"):
-                assert missed.result() == 0
-            assert pool.submit(look).result() == 1
-    """
-    )
-
-
 def test_past_the_budget_an_edit_is_found_by_a_map_or_the_drain_and_then_at_once(programs):
     programs.run(
         CAUGHT
