@@ -9,9 +9,9 @@ import time
 import psutil
 
 import mpqueue
+from mpqueue._channel.layout import JOB, VALUE, Descriptors, Layout
+from mpqueue._channel.ring import CallerEnd, WorkerEnd
 from mpqueue._cli.bench.jobs import echo
-from mpqueue._shm.layout import JOB, VALUE, Descriptors, Layout
-from mpqueue._shm.ring import CallerEnd, WorkerEnd
 
 JOBS = 1000
 

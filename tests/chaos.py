@@ -93,7 +93,7 @@ if __name__ == "__main__":
     parser.add_argument("--file-lock", action="store_true", help="use the portable lock")
     options = parser.parse_args()
     mpqueue.Pool.__name__  # noqa: B018 (loads the package)
-    mpqueue._shm.lock.ROBUST = not options.file_lock
+    mpqueue._channel.lock.ROBUST = not options.file_lock
     me = psutil.Process()
     before = me.num_fds(), threading.active_count(), me.children(), set(os.listdir("/dev/shm"))
     total, crashed = run(options.kills, options.seed)

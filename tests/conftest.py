@@ -53,7 +53,7 @@ def nothing_left_behind():
 def platform(request, monkeypatch):
     """Linux's lock and template, and the portable ones."""
     chosen = Platform(request.param.startswith("mutex"), request.param.endswith("fork"))
-    monkeypatch.setattr("mpqueue._shm.lock.ROBUST", chosen.robust)
+    monkeypatch.setattr("mpqueue._channel.lock.ROBUST", chosen.robust)
     return chosen
 
 

@@ -59,7 +59,7 @@ def die_after(steps, path):
         os.kill(os.getpid(), signal.SIGKILL)
 
     # The codec touches nothing that is shared, so one point inside it is like any other.
-    Tripwire(steps, die, (f"{PACKAGE}/_shm", f"{PACKAGE}/_worker")).__enter__()
+    Tripwire(steps, die, (f"{PACKAGE}/_channel", f"{PACKAGE}/_worker")).__enter__()
 
 
 def disarm():

@@ -12,8 +12,8 @@ from contextlib import ExitStack, suppress
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from .._channel.segment import LINUX, libc
 from .._policy.redaction import digest
-from .._shm.segment import LINUX, libc
 from .._worker import tree
 from ..errors import Interrupted
 from ..validators import JobInfo

@@ -18,9 +18,9 @@ import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
-from .._shm.files import FileRange
-from .._shm.heap import Chunk, Heap, HeapReader
-from .._shm.mapping import Mapping
+from .._channel.files import FileRange
+from .._channel.heap import Chunk, Heap, HeapReader
+from .._channel.mapping import Mapping
 from . import memory
 
 if TYPE_CHECKING:

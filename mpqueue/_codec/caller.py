@@ -8,8 +8,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from .._shm.arena import CALLER, Arena
-from .._shm.mutex import Mutex
+from .._channel.arena import CALLER, Arena
+from .._channel.mutex import Mutex
 from . import modules, naming
 from .arrays import CallerArrays
 from .catalog import Catalog, Holder, inheritable

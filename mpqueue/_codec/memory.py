@@ -8,10 +8,10 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
-from .._shm import files
-from .._shm.files import FileRange, SharedArea
-from .._shm.mapping import Mapping
-from .._shm.segment import LINUX
+from .._channel import files
+from .._channel.files import FileRange, SharedArea
+from .._channel.mapping import Mapping
+from .._channel.segment import LINUX
 
 _PRIVATE = frozenset({type(None), bytes, bytearray})
 
@@ -118,7 +118,7 @@ def _declared_area(array: Any) -> SharedArea | None:
     if not isinstance(owner, mmap.mmap) or "ACCESS_COPY" in repr(owner):
         return None
     if not isinstance(whole, sys.modules["numpy"].memmap):
-        # Python does not show an `mmap`'s flags. Private anonymous ones are rare, and `_shm` makes none here.
+        # Python does not show an `mmap`'s flags. Private anonymous ones are rare, and `_channel` makes none here.
         return SharedArea("", 0)
     path = str(whole.filename or "")
     return SharedArea(

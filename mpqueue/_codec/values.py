@@ -11,7 +11,7 @@ import pickle
 import weakref
 from typing import Any, NamedTuple
 
-from .._shm.arena import Arena, Bytes
+from .._channel.arena import Arena, Bytes
 from . import naming
 from .arrays import Arrays
 from .pickler import REDUCERS, Pickler, Reduction

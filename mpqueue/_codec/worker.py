@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._shm.arena import Arena
+from .._channel.arena import Arena
 from . import naming
 from .arrays import WorkerArrays
 from .catalog import Holder, Twins

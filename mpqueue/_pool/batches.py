@@ -10,13 +10,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._channel.layout import BATCH, INLINE, JOB
+from .._channel.lock import Lock
+from .._channel.scoreboard import Row
 from .._codec.arrays import weight_of
 from .._codec.exceptions import untravelled
 from .._codec.values import ATOMS, NUMBERS, size_of
 from .._policy.batching import BatchSizer
-from .._shm.layout import BATCH, INLINE, JOB
-from .._shm.lock import Lock
-from .._shm.scoreboard import Row
 from .._state.scope import Scope
 from .._worker.runner import ENTRY, OVERRUN
 from .fault import Fault

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .._channel.layout import URGENT
+from .._channel.scoreboard import INITIALIZING, READY, Row
 from .._codec.exceptions import describe
-from .._shm.layout import URGENT
-from .._shm.scoreboard import INITIALIZING, READY, Row
 from .._worker import tree
 from .._worker.plan import EXITED, SPAWNED
 from ..errors import WorkerCrashed

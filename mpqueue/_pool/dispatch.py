@@ -10,9 +10,7 @@ from pickle import PicklingError
 from time import monotonic_ns
 from typing import TYPE_CHECKING, Any
 
-from .._codec.naming import name_of
-from .._codec.values import PICKLE, Detached
-from .._shm.layout import (
+from .._channel.layout import (
     DRY,
     ERROR,
     GLANCE_BYTES,
@@ -24,10 +22,12 @@ from .._shm.layout import (
     URGENT,
     VALUE,
 )
-from .._shm.mutex import Mutex
-from .._shm.ring import CallerEnd
-from .._shm.scoreboard import Row
-from .._shm.spin import Spinner
+from .._channel.mutex import Mutex
+from .._channel.ring import CallerEnd
+from .._channel.scoreboard import Row
+from .._channel.spin import Spinner
+from .._codec.naming import name_of
+from .._codec.values import PICKLE, Detached
 from .._state.caller import CallerState
 from ..events import logger
 from .batches import Batch

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .._channel import segment
+from .._channel.layout import INLINE, JOB
 from .._codec.exceptions import pack_error
 from .._policy.middleware import call_through
 from .._policy.weights import pick
-from .._shm import segment
-from .._shm.layout import INLINE, JOB
 from .._state.caller import CallerState
 from .._state.worker import Entered
 from .._worker.context import CurrentJob, inline_job

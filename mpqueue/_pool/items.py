@@ -13,11 +13,11 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any
 
+from .._channel.layout import CHUNK, INLINE, JOB
 from .._codec.arrays import weight_of
 from .._codec.exceptions import untravelled
 from .._codec.values import ATOMS, Captured, size_of
 from .._policy import checks
-from .._shm.layout import CHUNK, INLINE, JOB
 from ..errors import DuplicateJob, QueueFull
 from .fault import Fault
 from .future import CANCELLED, PACKED, Future

@@ -18,11 +18,11 @@ from multiprocessing import context
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from .._channel.layout import Descriptors, Layout
+from .._channel.segment import LINUX
 from .._codec.caller import CallerCodec
 from .._codec.naming import name_of, script_globals
 from .._codec.values import Packed
-from .._shm.layout import Descriptors, Layout
-from .._shm.segment import LINUX
 from .._state import files, fork_safety, signals
 from .._state.caller import CallerState
 from .._state.holdings import held_by, is_instance

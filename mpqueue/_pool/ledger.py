@@ -27,11 +27,11 @@ from collections.abc import Callable, Mapping
 from logging import DEBUG
 from typing import TYPE_CHECKING, Any
 
+from .._channel.arena import Block
+from .._channel.layout import ARGS, JOB
+from .._channel.mutex import Mutex
 from .._codec.naming import is_named, name_of
 from .._codec.values import STORED, Detached
-from .._shm.arena import Block
-from .._shm.layout import ARGS, JOB
-from .._shm.mutex import Mutex
 from .._state.caller import CallerState
 from .._state.scope import Scope
 from ..errors import DuplicateJob, JobKilled, QueueFull, StillRunning

@@ -9,8 +9,8 @@ import select
 import time
 from typing import Any
 
-from .._shm.layout import DRY, URGENT, Descriptors, Layout
-from .._shm.ring import CallerEnd
+from .._channel.layout import DRY, URGENT, Descriptors, Layout
+from .._channel.ring import CallerEnd
 from .._state.caller import CallerState
 from .._worker import context
 from .courier import OwnThread

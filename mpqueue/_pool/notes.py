@@ -8,7 +8,7 @@ import sys
 from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Any
 
-from .._shm.layout import NOTE_END, NOTE_START
+from .._channel.layout import NOTE_END, NOTE_START
 from .._worker.relay import LOG, START_FAILED, TRACKER, WARNING
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, Any
 
-from .._shm.scoreboard import ANY_ITEM, LEAVING, READY, Row
+from .._channel.scoreboard import ANY_ITEM, LEAVING, READY, Row
 from .._worker import tree
 from .._worker.context import INTERRUPT
 from ..errors import JobKilled, JobTimeout, WorkerCrashed

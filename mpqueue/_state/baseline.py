@@ -12,8 +12,8 @@ import os
 import socket
 from collections.abc import Mapping
 
+from .._channel.segment import die_with_parent
 from .._codec.catalog import Holder
-from .._shm.segment import die_with_parent
 from .digest import digester_for
 
 _LONGEST = 1 << 16

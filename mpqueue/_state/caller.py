@@ -15,12 +15,12 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._channel.layout import ARGS, CALL, INLINE
 from .._codec import functions, modules, naming
 from .._codec.caller import CallerCodec
 from .._codec.exceptions import describe
 from .._codec.pickler import Pickler, Reduction
 from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Packed, recall_value
-from .._shm.layout import ARGS, CALL, INLINE
 from .copying import LastingPickler
 from .names import ASSIGNS, Name, names_in
 from .pacing import Pacer

@@ -14,9 +14,9 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
+from .._channel.segment import libc_with_gil
 from .._codec import naming
 from .._codec.modules import is_users
-from .._shm.segment import libc_with_gil
 from .digest import Digester
 from .kinds import Kind, attributes_of, is_shared_memory, kind_of, package_of
 from .names import Name, names_in

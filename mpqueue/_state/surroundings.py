@@ -6,8 +6,8 @@ import ctypes
 import sys
 from collections.abc import Collection
 
+from .._channel.segment import libc_with_gil
 from .._codec import modules
-from .._shm.segment import libc_with_gil
 
 _LONGEST_PATH = ctypes.c_size_t(8192)
 

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .._channel.arena import Arena
 from .._codec.catalog import Holder
 from .._codec.exceptions import describe, untravelled
 from .._codec.worker import WorkerCodec
-from .._shm.arena import Arena
 from .mirror import Mirror
 from .randomness import Streams
 from .settings import Values, Writer

@@ -9,9 +9,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._shm.layout import STOPPING
-from .._shm.ring import WorkerEnd
-from .._shm.scoreboard import ANY_ITEM
+from .._channel.layout import STOPPING
+from .._channel.ring import WorkerEnd
+from .._channel.scoreboard import ANY_ITEM
 from ..errors import Interrupted
 
 INTERRUPT = signal.SIGURG

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 
-from .._shm.layout import REPORT_HEAD, REPORT_TAIL, SPINNER
-from .._shm.ring import Claim, WorkerEnd
-from .._shm.spin import Spinner
+from .._channel.layout import REPORT_HEAD, REPORT_TAIL, SPINNER
+from .._channel.ring import Claim, WorkerEnd
+from .._channel.spin import Spinner
 
 _NAP = 0.0003
 _UNREAD = 64

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 from multiprocessing import connection, resource_tracker
 from typing import Any
 
-from .._shm.segment import LINUX
+from .._channel.segment import LINUX
 from .._state import files
 from .._state.holdings import held_by, subclasses_of
 from ..events import logger

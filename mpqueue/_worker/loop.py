@@ -11,13 +11,13 @@ import time
 from functools import partial
 from typing import Any
 
+from .._channel.arena import FIRST_WORKER, Arena
+from .._channel.ring import WorkerEnd
+from .._channel.scoreboard import DONE, INITIALIZING, LEAVING, READY
+from .._channel.segment import LINUX
 from .._codec.arrays import WorkerArrays
 from .._codec.exceptions import pack_error
 from .._codec.naming import script_globals
-from .._shm.arena import FIRST_WORKER, Arena
-from .._shm.ring import WorkerEnd
-from .._shm.scoreboard import DONE, INITIALIZING, LEAVING, READY
-from .._shm.segment import LINUX
 from .._state import files
 from .._state.randomness import Streams
 from .._state.worker import WorkerState

@@ -6,9 +6,9 @@ import socket
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .._channel.layout import Descriptors, Layout
 from .._codec.catalog import Holder
 from .._policy.middleware import Middleware
-from .._shm.layout import Descriptors, Layout
 from .._state.files import Position
 from .._state.randomness import Seed
 from .._state.settings import Values

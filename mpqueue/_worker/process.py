@@ -9,8 +9,8 @@ import os
 import signal
 import threading
 
-from .._shm.ring import WorkerEnd
-from .._shm.segment import LINUX, die_with_parent, libc
+from .._channel.ring import WorkerEnd
+from .._channel.segment import LINUX, die_with_parent, libc
 from .._state import signals
 from ..errors import Interrupted
 from . import context

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from typing import Any
 
-from .._shm.layout import INLINE, NOTE_END, NOTE_MORE, NOTE_START
-from .._shm.ring import WorkerEnd
+from .._channel.layout import INLINE, NOTE_END, NOTE_MORE, NOTE_START
+from .._channel.ring import WorkerEnd
 from .plan import Plan
 
 LOG, WARNING, TRACKER, START_FAILED = "log", "warning", "tracker", "start failed"

@@ -10,12 +10,7 @@ from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any
 
-from .._codec.exceptions import pack_error, untravelled
-from .._codec.functions import Recipe
-from .._codec.naming import name_of
-from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
-from .._policy.middleware import Middleware, call_through
-from .._shm.layout import (
+from .._channel.layout import (
     ARGS,
     BATCH,
     CHUNK,
@@ -26,9 +21,14 @@ from .._shm.layout import (
     TRAY,
     VALUE,
 )
-from .._shm.ring import Claim, WorkerEnd
-from .._shm.scoreboard import BATCH as BATCH_OF
-from .._shm.scoreboard import ITEMS, NOT_YET, QUEUE, STARTED
+from .._channel.ring import Claim, WorkerEnd
+from .._channel.scoreboard import BATCH as BATCH_OF
+from .._channel.scoreboard import ITEMS, NOT_YET, QUEUE, STARTED
+from .._codec.exceptions import pack_error, untravelled
+from .._codec.functions import Recipe
+from .._codec.naming import name_of
+from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
+from .._policy.middleware import Middleware, call_through
 from .._state.worker import Entered, WorkerState
 from ..errors import Interrupted
 from ..validators import JobInfo

@@ -7,7 +7,7 @@ import faulthandler
 import os
 import signal
 
-from .._shm.segment import libc
+from .._channel.segment import libc
 from . import tree
 
 _MFD_CLOEXEC = 1

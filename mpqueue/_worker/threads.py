@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from .._shm.segment import LINUX
+from .._channel.segment import LINUX
 
 # The variable that each library reads when it loads. Those of BLAS fall back on OpenMP's.
 _OPENMP = "OMP_NUM_THREADS"

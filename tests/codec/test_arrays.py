@@ -13,10 +13,10 @@ import pandas as pd
 import pytest
 
 import mpqueue
+from mpqueue._channel import heap
 from mpqueue._codec import memory
 from mpqueue._codec.arrays import goes_by_reference
 from mpqueue._codec.memory import is_shared
-from mpqueue._shm import heap
 from tests import jobs
 
 MB = 1 << 20

@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 
 import mpqueue
-from mpqueue._shm.layout import INLINE
+from mpqueue._channel.layout import INLINE
 from tests import jobs
 
 

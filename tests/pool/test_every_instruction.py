@@ -18,7 +18,7 @@ from tests.tripwire import Tripwire, die_after, disarm
 @pytest.fixture(params=["mutex", "filelock"])
 def lock(request, monkeypatch):
     """Sets the kind of lock, and gives a factor for the kills' stride: the code around the lock is the same."""
-    monkeypatch.setattr("mpqueue._shm.lock.ROBUST", request.param == "mutex")
+    monkeypatch.setattr("mpqueue._channel.lock.ROBUST", request.param == "mutex")
     return 1 if request.param == "mutex" else 3
 
 

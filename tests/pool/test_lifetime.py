@@ -121,8 +121,8 @@ def test_nothing_outlives_a_caller_that_is_killed(programs, child_holds_everythi
             print(flush=True)
             jobs.spin_in_c()
         pool = Pool(2)
-        if {child_holds_everything} and not (child := mpqueue._shm.segment.libc.fork()):
-            mpqueue._shm.segment.libc.pause()
+        if {child_holds_everything} and not (child := mpqueue._channel.segment.libc.fork()):
+            mpqueue._channel.segment.libc.pause()
         jobs.note("spared", child if {child_holds_everything} else 0)
         pool.submit(job).result()
     """)

@@ -230,7 +230,7 @@ def test_a_small_or_full_dev_shm_only_slows_things_down(programs, size):
 def test_waiting_arguments_spill_to_disk(programs):
     programs.run("""
         import psutil
-        mpqueue._shm.arena.IN_USE = 16 << 20
+        mpqueue._channel.arena.IN_USE = 16 << 20
         with Pool(1) as pool:
             gate = jobs.Gate("gate")
             gate.block(pool, 1)

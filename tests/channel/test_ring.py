@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpqueue._channel.layout import INLINE, JOB, REPORT_SLOTS, VALUE, Descriptors, Layout
+from mpqueue._channel.ring import CallerEnd, WorkerEnd
 from mpqueue._policy.weights import pick
-from mpqueue._shm.layout import INLINE, JOB, REPORT_SLOTS, VALUE, Descriptors, Layout
-from mpqueue._shm.ring import CallerEnd, WorkerEnd
 
 both_locks = pytest.mark.parametrize("robust", [True, False])
 
@@ -17,7 +17,7 @@ both_locks = pytest.mark.parametrize("robust", [True, False])
 @contextlib.contextmanager
 def rings(layout, robust):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mpqueue._shm.lock.ROBUST", robust)
+        patch.setattr("mpqueue._channel.lock.ROBUST", robust)
         fds = Descriptors.open(layout)
     caller = CallerEnd(layout, fds)
     try:

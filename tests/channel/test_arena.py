@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mpqueue._shm import arena, segment
-from mpqueue._shm.arena import CALLER, FIRST_WORKER, Arena
+from mpqueue._channel import arena, segment
+from mpqueue._channel.arena import CALLER, FIRST_WORKER, Arena
 
 
 @contextlib.contextmanager
