@@ -59,3 +59,20 @@ def log_event(source: str, event: Event, level: int = logging.DEBUG) -> None:
     if event.error is not None:
         line += f": {event.error!r}"
     logger.log(level, "%s: %s", source, line)
+
+
+class Reporter:
+    """Hands the events of one pool or queue to the log and the listeners. `source` names it in the log."""
+
+    def __init__(self, source: str, listeners: Iterable[Listener], level: Callable[[Event], int]) -> None:
+        self._source, self._listeners, self._level = source, tuple(listeners), level
+
+    def wants(self, level: int = logging.DEBUG) -> bool:
+        """Whether anyone would hear of an event that is logged at this level."""
+        return bool(self._listeners) or logger.isEnabledFor(level)
+
+    def send(self, event: Event) -> None:
+        """A listener that raises is logged, and harms no job and no other listener."""
+        if logger.isEnabledFor(level := self._level(event)):
+            log_event(self._source, event, level)
+        notify(self._listeners, event)
