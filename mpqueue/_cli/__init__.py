@@ -14,16 +14,16 @@ import click
 from .invocation import Options, command, say
 
 # A command's module loads when the command is called, so that `push` starts quickly.
-_FAMILIES = {
+_COMMANDS_BY_MODULE = {
     "pushing": ("init", "push"),
     "running": ("run", "one", "work"),
     "listing": ("list", "show", "stats"),
     "top": ("top",),
-    "mending": ("retry", "kick", "hold", "make", "rm"),
+    "managing": ("retry", "kick", "hold", "make", "rm"),
     "values": ("set", "get", "del", "upd", "lock", "unlock"),
     "bench": ("bench",),
 }
-_MODULES = {name: module for module, names in _FAMILIES.items() for name in names}
+_MODULES = {name: module for module, names in _COMMANDS_BY_MODULE.items() for name in names}
 
 
 class _LazyGroup(click.Group):

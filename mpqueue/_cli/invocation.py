@@ -1,4 +1,4 @@
-"""What every command shares: the global options, the way to the store, messages and exit codes."""
+"""What every command shares: the global options, opening the store, messages and exit codes."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Refusal(click.ClickException):
 def command(
     name: str, example: str, *, options_first: bool = True
 ) -> Callable[[Callable[..., object]], click.Command]:
-    """Options end at the first argument, so that the rest reaches a job or its command untouched."""
+    """Declare a command. Options end at the first argument, so that a job gets the rest untouched."""
     epilog = "\b\nExample:\n" + "\n".join(f"  {line}" for line in example.splitlines())
     return click.command(name, epilog=epilog, context_settings={"allow_interspersed_args": not options_first})
 

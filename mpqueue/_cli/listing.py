@@ -41,10 +41,10 @@ def list_(state: Any, as_json: bool) -> None:
 def show(as_json: bool, arguments: tuple[str, ...]) -> None:
     """Print a job's attempts, times, exit code and output."""
     job = find(connect(), arguments)
-    fields, left = _fields(job), json.loads(job.result or "null")
-    texts = left if isinstance(left, dict) and (job.name == SHELL or job.state != "done") else {}
+    fields, stored = _fields(job), json.loads(job.result or "null")
+    texts = stored if isinstance(stored, dict) and (job.name == SHELL or job.state != "done") else {}
     if job.name != SHELL and job.state == "done":
-        fields["result"] = left
+        fields["result"] = stored
     if as_json:
         click.echo(json.dumps(fields | texts))
         return

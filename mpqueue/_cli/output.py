@@ -22,9 +22,9 @@ Stream = bytes | str
 
 
 class Output(NamedTuple):
-    stdout: Stream
-    stderr: Stream
-    message: str | None
+    stdout: Stream = b""
+    stderr: Stream = b""
+    message: str | None = None
 
 
 class _Place:
@@ -33,7 +33,7 @@ class _Place:
     def __init__(self) -> None:
         self.outputs: list[Output] = []
         self.running = True
-        self.comes_back = False
+        self.will_retry = False
 
 
 class Printer:
@@ -42,68 +42,69 @@ class Printer:
         self._keep_order = keep_order
         self._quiet = quiet
         self._status = status
-        self._lineup: OrderedDict[str, _Place] = OrderedDict()
+        self._order: OrderedDict[str, _Place] = OrderedDict()
         self._next_check = 0.0
-        self.fault: OSError | None = None
+        self.write_error: OSError | None = None
 
     def reserve(self, job_id: str) -> None:
         if self._keep_order:
-            self._lineup.setdefault(job_id, _Place()).running = True
+            self._order.setdefault(job_id, _Place()).running = True
 
     def add(self, job_id: str, output: Output) -> None:
         if self._keep_order:
-            self._lineup[job_id].outputs.append(output)
+            self._order[job_id].outputs.append(output)
         else:
             self._print(output)
 
-    def release(self, job_id: str, *, comes_back: bool = False) -> None:
-        if place := self._lineup.get(job_id):
-            place.running, place.comes_back = False, comes_back
+    def release(self, job_id: str, *, will_retry: bool = False) -> None:
+        if place := self._order.get(job_id):
+            place.running, place.will_retry = False, will_retry
             self._advance()
 
     def progress(self, done: int, failed: int, left: int) -> None:
-        if self._lineup and time.monotonic() > self._next_check:
+        if self._order and time.monotonic() > self._next_check:
             self._next_check = time.monotonic() + 0.5
-            self._stop_waiting_in_vain()
+            self._check_awaited_retry()
         if self._status:
             self._status.draw(done, failed, left)
 
     def tell(self, message: str) -> None:
         if not self._quiet:
-            self.make_room()
+            self.erase_status()
             say(message)
 
-    def make_room(self) -> None:
+    def erase_status(self) -> None:
         if self._status:
             self._status.erase()
 
     def close(self) -> None:
-        for place in self._lineup.values():
-            place.running = place.comes_back = False
+        for place in self._order.values():
+            place.running = place.will_retry = False
         self._advance()
-        self.make_room()
+        self.erase_status()
 
-    def _stop_waiting_in_vain(self) -> None:
-        """The retry of the job at the head may have gone to another runner, or been removed."""
-        job_id, place = next(iter(self._lineup.items()))
+    def _check_awaited_retry(self) -> None:
+        """Stop waiting for the first job's retry if another runner has taken it, or it was removed."""
+        job_id, place = next(iter(self._order.items()))
         if not place.running:
             record = self._store.get([job_id]).get(job_id)
-            self.release(job_id, comes_back=bool(record and record.state in WAITING))
+            self.release(job_id, will_retry=bool(record and record.state in WAITING))
 
     def _advance(self) -> None:
-        while self._lineup:
-            place = next(iter(self._lineup.values()))
-            if place.running or place.comes_back:
+        """Print the output of the jobs at the front of the order that have ended for good."""
+        while self._order:
+            place = next(iter(self._order.values()))
+            if place.running or place.will_retry:
                 return
-            for output in self._lineup.popitem(last=False)[1].outputs:
+            for output in self._order.popitem(last=False)[1].outputs:
                 self._print(output)
 
     def _print(self, output: Output) -> None:
         for stream, target in (output.stdout, sys.stdout), (output.stderr, sys.stderr):
-            if not stream or self.fault:
+            if not stream or self.write_error is not None:
                 continue
             try:
-                self.make_room()
+                self.erase_status()
                 with _open(stream) as source:
                     while chunk := source.read(KEPT):
                         target.buffer.write(chunk)
@@ -111,7 +112,7 @@ class Printer:
                         if self._status and target.isatty():
                             self._status.mid_line = not chunk.endswith(b"\n")
             except OSError as error:
-                self.fault = error
+                self.write_error = error
             if isinstance(stream, str):
                 with suppress(FileNotFoundError):
                     os.unlink(stream)

@@ -21,11 +21,11 @@ from .placeholders import expand, has_placeholder
 
 KEPT = 1 << 20
 """Bytes of each stream that the store keeps. Longer output travels to the runner in a file."""
-_EXIT_LOOK_MS = 50
+_EXIT_POLL_MS = 50
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Ran(NamedTuple):
+class Completed(NamedTuple):
     status: int
     """Negative for a signal."""
     output: tuple[bytes | None, bytes | None]
@@ -44,14 +44,14 @@ class Command:
         self._spool = spool
 
     def spool_file(self, job_id: str, attempt: int, stream: int) -> str:
-        """The runner can work this name out, so it finds the output of a job that never returned."""
+        """Where long output goes. The runner computes the same path, even for a job that never returned."""
         return os.path.join(self._spool, f"{digest(job_id)}-{attempt}-{stream}")
 
     @cached_property
     def _environment(self) -> dict[bytes, bytes]:
         return {**os.environb, b"Q": os.fsencode(self._store), b"MPQUEUE_STORE": os.fsencode(self._store)}
 
-    def __call__(self, job: JobInfo) -> Ran:
+    def __call__(self, job: JobInfo) -> Completed:
         with ExitStack() as stack:
             streams = [
                 stack.enter_context(_Stream(partial(self.spool_file, job.id, job.attempt, number)))
@@ -62,13 +62,13 @@ class Command:
             except OSError as error:
                 return self._not_started(error)
             try:
-                status = _follow(pid, streams)
+                status = _read_until_exit(pid, streams)
             except Interrupted:
                 for stream in streams:
                     stream.spill()
                 _end_descendants()
                 raise
-            return Ran(os.waitstatus_to_exitcode(status), (streams[0].take(), streams[1].take()))
+            return Completed(os.waitstatus_to_exitcode(status), (streams[0].take(), streams[1].take()))
 
     def _spawn(self, job: JobInfo, streams: Sequence[_Stream]) -> int:
         words = expand(self._words, job.args)
@@ -80,41 +80,43 @@ class Command:
                 words,
                 self._environment,
                 file_actions=[
-                    (os.POSIX_SPAWN_DUP2, stream.inlet, fd) for fd, stream in enumerate(streams, 1)
+                    (os.POSIX_SPAWN_DUP2, stream.write_fd, fd) for fd, stream in enumerate(streams, 1)
                 ],
                 setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two
             )
         finally:
             for stream in streams:
-                os.close(stream.inlet)
+                os.close(stream.write_fd)
 
-    def _not_started(self, error: OSError) -> Ran:
-        """The job is at fault if it names the program, or if its arguments are too long."""
+    def _not_started(self, error: OSError) -> Completed:
+        """Fail the job if it names the program or its arguments are too long. Otherwise blame the command."""
         if error.errno != errno.E2BIG and not has_placeholder(self._words[0]):
             hint = " (does it start with a correct #! line?)" * (error.errno in (errno.ENOEXEC, errno.ENOENT))
             raise CannotStart(f"cannot run {self._words[0]}: {error.strerror}{hint}")
-        return Ran(127 if error.errno == errno.ENOENT else 126, (b"", os.fsencode(f"mpqueue: {error}\n")))
+        return Completed(
+            127 if error.errno == errno.ENOENT else 126, (b"", os.fsencode(f"mpqueue: {error}\n"))
+        )
 
 
 class _Stream:
-    """A pipe and what came through it. In a file, a job's `> /dev/stderr` would wipe what it wrote before."""
+    """A job's stdout or stderr. It is a pipe, because `> /dev/stderr` in the job would truncate a file."""
 
     def __init__(self, path: Callable[[], str]) -> None:
         self._path = path
         self._data = bytearray()
         self._file: int | None = None
-        self.outlet, self.inlet = os.pipe()
+        self.read_fd, self.write_fd = os.pipe()
 
     def __enter__(self) -> _Stream:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        os.close(self.outlet)
+        os.close(self.read_fd)
         if self._file is not None:
             os.close(self._file)
 
     def read(self) -> bool:
-        chunk = os.read(self.outlet, 1 << 16)
+        chunk = os.read(self.read_fd, 1 << 16)
         self._data += chunk
         if len(self._data) > KEPT:
             self.spill()
@@ -140,7 +142,7 @@ def adopt_orphans() -> None:
 
 
 def _end_descendants() -> None:
-    """The pool kills those that it saw before the interrupt, and they may have started more since."""
+    """Kill all of this worker's descendants. The pool kills only those that it saw before the interrupt."""
     with suppress(ChildProcessError):
         while True:
             tree.kill_each(tree.descendants(os.getpid()))
@@ -149,27 +151,27 @@ def _end_descendants() -> None:
                 pass
 
 
-def _follow(pid: int, streams: Sequence[_Stream]) -> int:
-    """Read until the process ends. One that it leaves in the background may hold the pipes for ever."""
-    poll, flowing = select.poll(), {stream.outlet: stream for stream in streams}
-    for fd in flowing:
+def _read_until_exit(pid: int, streams: Sequence[_Stream]) -> int:
+    """Return the wait status. The pipes' end is not awaited: a background process may hold them for ever."""
+    poll, open_streams = select.poll(), {stream.read_fd: stream for stream in streams}
+    for fd in open_streams:
         poll.register(fd, select.POLLIN)
 
     def read(timeout_ms: int) -> bool:
         for fd, _ in (ready := poll.poll(timeout_ms)):
-            if not flowing[fd].read():
+            if not open_streams[fd].read():
                 poll.unregister(fd)
-                del flowing[fd]
+                del open_streams[fd]
         return bool(ready)
 
     while True:
-        read(_EXIT_LOOK_MS)
-        ended, status = os.waitpid(-1, os.WNOHANG if flowing else 0)
+        read(_EXIT_POLL_MS)
+        ended, status = os.waitpid(-1, os.WNOHANG if open_streams else 0)
         while ended not in (0, pid):  # an adopted orphan
             ended, status = os.waitpid(-1, os.WNOHANG)
         if ended:
             break
     for _ in range(16):  # a pipe holds at most this many reads
-        if not flowing or not read(0):
+        if not open_streams or not read(0):
             break
     return status

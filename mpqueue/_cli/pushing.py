@@ -18,7 +18,7 @@ from .invocation import Refusal, command, connect, counted, tell
 from .quoting import printable, quote
 
 LONGEST_ARGUMENT = 128 * 1024 - 1
-"""Bytes. Linux passes no longer argument to a program."""
+"""The most bytes that Linux passes to a program in one argument."""
 
 
 @command("init", "MPQUEUE_STORE=photos.db mpqueue init")

@@ -1,4 +1,4 @@
-"""Users' text on its way to a shell's `eval` or to a terminal."""
+"""Quotes users' text for a shell's `eval`, and escapes it for a terminal."""
 
 from __future__ import annotations
 

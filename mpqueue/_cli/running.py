@@ -113,7 +113,7 @@ def run(words: tuple[str, ...], workers: int | None, nowait: bool, keep_order: b
     With --nowait, exits 0, 1 if a job failed, or 55 if there was none.
     """
     began = time.monotonic()
-    runner, work = _serve(words, Settings(**settings), workers, nowait, keep_order=keep_order)
+    runner, work = _run_commands(words, Settings(**settings), workers, nowait, keep_order=keep_order)
     if (work.done or work.failed) and (work.failed or sys.stderr.isatty()):
         hint = "; 'mpqueue list fail' names them" * bool(work.failed)
         tell(f"{work.done:,} done, {work.failed:,} failed in {time.monotonic() - began:.1f} s{hint}")
@@ -133,7 +133,7 @@ def run(words: tuple[str, ...], workers: int | None, nowait: bool, keep_order: b
 @_words
 def one(words: tuple[str, ...], nowait: bool, **settings: Any) -> int:
     """Run one job, and exit with its code, or 55 if there was none."""
-    runner, work = _serve(words, Settings(retries=0, **settings), 1, nowait, max_attempts=1)
+    runner, work = _run_commands(words, Settings(retries=0, **settings), 1, nowait, max_attempts=1)
     return work.last_code if runner.attempts else 128 + runner.signal if runner.signal else _no_job()
 
 
@@ -152,24 +152,24 @@ def work(target: str, workers: int | None, nowait: bool, config: str | None) -> 
     The store is the queue's own, unless --store or --config names another.
     """
     jobs = _import_queue(target)
+    client = jobs.consumer.client
     _log_to_stderr()
     try:
         settings = read_config(config) if config else {}
-        store = settings.pop("store", jobs._store)
-        jobs._configure(options().store or store, **settings)
-        for task in jobs._tasks.values():
-            if "queue" in task._settings:
-                jobs._check_setting("queue", task._settings["queue"])
+        store = settings.pop("store", client.store)
+        client.configure(options().store or store, **settings)
+        for definition in client.registry.definitions.values():  # the file may have removed a task's queue
+            client.check_task_settings(definition.settings)
     except ValueError as error:
         raise Refusal(str(error), WRONG_CALL) from None
     with jobs:
-        refuse_if_locked(jobs._store.value(LOCK))
-        runner = jobs._run(workers, nowait)
+        refuse_if_locked(client.store.value(LOCK))
+        runner = jobs.consumer.run(workers, nowait)
     refuse_if_locked(runner.locked_by)
     return 128 + runner.signal if nowait and runner.signal else 0
 
 
-def _serve(
+def _run_commands(
     words: Sequence[str],
     settings: Settings,
     workers: int | None,
@@ -180,14 +180,14 @@ def _serve(
 ) -> tuple[Runner, ShellWork]:
     program = None if has_placeholder(words[0]) else _find_program(words[0])
     store, given = connect(create=True), options()
-    spool = ScratchFolder()  # lasts as long as this call
+    spool = ScratchFolder()  # the folder is removed when this call returns
     status = None
     if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet and max_attempts > 1:
         from .status_line import StatusLine  # rich is slow to import
 
         status = StatusLine()
     with closing(Printer(store, keep_order=keep_order, quiet=given.quiet, status=status)) as printer:
-        _log_to_stderr(printer.make_room)
+        _log_to_stderr(printer.erase_status)
         work = ShellWork(
             Command(words, program, given.location if is_url(given.location) else str(store), spool.path),
             Retry(settings.retries, Exception, settings.backoff),
@@ -196,10 +196,10 @@ def _serve(
         )
         runner = Runner(store, settings, work, workers, until_empty=nowait, max_attempts=max_attempts)
         runner.run()
-    if work.fault:
-        raise Refusal(str(work.fault), WRONG_CALL)
-    if printer.fault:
-        raise printer.fault
+    if work.start_error is not None:
+        raise Refusal(str(work.start_error), WRONG_CALL)
+    if printer.write_error is not None:
+        raise printer.write_error
     refuse_if_locked(runner.locked_by)
     return runner, work
 
@@ -237,19 +237,19 @@ def _import_queue(target: str) -> JobQueue:
     return found
 
 
-class _Messages(logging.Handler):
-    def __init__(self, make_room: Callable[[], object]) -> None:
+class _StderrHandler(logging.Handler):
+    def __init__(self, erase_status: Callable[[], object]) -> None:
         super().__init__()
-        self._make_room = make_room
+        self._erase_status = erase_status
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._make_room()
+        self._erase_status()
         say(record.getMessage())
 
 
-def _log_to_stderr(make_room: Callable[[], object] = lambda: None) -> None:
+def _log_to_stderr(erase_status: Callable[[], object] = lambda: None) -> None:
     given = options()
     if given.debug or given.verbose or given.quiet:
         logger.setLevel(logging.DEBUG if given.debug else logging.INFO if given.verbose else logging.ERROR)
     if not logger.hasHandlers():  # a module of tasks may have set up logging of its own
-        logger.addHandler(_Messages(make_room))
+        logger.addHandler(_StderrHandler(erase_status))

@@ -23,14 +23,14 @@ class ShellWork(Work):
     def __init__(self, command: Command, retry: Retry, time_limit: float | None, printer: Printer) -> None:
         self._command = command
         self._handlers = {SHELL: Handler(command, retry, time_limit)}
-        self.prepare = adopt_orphans if time_limit else None
+        self.initializer = adopt_orphans if time_limit else None
         self._printer = printer
         self.done = self.failed = self.last_code = 0
-        self.fault: CannotStart | None = None
+        self.start_error: CannotStart | None = None
 
     @property
     def broken(self) -> bool:
-        return bool(self.fault or self._printer.fault)
+        return self.start_error is not None or self._printer.write_error is not None
 
     def handlers(self) -> Mapping[str, Handler]:
         return self._handlers
@@ -38,36 +38,38 @@ class ShellWork(Work):
     def claimed(self, record: Record) -> None:
         self._printer.reserve(record.id)
 
-    def conclude(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
+    def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
         if isinstance(error, CannotStart):
-            self.fault = error
+            self.start_error = error
             return None
         if error is None:
-            code, problem = _verdict(value.status)
+            code, problem = _describe_status(value.status)
         elif isinstance(error, JobTimeout):
             code, problem = TIMED_OUT, f"timed out after {self._handlers[SHELL].time_limit:g} s"
         else:
             code, problem = FAILED, str(error)
         stdout, stderr = (
             self._command.spool_file(record.id, record.attempts, number) if data is None else data
-            for number, data in enumerate((None, None) if error else value.output)
+            for number, data in enumerate(value.output if error is None else (None, None))
         )
         result = json.dumps({"exit_code": code, "stdout": kept(stdout), "stderr": kept(stderr)})
-        attempt, message = Attempt(result), None
-        if problem:
-            attempt = Attempt(result, error or JobFailed(problem), problem)
-            again = record.failures < self._handlers[SHELL].retry.retries
-            message = f"{'will retry' if again else 'failed'}: {record.id}: {problem}"
-        self._printer.add(record.id, Output(stdout, stderr, message))
+        self._printer.add(record.id, Output(stdout, stderr))
         self.last_code = code
-        return attempt
+        if problem is None:
+            return Attempt(result)
+        return Attempt(result, JobFailed(problem) if error is None else error, problem)
+
+    def decided(self, record: Record, state: str, attempt: Attempt) -> None:
+        if state != "done":
+            message = f"{'will retry' if state == 'retry' else 'failed'}: {record.id}: {attempt.summary}"
+            self._printer.add(record.id, Output(message=message))
 
     def recorded(self, record: Record, state: str, attempt: Attempt) -> None:
         self.done += state == "done"
         self.failed += state == "fail"
         if attempt.summary == DIED:
             self._printer.tell(f"failed: {record.id}: {DIED}")
-        self._printer.release(record.id, comes_back=state == "retry")
+        self._printer.release(record.id, will_retry=state == "retry")
 
     def dropped(self, record: Record) -> None:
         self._printer.release(record.id)
@@ -80,7 +82,7 @@ class ShellWork(Work):
             self._printer.tell(f"waiting for {counted(running, 'job')}; a second signal puts them back")
 
 
-def _verdict(status: int) -> tuple[int, str | None]:
+def _describe_status(status: int) -> tuple[int, str | None]:
     """The exit code as a shell gives it, and what went wrong."""
     if status >= 0:
         return status, f"exit code {status}" if status else None

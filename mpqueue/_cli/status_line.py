@@ -13,7 +13,7 @@ _ERASE = "\r\x1b[K"
 
 
 class StatusLine:
-    """Jobs' output is bytes for two streams, so it cannot go through rich's live display."""
+    """Draws the line by hand: rich's live display cannot pass on jobs' output, which is bytes on two streams."""
 
     def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False)

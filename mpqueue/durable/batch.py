@@ -7,41 +7,40 @@ import json
 import reprlib
 import time
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from itertools import islice, takewhile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .._pool.progress import Progress
 from .._pool.records import Failure
 from ..errors import JobFailed, JobKilled, StoreError
 from ..events import logger
-from .job import has_ended, pauses, result_of
+from .consumer import Consumer
+from .job import has_ended, poll_intervals, result_of
 from .runner import Runner
 from .store import PAGE_BYTES, NewJob, Record, State
-from .task_work import TaskWork
-
-if TYPE_CHECKING:
-    from .queue import JobQueue
 
 _STEP = 500
+"""The most jobs that one call to the store reads or moves."""
 
 
 class Batch:
-    def __init__(self, jobs: JobQueue, name: str, calls: Iterable[tuple[Any, ...]], fresh: bool) -> None:
-        self._jobs = jobs
-        self._store = jobs._store
+    def __init__(self, consumer: Consumer, name: str, calls: Iterable[tuple[Any, ...]], fresh: bool) -> None:
+        self._consumer = consumer
+        self._client = client = consumer.client
+        self._store = client.store
         self._name = name
         self._items: list[Any] = []
         self._ids: list[str] = []
-        queue = jobs._queue_of(name, None)
+        queue = client.queue_of(name)
         distinct: dict[str, NewJob] = {}
         for index, args in enumerate(calls):
-            payload = jobs._encode(name, args, {}, index)
+            payload = client.encode(name, args, {}, index)
             job = NewJob(f"{name}:{_fingerprint(payload)}", name, queue, payload)
-            jobs._validate(job, args, {})
+            client.validate(job, args, {})
             self._items.append(args if len(args) > 1 else args[0])
             self._ids.append(distinct.setdefault(job.id, job).id)
-        done = self._enter(distinct, fresh)
+        done = self._push(distinct, fresh)
         self._reused = sum(job_id in done for job_id in self._ids)
         if self._reused:
             logger.warning(
@@ -49,24 +48,24 @@ class Batch:
                 *(name, self._reused, len(self._ids)),
             )
 
-    def _enter(self, distinct: dict[str, NewJob], fresh: bool) -> set[str]:
-        """Push what is new and requeue what has to run again. Return the IDs whose results stand."""
+    def _push(self, distinct: dict[str, NewJob], fresh: bool) -> set[str]:
+        """Push what is new and requeue what has to run again. Return the IDs whose results are reused."""
         done: set[str] = set()
         stale: tuple[State, ...] = ("fail", "retry", "done") if fresh else ("fail", "retry")
         ids = iter(distinct)
         while step := list(islice(ids, _STEP)):
             records = self._store.get(step)
             # An earlier run may have used a queue that no runner of this one serves.
-            if astray := [
-                job_id for job_id, record in records.items() if record.queue not in self._jobs._queues
+            if unserved := [
+                job_id for job_id, record in records.items() if record.queue not in self._client.queues
             ]:
-                self._store.move(astray, ("todo", "running", *stale), None)
+                self._store.move(unserved, ("todo", "running", *stale), None)
                 records = self._store.get(step)
             states = {job_id: record.state for job_id, record in records.items()}
             if again := [job_id for job_id, state in states.items() if state in stale]:
                 self._store.move(again, stale, "todo")
             done.update(job_id for job_id, state in states.items() if state == "done" and not fresh)
-            self._jobs._store_all([distinct[job_id] for job_id in step if job_id not in states])
+            self._client.store_all([distinct[job_id] for job_id in step if job_id not in states])
         return done
 
     def results(
@@ -75,7 +74,7 @@ class Batch:
         with ExitStack() as stack:
             runner = None
             if self._reused < len(self._ids):
-                runner = self._jobs._active_runner() or stack.enter_context(self._own_runner(max_workers))
+                runner = stack.enter_context(self._consumer.runner_for(self._name, max_workers))
             bar = stack.enter_context(closing(Progress(self._name, len(self._ids)))) if progress else None
             for index, record in enumerate(self._ended(runner)):
                 try:
@@ -85,25 +84,13 @@ class Batch:
                         named = f"item {index}, {reprlib.repr(self._items[index])}: {error}"
                         raise JobFailed(named) from error.__cause__
                     result, failed = Failure(index, self._items[index], error), True
-                if bar:
+                if bar is not None:
                     bar.advance(failed=int(failed))
                 yield result
 
-    @contextmanager
-    def _own_runner(self, max_workers: int | None) -> Iterator[Runner]:
-        runner = Runner(self._store, self._jobs._settings, TaskWork(self._jobs, self._name), max_workers)
-        runner.start()
-        try:
-            yield runner
-        except BaseException:  # a Ctrl-C in the reader's loop arrives here only as `GeneratorExit`
-            runner.interrupt()
-            raise
-        finally:
-            runner.stop()
-
     def _ended(self, runner: Runner | None) -> Iterator[Record | None]:
         """Each item's job once it has ended, or `None` if it was removed."""
-        position, window, pause = 0, 1, pauses()
+        position, window, pause = 0, 1, poll_intervals()
         while position < len(self._ids):
             stopped = runner is not None and not runner.active
             ids = self._ids[position : position + window]
@@ -112,7 +99,7 @@ class Batch:
             except StoreError:
                 if runner is None or stopped:
                     raise
-                time.sleep(next(pause))  # the runner has said so, and is waiting for the store too
+                time.sleep(next(pause))  # the runner logs the outage, and waits for the store too
                 continue
             ready = list(takewhile(lambda record: not record or has_ended(record), map(records.get, ids)))
             position += len(ready)
@@ -120,15 +107,15 @@ class Batch:
             window = max(1, min(2 * len(ready), _STEP, len(ids) * PAGE_BYTES // (size + 1)))
             yield from ready
             if ready:
-                pause = pauses()
-            elif runner and stopped:
+                pause = poll_intervals()
+            elif runner is not None and stopped:
                 raise JobKilled(f"the runner stopped before item {position} ended") from runner.error
             if len(ready) < len(ids):
                 time.sleep(next(pause))
 
 
 def _fingerprint(payload: str) -> str:
-    """Equal for equal items, in whatever order their dicts were filled."""
+    """A digest that is the same for equal items, in whatever order their dicts were filled."""
     return hashlib.blake2b(
         json.dumps(json.loads(payload), sort_keys=True).encode(), digest_size=16
     ).hexdigest()

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from .._policy.attempts import Attempts, Verdict
 from .._policy.batching import BatchSizer
-from .._policy.breaker import Verdict
 from .._policy.weights import pick
-from .settings import Settings
 from .store import MAX_DEATHS, Record, Store, Survey
 
 AHEAD = 0.01
@@ -19,47 +18,61 @@ _LAST_CHANCE = MAX_DEATHS - 1
 
 
 class Claimer:
-    """A job whose runner died is a suspect, and no work is claimed ahead while one is held. One death short
-    of the limit it runs with nothing beside it, so that it cannot fail for what another job did.
+    """Claims by the queues' weights, as many jobs as the workers finish in about `AHEAD` seconds.
+
+    A *suspect* is a job whose runner has died. Nothing is claimed ahead while one is held. A suspect that is one
+    death short of the limit runs alone, so that it cannot fail for what another job did.
     """
 
-    def __init__(self, store: Store, runner: str, settings: Settings, workers: int) -> None:
+    def __init__(
+        self, store: Store, runner: str, queues: Mapping[str, int] | None, workers: int, attempts: Attempts
+    ) -> None:
         self._store = store
         self._runner = runner
         self._workers = workers
-        self._breaker = settings.breaker
-        self._chosen = settings.queues
-        self._queues = list(settings.queues or ())
-        self._weights = list((settings.queues or {}).values())
+        self._attempts = attempts
+        self._served = queues
+        self._queues = list(queues or ())
+        self._weights = list((queues or {}).values())
         self._credits = [0] * len(self._queues)
         self._suspects: dict[str, int] = {}
-        self._probes: set[str] = set()
-        self.sizer = BatchSizer(AHEAD, _MOST_AHEAD)
+        """The deaths of each suspect that is held."""
+        self._sizer = BatchSizer(AHEAD, _MOST_AHEAD)
 
     @property
     def capacity(self) -> int:
         """How many jobs the runner may hold."""
         if not self._suspects:
-            return self._workers * self.sizer.size
+            return self._workers * self._sizer.size
         return 1 if _LAST_CHANCE in self._suspects.values() else self._workers
 
-    def serves(self, queue: str) -> bool:
-        return self._chosen is None or queue in self._chosen
+    def observe(self, jobs: int, seconds: float) -> None:
+        """Adjust the capacity, given that this many jobs took these seconds together."""
+        self._sizer.observe(jobs, seconds)
+
+    def stop_claiming_ahead(self) -> None:
+        """Hold one job for each worker, until later jobs prove short."""
+        self._sizer.size = 1
 
     def refuses(self, record: Record) -> bool:
         """Whether the breaker has opened for a job since it was claimed."""
-        return record.id not in self._probes and self._verdict(record.name) is not Verdict.PASS
+        is_probe = self._attempts.probes.get(record.name) == record
+        return not is_probe and self._verdict(record.name) is not Verdict.PASS
 
     def claim(self, survey: Survey, names: Collection[str], held: int, most: float) -> Iterator[list[Record]]:
-        """Yield the jobs of each claim, in the order to start them, until the runner has its fill."""
-        lanes: dict[int, list[str]] = {}
+        """Yield the jobs of each claim, in the order to start them, until the runner holds enough."""
+        names_by_queue: dict[int, list[str]] = {}
         left: Counter[int] = Counter()
         for (state, queue, name), n in survey.counts.items():
-            if state != "todo" or name not in names or not self.serves(queue):
+            if (
+                state != "todo"
+                or name not in names
+                or (self._served is not None and queue not in self._served)
+            ):
                 continue
             verdict = self._verdict(name)
             if verdict is Verdict.PASS:
-                lanes.setdefault(self._number(queue), []).append(name)
+                names_by_queue.setdefault(self._number(queue), []).append(name)
                 left[self._number(queue)] += n
             elif verdict is Verdict.PROBE and held < min(self.capacity, most):
                 probe = self._probe(queue, name, held)
@@ -70,7 +83,9 @@ class Claimer:
             turns = self._plan(left, wanted)
             taken: dict[int, list[Record]] = {}
             for number, share in Counter(turns).items():
-                taken[number] = records = self._take(self._queues[number], lanes[number], share, held)
+                taken[number] = records = self._take(
+                    self._queues[number], names_by_queue[number], share, held
+                )
                 held += len(records)
                 left[number] -= len(records) or left[number]  # if none came, the rest are not ready
                 if records and records[0].deaths:
@@ -78,17 +93,9 @@ class Claimer:
             yield _interleave(turns, taken)
             left = +left
 
-    def ended(self, record: Record, succeeded: bool | None) -> None:
-        """The runner no longer holds the job. `None`: it did not run to an end."""
+    def release(self, record: Record) -> None:
+        """Note that the runner no longer holds the job."""
         self._suspects.pop(record.id, None)
-        if self._breaker is None:
-            return
-        probe = record.id in self._probes
-        self._probes.discard(record.id)
-        if succeeded is not None:
-            self._breaker.record(record.name, succeeded, time.monotonic(), probe=probe)
-        elif probe:
-            self._breaker.abandon(record.name, time.monotonic())
 
     def _plan(self, left: Counter[int], wanted: int) -> list[int]:
         """The queue of each of the next jobs."""
@@ -113,15 +120,15 @@ class Claimer:
 
     def _probe(self, queue: str, name: str, held: int) -> list[Record]:
         records = self._take(queue, [name], 1, held)
-        if records and self._breaker:
-            self._breaker.admit(name, time.monotonic())
-            self._probes.add(records[0].id)
+        if records:
+            self._attempts.admit(name, records[0], time.monotonic())
         return records
 
     def _verdict(self, name: str) -> Verdict:
-        return self._breaker.verdict(name, time.monotonic()) if self._breaker else Verdict.PASS
+        return self._attempts.verdict(name, time.monotonic())
 
     def _number(self, queue: str) -> int:
+        """The queue's index. A runner that serves every queue gives each new one a weight of 1."""
         if queue not in self._queues:
             self._queues.append(queue)
             self._weights.append(1)

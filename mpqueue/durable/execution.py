@@ -7,7 +7,6 @@ from time import perf_counter
 from typing import Any
 
 from .._policy.middleware import Middleware, call_through
-from .._worker.context import current_job
 from ..validators import JobInfo
 from .payload import Unfit, decode_call, encode
 
@@ -20,22 +19,22 @@ class UnfitResult(Exception):
     """A task returned what cannot be stored. Another attempt would only repeat its side effects."""
 
 
-def install(calls: Mapping[str, Call], prepare: Callable[[], object] | None) -> None:
+def install(calls: Mapping[str, Call], initializer: Callable[[], object] | None) -> None:
+    """Keep the handlers in the worker, so that a job need only name its own."""
     global _calls
     _calls = calls
-    if prepare:
-        prepare()
+    if initializer is not None:
+        initializer()
 
 
 def execute(
-    seq: int, job_id: str, name: str, queue: str, attempt: int, payload: str, late: Call | None
+    job_id: str, name: str, queue: str, attempt: int, payload: str, call: Call | None
 ) -> tuple[Any, float]:
-    """Return the handler's value and the seconds it took. `late` is a handler newer than the worker."""
+    """Return the handler's value and the seconds it took. `call` replaces the installed handler."""
     start = perf_counter()
-    if job := current_job():
-        job.id, job.name, job.queue, job.attempt = job_id, name, queue, attempt
     args, kwargs = decode_call(payload)
-    value = (late or _calls[name])(JobInfo(job_id, name, queue, attempt, args, kwargs, len(payload)))
+    handler = _calls[name] if call is None else call
+    value = handler(JobInfo(job_id, name, queue, attempt, args, kwargs, len(payload)))
     return value, perf_counter() - start
 
 

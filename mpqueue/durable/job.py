@@ -14,11 +14,12 @@ from .store import Record, State, Store
 
 R = TypeVar("R")
 
-_OUTAGE = 10.0
+_OUTAGE_TIMEOUT = 10.0
+"""Seconds for which `result` tries to reach the store, which is long enough for a server to restart."""
 
 
 class Job(Generic[R]):
-    """From `get` or `list`, a job as it was at that moment. From a push, the job as it is now."""
+    """A stored job. One from `get` or `list` is a snapshot; one from a push reads the store each time."""
 
     __slots__ = ("_snapshot", "_store", "id")
 
@@ -70,17 +71,17 @@ class Job(Generic[R]):
         """Wait for the job's end. Raises `JobFailed`, or `TimeoutError` after `timeout` seconds."""
         limit = float("inf") if timeout is None else checks.seconds("timeout", timeout)
         deadline = time.monotonic() + limit
-        pause = pauses()
-        while (record := self._look(deadline)) and not has_ended(record):
+        pause = poll_intervals()
+        while (record := self._poll(deadline)) and not has_ended(record):
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError(f"job {self.id!r} is still in state {record.state} after {limit:g} s")
             time.sleep(min(next(pause), left))
         result: R = result_of(self.id, record)
         return result
 
-    def _look(self, deadline: float) -> Record | None:
-        """Sit out an outage that is no longer than a restart of the server."""
-        deadline = min(deadline, time.monotonic() + _OUTAGE)
+    def _poll(self, deadline: float) -> Record | None:
+        """Read the job, and try again during a short outage of the store."""
+        deadline = min(deadline, time.monotonic() + _OUTAGE_TIMEOUT)
         while True:
             try:
                 return self._store.get([self.id]).get(self.id)
@@ -123,16 +124,20 @@ def result_of(job_id: str, record: Record | None) -> Any:
     """The result of a job that has ended or is gone."""
     if record is None:
         raise JobFailed(f"job {job_id!r} was removed before its result was read")
-    left = json.loads(record.result or "null")
+    stored = json.loads(record.result or "null")
     if record.state == "done":
-        return left
+        return stored
     attempts = f"{record.attempts} attempt{'s' * (record.attempts != 1)}"
-    cause = RemoteError(f"\n{left['traceback']}") if isinstance(left, dict) and "traceback" in left else None
+    cause = (
+        RemoteError(f"\n{stored['traceback']}")
+        if isinstance(stored, dict) and "traceback" in stored
+        else None
+    )
     raise JobFailed(f"job {job_id!r} of {record.name} failed after {attempts}: {record.error}") from cause
 
 
-def pauses() -> Iterator[float]:
-    """Pauses between looks at a job: short for a short job, and cheap for a long one."""
+def poll_intervals() -> Iterator[float]:
+    """Seconds between polls of a job. They grow, so a short job is seen soon and a long one costs little."""
     pause = 0.001
     while True:
         yield pause

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .store import STATES, Lease, Store
 
-SECOND_LOOK = 0.5
+LAPSE_GRACE = 0.5
 """Seconds that a runner gets to renew a lapsed lease. After an outage of the store, all have lapsed."""
 
 
@@ -23,11 +23,13 @@ class About(NamedTuple):
     machine: str
     """Equal for two runners only if a PID means the same to both."""
     processes: list[tuple[int, str | None]]
-    """The runner and then its workers, each with its time of birth, because PIDs are reused."""
+    """The runner and then its workers, each with its start time, because PIDs are reused."""
 
     @classmethod
     def of_this_process(cls, workers: Iterable[int]) -> About:
-        return cls(socket.gethostname(), _machine(), [(pid, _birth(pid)) for pid in (os.getpid(), *workers)])
+        return cls(
+            socket.gethostname(), _machine(), [(pid, _start_time(pid)) for pid in (os.getpid(), *workers)]
+        )
 
     @classmethod
     def of(cls, lease: Lease) -> About:
@@ -37,9 +39,11 @@ class About(NamedTuple):
         return json.dumps(self._asdict())
 
     def gone(self, *, workers_too: bool) -> bool:
-        """`False` for a runner on another machine, of which nothing is known."""
+        """Whether the processes have ended. This is `False` on another machine, where nothing is known."""
         processes = self.processes if workers_too else self.processes[:1]
-        return self.machine == _machine() and not any(_lives(pid, birth) for pid, birth in processes)
+        return self.machine == _machine() and not any(
+            _is_alive(pid, start_time) for pid, start_time in processes
+        )
 
 
 def seems_alive(lease: Lease) -> bool:
@@ -55,19 +59,19 @@ def requeue(store: Store, job_id: str) -> bool:
     return bool(store.move([job_id], [state for state in STATES if state != "running"], "todo"))
 
 
-class _Sighting(NamedTuple):
+class _LastSeen(NamedTuple):
     ends: float
     renewed_after: float
     lapsed_since: float | None
 
 
 class Peers:
-    """One runner's view of the others, from one look at the leases to the next."""
+    """One runner's view of the others, from one check of the leases to the next."""
 
     def __init__(self, me: str) -> None:
         self._me = me
-        self._last_look = 0.0
-        self._seen: dict[str, _Sighting] = {}
+        self._checked_at = 0.0
+        self._seen: dict[str, _LastSeen] = {}
 
     def dead(self, leases: Iterable[Lease]) -> list[str]:
         now, earlier, dead = time.monotonic(), self._seen, []
@@ -75,21 +79,21 @@ class Peers:
         for lease in leases:
             if lease.runner == self._me:
                 continue
-            seen = earlier.get(lease.runner, _Sighting(lease.ends, 0.0, None))
+            seen = earlier.get(lease.runner, _LastSeen(lease.ends, 0.0, None))
             if seen.ends != lease.ends:
-                seen = _Sighting(lease.ends, self._last_look, None)
+                seen = _LastSeen(lease.ends, self._checked_at, None)
             if lease.lapsed and seen.lapsed_since is None:
                 seen = seen._replace(lapsed_since=now)
-            silent = seen.lapsed_since is not None and now - seen.lapsed_since >= SECOND_LOOK
+            silent = seen.lapsed_since is not None and now - seen.lapsed_since >= LAPSE_GRACE
             if silent or About.of(lease).gone(workers_too=True):
                 dead.append(lease.runner)
             else:
                 self._seen[lease.runner] = seen
-        self._last_look = now
+        self._checked_at = now
         return dead
 
     def all_renewed_since(self, moment: float) -> bool:
-        return self._last_look > moment and all(seen.renewed_after > moment for seen in self._seen.values())
+        return self._checked_at > moment and all(seen.renewed_after > moment for seen in self._seen.values())
 
 
 @cache
@@ -103,18 +107,18 @@ def _machine() -> str:
         return f"{socket.gethostname()} {psutil.boot_time()}"
 
 
-def _lives(pid: int, birth: str | None) -> bool:
+def _is_alive(pid: int, start_time: str | None) -> bool:
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
         return False
-    except PermissionError:  # another user's, whose details may be hidden
-        return _birth(pid) in (birth, None)
-    return birth is not None and _birth(pid) == birth
+    except PermissionError:  # the process is another user's, and its details may be hidden
+        return _start_time(pid) in (start_time, None)
+    return start_time is not None and _start_time(pid) == start_time
 
 
-def _birth(pid: int) -> str | None:
-    """`None` for a process that is gone or a zombie."""
+def _start_time(pid: int) -> str | None:
+    """When the process started, or `None` if it is gone or a zombie."""
     if not os.path.exists("/proc/self/stat"):
         import psutil
 
@@ -123,7 +127,7 @@ def _birth(pid: int) -> str | None:
             return None if process.status() == psutil.STATUS_ZOMBIE else str(process.create_time())
         except psutil.Error:
             return None
-    # Ticks since the boot. psutil adds the time of the boot, which moves when the clock is set.
+    # The field counts ticks since the boot. psutil adds the time of the boot, which moves when the clock is set.
     try:
         with open(f"/proc/{pid}/stat", "rb") as stat:
             fields = stat.read().rpartition(b")")[2].split()

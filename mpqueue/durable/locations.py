@@ -36,7 +36,7 @@ def is_url(location: str) -> bool:
 
 
 def anchored(location: str, folder: str) -> str:
-    """The location as it reads from anywhere, if a relative path starts at `folder`."""
+    """Resolve a relative path against `folder`, and leave any other location as it is."""
     if is_url(location) or location == MEMORY or not location.strip():
         return location
     return os.path.join(folder, os.path.expanduser(location))

@@ -14,7 +14,7 @@ from typing import Any
 LIMIT = 32 << 20
 """The most bytes of JSON in one job's arguments, and in its result."""
 DEEPEST = 100
-_RUN = 4096
+_NUMBERS_PER_CALL = 4096
 
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
@@ -85,10 +85,10 @@ def encode(value: object, room: int = LIMIT, depth: int = 0) -> str:
 
 
 def _encode_numbers(items: Sequence[object], room: int) -> str | None:
-    """Ten times as fast as one by one. `None` unless all are plain and fit numbers."""
+    """Encode plain numbers ten times as fast as one by one. Return `None` if any item is something else."""
     parts = []
-    for start in range(0, len(items), _RUN):
-        run = items[start : start + _RUN]
+    for start in range(0, len(items), _NUMBERS_PER_CALL):
+        run = items[start : start + _NUMBERS_PER_CALL]
         if not set(map(type, run)) <= {int, float}:
             return None
         try:

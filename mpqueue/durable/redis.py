@@ -45,7 +45,7 @@ class RedisStore:
 
     def __init__(self, url: str) -> None:
         self._url = url
-        # No call is repeated behind our back: a claim whose reply was lost must not be made twice.
+        # redis-py must not retry calls by itself: a claim whose reply was lost must not be made twice.
         options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 10}
         if not url.startswith("unix:"):
             options["socket_connect_timeout"] = 3

@@ -1,4 +1,4 @@
-"""The runner's life: it starts a pool, keeps its lease, rides out the store's outages, and stops in order."""
+"""The runner's loop: it keeps the workers supplied, waits out the store's outages, and stops in order."""
 
 from __future__ import annotations
 
@@ -7,34 +7,33 @@ import contextvars
 import math
 import os
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from .._pool.courier import OwnThread
-from .._pool.pool import Pool
-from ..errors import JobFailed, StoreError
+from ..errors import StoreError
 from ..events import logger
-from .execution import install
-from .liveness import About, Peers
+from .dispatcher import Dispatcher
+from .job_events import JobEvents
+from .lease import LeaseKeeper
+from .liveness import Peers
 from .settings import Settings
-from .shift import Shift
-from .store import DIED, WAITING, Store, Survey
-from .work import Attempt, Work
+from .store import WAITING, Store, Survey
+from .work import Work
+from .workers import Workers, in_own_thread, start_thread
 
-_TEND = 0.5
-"""Seconds between renewals of the lease and looks for dead runners."""
-_BUSY_LOOK = 0.025
-"""Seconds between looks at the store while some workers have jobs and others have none."""
-_IDLE_LOOK = 0.25
+_RENEW_INTERVAL = 0.5
+"""Seconds between renewals of the lease. Each is followed by a check for dead runners."""
+_BUSY_POLL = 0.025
+"""Seconds between polls of the store while some workers have jobs and others have none."""
+_IDLE_POLL = 0.25
 """The longest wait on the store, which a stop cannot cut short."""
-_RECONNECT = 0.1
-_LAST_TRY = 5.0
+_RECONNECT_INTERVAL = 0.1
+_STOP_TIMEOUT = 5.0
 """Seconds for which a runner that is stopping tries to reach its store."""
-_ECHO = 0.05
+_SAME_SIGNAL = 0.05
 """A signal this soon after the first is the same request: `timeout` signals its child and then the group."""
 
 
@@ -54,31 +53,33 @@ class Runner:
         self._store = store
         self._settings = settings
         self._work = work
-        self._max_workers = max_workers
         self._until_empty = until_empty
         self._max_attempts = max_attempts
+        events = JobEvents(str(store), settings)
+        self._workers = Workers(max_workers, settings.grace, work, events)
+        self._lease = LeaseKeeper(store, settings.lease, self._workers)
+        self._dispatcher = Dispatcher(
+            store, self._lease.runner, settings, work, self._workers, events, self._wake
+        )
+        self._peers = Peers(self._lease.runner)
         self._pid = os.getpid()
-        self._id = f"{socket.gethostname()}:{self._pid}:{os.urandom(4).hex()}"
+        self._thread: threading.Thread | None = None
         # Released to wake the loop. An `Event` could deadlock in a signal handler, and before Python 3.13 a
         # `SimpleQueue` may wait for ever when its timeout is short.
         self._asleep = threading.Lock()
-        self._shift = Shift(store, self._id, settings, work, self._wake)
-        self._peers = Peers(self._id)
-        self._announced = threading.Event()
-        """Set after the first try to take the lease."""
-        self._over = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._lease_tried = threading.Event()
+        self._ended = threading.Event()
         self._stop_at = math.inf
-        self._next_tend = 0.0
+        """When the grace ends. It is finite once a stop has been requested."""
+        self._stopping = False
+        """Whether the loop has acted on that request."""
+        self._renew_at = 0.0
         self._busy_at = time.monotonic()
-        self._token: object = None
+        self._wait_token: object = None
         self._empty_since: float | None = None
-        self._out_since: float | None = None
-        self._about = ""
-        self._leased = False
-        self._restarts = -1
-        self._signalled_at = math.inf
+        self._outage_since: float | None = None
         self.signal: int | None = None
+        """The first signal that asked for a stop."""
         self.locked_by: bytes | None = None
         """The cause, if a lock on the store ended a run `until_empty`."""
         self.error: BaseException | None = None
@@ -86,60 +87,61 @@ class Runner:
 
     @property
     def active(self) -> bool:
-        return not self._over.is_set() and os.getpid() == self._pid
+        return not self._ended.is_set() and os.getpid() == self._pid
 
     @property
     def attempts(self) -> int:
         """How many attempts have run to their end."""
-        return self._shift.attempts
+        return self._dispatcher.attempts_ended
 
     def run(self) -> None:
         self._thread = threading.current_thread()
-        with self._signals():
-            self._open()
+        with self._stop_on_signals():
+            self._start_workers()
             self._serve()
 
     def start(self) -> None:
-        self._open()
+        self._start_workers()
         atexit.register(self.stop)
         # In a copy of this context, jobs get this thread's decimal context and NumPy modes.
-        OwnThread(
-            "mpqueue-runner", partial(contextvars.copy_context().run, self._serve_in_background)
-        ).start()
-        self._announced.wait()  # so that `health()` counts it
+        start_thread("mpqueue-runner", partial(contextvars.copy_context().run, self._serve_in_background))
+        self._lease_tried.wait()  # so that `health()` counts this runner as soon as `start` returns
 
     def stop(self, grace: float | None = None) -> None:
-        """Wait for the end too, unless a listener is calling."""
-        self._ask_to_stop(self._settings.grace if grace is None else grace)
-        caller = threading.current_thread()
-        if self.active and caller is not self._thread and not isinstance(caller, OwnThread):
+        """Request a stop and wait for it. A listener does not wait, because the stop waits for listeners."""
+        self._request_stop(self._settings.grace if grace is None else grace)
+        if self.active and threading.current_thread() is not self._thread and not in_own_thread():
             try:
-                self._over.wait()
+                self._ended.wait()
             except KeyboardInterrupt:
                 self.stop(0)
                 raise
 
     def interrupt(self) -> None:
         """Stop with no grace, other than for critical sections."""
-        self._ask_to_stop(self._settings.grace)
-        self._shift.pool.stop()
+        self._request_stop(self._settings.grace)
+        self._workers.stop()
         self.stop()
 
-    def _ask_to_stop(self, grace: float) -> None:
+    def _request_stop(self, grace: float) -> None:
         self._stop_at = min(self._stop_at, time.monotonic() + grace)
         self._wake()
 
     def _wake(self) -> None:
-        with suppress(RuntimeError):  # released already
+        with suppress(RuntimeError):  # the lock has been released already
             self._asleep.release()
 
     @contextmanager
-    def _signals(self) -> Iterator[None]:
+    def _stop_on_signals(self) -> Iterator[None]:
+        """The first SIGINT or SIGTERM gives the grace, and a second one skips it."""
+        first_at = math.inf
+
         def handle(number: int, frame: object) -> None:
+            nonlocal first_at
             now = time.monotonic()
             self.signal = self.signal or number
-            self._signalled_at = min(self._signalled_at, now)
-            self._ask_to_stop(0 if now - self._signalled_at > _ECHO else self._settings.grace)
+            first_at = min(first_at, now)
+            self._request_stop(0 if now - first_at > _SAME_SIGNAL else self._settings.grace)
 
         numbers = (
             (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
@@ -151,26 +153,12 @@ class Runner:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
-    def _open(self) -> None:
-        shift = self._shift
+    def _start_workers(self) -> None:
         try:
-            pool = Pool(
-                self._max_workers,
-                initializer=install,
-                initargs=(
-                    {name: handler.call for name, handler in shift.inherited.items()},
-                    self._work.prepare,
-                ),
-                grace=self._settings.grace,
-                on_event=shift.on_pool_event if shift.reporter.wants("started") else None,
-                redact=lambda args, kwargs: (args[:1], {}),  # a job's `seq`, by which the shift knows it
-            )
-            pool.start()
+            self._workers.start()
         except BaseException:
-            self._over.set()
+            self._ended.set()
             raise
-        pool._ledger.endless = True  # more jobs keep coming, so the program's end must not wait for a drain
-        shift.begin(pool, pool._max_workers)
 
     def _serve_in_background(self) -> None:
         try:
@@ -181,161 +169,139 @@ class Runner:
             atexit.unregister(self.stop)
 
     def _serve(self) -> None:
-        with ExitStack() as ending:
-            ending.callback(self._announced.set)
-            ending.callback(self._over.set)
-            ending.callback(self._leave)
-            ending.enter_context(self._heartbeat())
-            ending.callback(self._shift.pool.stop, 0)
+        with ExitStack() as cleanup:
+            cleanup.callback(self._lease_tried.set)
+            cleanup.callback(self._ended.set)
+            cleanup.callback(self._end_lease)
+            cleanup.enter_context(self._lease.heartbeat())
+            cleanup.callback(self._workers.stop, 0)
             try:
-                while self._turn():
+                while self._step():
                     pass
             except BaseException as error:
                 self.error = error
                 raise
 
-    @contextmanager
-    def _heartbeat(self) -> Iterator[None]:
-        """Keep the lease while the loop is held up, as by a slow listener or a full pipe."""
-        done = threading.Event()
-
-        def beat() -> None:
-            while not done.wait(self._settings.lease / 3):
-                if self._leased:
-                    with suppress(StoreError):  # the loop reports it
-                        self._store.renew(self._id, self._about, self._settings.lease)
-
-        thread = OwnThread("mpqueue-lease", beat)
-        thread.start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
-
-    def _turn(self) -> bool:
-        """Do what there is to do and wait for more. `False` at the end."""
-        shift = self._shift
+    def _step(self) -> bool:
+        """Do what there is to do and wait for more. Return `False` when the runner is to end."""
+        dispatcher = self._dispatcher
         if self._stop_at < math.inf:
-            if not shift.stopping:
-                shift.stopping = True
-                shift.give_back()
-                self._work.stopping(len(shift.held))
+            if not self._stopping:
+                self._stopping = True
+                dispatcher.give_back()
+                self._work.stopping(dispatcher.held)
             if time.monotonic() >= self._stop_at:
-                shift.pool.stop(0)  # the jobs that this ends go back, and their attempt is not counted
-        shift.give_back_stale()
-        shift.collect()
-        if shift.breakdown:
-            raise shift.breakdown
-        if (self._work.broken or shift.interrupting) and not shift.stopping:
-            self._ask_to_stop(self._settings.grace)
+                self._workers.stop(0)  # the jobs that this ends go back, and their attempt is not counted
+        dispatcher.give_back_stale()
+        dispatcher.collect()
+        if dispatcher.breakdown is not None:
+            raise dispatcher.breakdown
+        if (self._work.broken or self._workers.stopping) and not self._stopping:
+            self._request_stop(self._settings.grace)
         try:
-            if (pause := self._exchange()) is None:
+            if (pause := self._sync_with_store()) is None:
                 return False
-            if self._out_since is not None:
-                self._out_since = None
+            if self._outage_since is not None:
+                self._outage_since = None
                 logger.warning("%s: the store answers again", self._store)
             self._wait(pause)
         except StoreError as error:
-            if self._stop_at < math.inf and shift.settled:
-                self._leased = False  # or leaving would wait for the store once more
+            if self._stop_at < math.inf and dispatcher.settled:
+                self._outage_since = time.monotonic()  # spares `_end_lease` another wait for the store
                 return False
-            self._ride_out(error)
+            self._wait_for_store(error)
         return True
 
-    def _exchange(self) -> float | None:
-        """Bring the store up to date and take new jobs. Return how long to wait, or `None` at the end."""
-        shift = self._shift
-        shift.record()
-        if time.monotonic() >= self._next_tend:
-            self._tend()
+    def _sync_with_store(self) -> float | None:
+        """Record outcomes and claim new jobs. Return how long to wait, or `None` when the runner is to end."""
+        dispatcher = self._dispatcher
+        dispatcher.record()
+        if time.monotonic() >= self._renew_at:
+            self._lease.update_processes()
+            self._renew_lease()
+            self._dismiss_dead_runners()
+            self._renew_at = time.monotonic() + _RENEW_INTERVAL
         if self._stop_at < math.inf:
-            return None if shift.settled else _TEND
-        if shift.attempts >= self._max_attempts:
+            return None if dispatcher.settled else _RENEW_INTERVAL
+        if self.attempts >= self._max_attempts:
             return None
         survey = self._store.survey()
         if survey.due_in is not None and survey.due_in <= 0:
             self._store.tick()
             survey = self._store.survey()
-        waiting, running = self._count_own(survey)
+        waiting, running = self._count_runnable(survey)
         self._work.surveyed(waiting + running)
         if survey.lock is None:
-            shift.claim(survey, self._max_attempts - shift.attempts)
-        if self._until_empty and shift.settled:
+            dispatcher.claim(survey, self._max_attempts - self.attempts)
+        if self._until_empty and dispatcher.settled:
             if waiting and survey.lock is not None:
                 self.locked_by = survey.lock
                 return None
-            if not waiting and (not running or self._others_have_the_rest()):
+            if not waiting and (not running or self._other_runners_are_alive()):
                 return None
         if waiting:
             self._empty_since = None
-        return _TEND if survey.due_in is None else survey.due_in
+        return _RENEW_INTERVAL if survey.due_in is None else survey.due_in
 
-    def _count_own(self, survey: Survey) -> tuple[int, int]:
-        names, waiting, running = self._work.handlers(), 0, 0
+    def _count_runnable(self, survey: Survey) -> tuple[int, int]:
+        """Of the jobs that this runner could run, how many are waiting, and how many are running anywhere."""
+        names, queues, waiting, running = self._work.handlers(), self._settings.queues, 0, 0
         for (state, queue, name), n in survey.counts.items():
-            if name in names and self._shift.claimer.serves(queue):
+            if name in names and (queues is None or queue in queues):
                 waiting += n * (state in WAITING)
                 running += n * (state == "running")
         return waiting, running
 
-    def _others_have_the_rest(self) -> bool:
-        """Jobs that run elsewhere are left to their runners, once each of them has shown that it is alive."""
+    def _other_runners_are_alive(self) -> bool:
+        """Whether each has renewed its lease since the queue ran empty, so that its jobs can be left to it."""
         self._empty_since = self._empty_since or time.monotonic()
         return self._peers.all_renewed_since(self._empty_since)
 
-    def _tend(self) -> None:
-        pool = self._shift.pool
-        if (restarts := pool.stats().restarts) != self._restarts:
-            pids = [worker.pid for worker in pool.workers()]
-            self._restarts = restarts if all(pids) else -1
-            self._about = str(About.of_this_process(filter(None, pids)))
-        self._shift.reconcile(self._store.renew(self._id, self._about, self._settings.lease))
-        self._leased = True
-        self._announced.set()
-        self._shift.record()
+    def _renew_lease(self) -> None:
+        self._dispatcher.reconcile(self._lease.renew())
+        self._lease_tried.set()
+        self._dispatcher.record()
+
+    def _dismiss_dead_runners(self) -> None:
         for runner in self._peers.dead(self._store.leases()):
             logger.info("%s: runner %s is dead, so its jobs run again", self._store, runner)
-            for record in self._store.get(sorted(self._store.dismiss(runner))).values():
-                self._shift.reporter.job("failed", record, error=JobFailed(DIED))
-                if record.name in self._work.handlers():
-                    self._work.recorded(record, "fail", Attempt(None, JobFailed(DIED), DIED))
-        self._next_tend = time.monotonic() + _TEND
+            self._dispatcher.dismiss(runner)
 
     def _wait(self, pause: float) -> None:
-        shift, now = self._shift, time.monotonic()
-        pause = max(0.0, min(pause, self._next_tend - now, self._stop_at - now))
-        if shift.held:
+        dispatcher, now = self._dispatcher, time.monotonic()
+        pause = max(0.0, min(pause, self._renew_at - now, self._stop_at - now))
+        if dispatcher.held:
             self._busy_at = now
-        if shift.needs_attention():
+        if dispatcher.needs_attention():
             pause = 0
-        elif not shift.held and self._asleep.locked():
+        elif not dispatcher.held and self._asleep.locked():
             # A stop is likeliest just after the last job, as at the end of a map, so the waits start short.
-            self._token = self._store.wait(self._token, min(pause, _IDLE_LOOK, now - self._busy_at + 0.001))
+            pause = min(pause, _IDLE_POLL, now - self._busy_at + 0.001)
+            self._wait_token = self._store.wait(self._wait_token, pause)
             return
-        elif not shift.full:
-            pause = min(pause, _BUSY_LOOK)
+        elif not dispatcher.full:
+            pause = min(pause, _BUSY_POLL)
         self._asleep.acquire(timeout=pause)
 
-    def _ride_out(self, error: StoreError) -> None:
-        self._announced.set()
-        if self._until_empty and not self._leased:
+    def _wait_for_store(self, error: StoreError) -> None:
+        """Pause before the next try, or raise the error if there is to be none."""
+        self._lease_tried.set()
+        if self._until_empty and not self._lease.taken:
             raise error  # someone is waiting for the end, and this store has never worked
         now = time.monotonic()
-        if self._out_since is None:
-            self._out_since = now
+        if self._outage_since is None:
+            self._outage_since = now
             logger.warning("%s; trying again", error)
-        only_notes_left = self._shift.stopping and not self._shift.held
-        if only_notes_left and now > min(self._stop_at, self._out_since + _LAST_TRY):
+        only_outcomes_left = self._stopping and not self._dispatcher.held
+        if only_outcomes_left and now > min(self._stop_at, self._outage_since + _STOP_TIMEOUT):
             raise error
-        self._next_tend = 0.0  # a claim may have gone through although its reply was lost
-        self._asleep.acquire(timeout=_RECONNECT)
+        self._renew_at = 0.0  # the renewal finds any claim that went through although its reply was lost
+        self._asleep.acquire(timeout=_RECONNECT_INTERVAL)
 
-    def _leave(self) -> None:
-        """If the store is out of reach, other runners will find this one dead, which comes to the same."""
-        self._shift.collect()
-        with suppress(StoreError):
-            if self._leased and self._out_since is None:
-                self._shift.reconcile(self._store.renew(self._id, self._about, self._settings.lease))
-                self._shift.record()
-                self._store.dismiss(self._id)
+    def _end_lease(self) -> None:
+        """If the store is out of reach, the lease is left for other runners, which will find this one dead."""
+        self._dispatcher.collect()
+        if self._lease.taken and self._outage_since is None:
+            with suppress(StoreError):
+                self._renew_lease()
+                self._dispatcher.dismiss(self._lease.runner)

@@ -1,4 +1,4 @@
-"""A private folder for files that need a name, which no end of its process leaves behind."""
+"""A private temporary folder that is removed however its process ends, even by SIGKILL."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import tempfile
 import weakref
 from contextlib import suppress
 
-# A killed process cannot clean up, so a shell does when the process's end of a pipe closes with nothing said.
-# It waits in the background, where it is no child for the program's own `wait` to find.
-_JANITOR = 'exec 3<&0; (read -r line <&3 || rm -rf -- "$1") &'
+# A killed process cannot clean up, so a shell reads from a pipe, and removes the folder if the pipe closes
+# without a line. The shell runs in the background, so that the program's own `os.wait` never finds it.
+_CLEANUP_SCRIPT = 'exec 3<&0; (read -r line <&3 || rm -rf -- "$1") &'
 
 
 class ScratchFolder:
@@ -19,12 +19,12 @@ class ScratchFolder:
 
     def __init__(self) -> None:
         self.path = tempfile.mkdtemp(prefix="mpqueue-")
-        outlet, inlet = os.pipe()
-        weakref.finalize(self, _remove, self.path, inlet, os.getpid())
+        read_fd, write_fd = os.pipe()
+        weakref.finalize(self, _remove, self.path, write_fd, os.getpid())
         try:
             subprocess.run(
-                ["/bin/sh", "-c", _JANITOR, "mpqueue-janitor", self.path],
-                stdin=outlet,
+                ["/bin/sh", "-c", _CLEANUP_SCRIPT, "mpqueue-cleanup", self.path],
+                stdin=read_fd,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 cwd="/",
@@ -33,12 +33,12 @@ class ScratchFolder:
                 check=True,
             )
         finally:
-            os.close(outlet)
+            os.close(read_fd)
 
 
-def _remove(path: str, inlet: int, owner: int) -> None:
+def _remove(path: str, write_fd: int, owner: int) -> None:
     if os.getpid() == owner:  # a forked child leaves the folder to its parent
         shutil.rmtree(path, ignore_errors=True)
         with suppress(BrokenPipeError):
-            os.write(inlet, b"\n")  # such a child may keep the pipe open
-    os.close(inlet)
+            os.write(write_fd, b"\n")  # ends the shell even if a forked child keeps the pipe open
+    os.close(write_fd)

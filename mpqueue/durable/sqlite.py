@@ -23,8 +23,8 @@ POLL = 0.03
 
 _RECORDS = f"SELECT {', '.join(Record._fields)} FROM jobs"
 # SQLite uses a partial index only for a query that repeats its condition.
-_UNSETTLED = "state != 'todo' AND state != 'done'"
-_HELD = f"{_UNSETTLED} AND state = 'running' AND runner = ?"
+_NOT_TODO_OR_DONE = "state != 'todo' AND state != 'done'"
+_HELD = f"{_NOT_TODO_OR_DONE} AND state = 'running' AND runner = ?"
 _ROWS = 100
 """Jobs in one INSERT, which takes little more than half the time of a statement for each."""
 _LANE = "state = 'todo' AND due IS NULL AND queue = ?3 AND name = ?4 AND deaths <= ?5"
@@ -47,7 +47,7 @@ _MOVE = "UPDATE jobs SET state = ?, error = ?, failures = 0, deaths = 0, runner 
 
 
 class SQLiteStore:
-    # What a user was told is stored outlives a power cut. A runner's notes need not: their job runs again.
+    # What a user was told is stored outlives a power cut. A runner's writes need not: the job runs again.
     _USERS_SYNC: Sync = "FULL"
     _RUNNERS_SYNC: Sync = "NORMAL"
 
@@ -77,7 +77,7 @@ class SQLiteStore:
 
     def scan(self, state: State | None, after: int, limit: int) -> list[Record]:
         chosen = {None: "?1 IS NULL", "todo": "state = ?1", "done": "state = ?1"}.get(
-            state, f"state = ?1 AND {_UNSETTLED}"
+            state, f"state = ?1 AND {_NOT_TODO_OR_DONE}"
         )
         query = f"{_RECORDS} WHERE {chosen} AND seq > ?2 ORDER BY seq LIMIT ?3"
 
@@ -162,11 +162,12 @@ class SQLiteStore:
 
     def dismiss(self, runner: str) -> set[str]:
         def write(db: Connection) -> set[str]:
-            guilty = f"{_HELD} AND deaths + 1 >= {MAX_DEATHS}"
-            failed = {each for (each,) in db.execute(f"SELECT id FROM jobs WHERE {guilty}", (runner,))}
+            at_limit = f"{_HELD} AND deaths + 1 >= {MAX_DEATHS}"
+            failed = {each for (each,) in db.execute(f"SELECT id FROM jobs WHERE {at_limit}", (runner,))}
             orphan = "UPDATE jobs SET runner = NULL, deaths = deaths + 1"
             db.execute(
-                f"{orphan}, state = 'fail', error = ?, ended = ? WHERE {guilty}", (DIED, time.time(), runner)
+                f"{orphan}, state = 'fail', error = ?, ended = ? WHERE {at_limit}",
+                (DIED, time.time(), runner),
             )
             db.execute(f"{orphan}, state = 'todo' WHERE {_HELD}", (runner,))
             db.execute("DELETE FROM leases WHERE runner = ?", (runner,))

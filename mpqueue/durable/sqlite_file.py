@@ -16,7 +16,7 @@ from .store import FORMAT, newer_format, store_error
 T = TypeVar("T")
 
 APPLICATION_ID = int.from_bytes(b"mpqu", "big")
-PATIENCE = 60.0
+BUSY_TIMEOUT = 60.0
 """Seconds to wait for another process's write, which only a frozen process makes that long."""
 
 Sync = Literal["FULL", "NORMAL", "OFF"]
@@ -29,7 +29,7 @@ class SQLiteFile:
         self._create = create
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
-        self._opened: int | None = None
+        self._opened_inode: int | None = None
         self._sync: Sync | None = None
         with _files_lock:
             _files.add(self)
@@ -40,11 +40,11 @@ class SQLiteFile:
         while True:
             try:
                 with self._lock:
-                    if sync and self._identity() != self._opened:
+                    if sync and self._inode() != self._opened_inode:
                         self.close()  # someone has removed the file, and nobody would see a write to it
                     db = self._db or self._open()
                     if sync and sync != self._sync:
-                        self._sync = None  # in case Ctrl-C comes between the change and the note of it
+                        self._sync = None  # unknown, if Ctrl-C comes between the next two lines
                         db.execute(f"PRAGMA synchronous = {sync}")
                         self._sync = sync
                     with db:
@@ -52,9 +52,9 @@ class SQLiteFile:
             except sqlite3.Error as error:
                 if "is locked" not in str(error):
                     raise self._explain(error) from error
-            deadline = deadline or time.monotonic() + PATIENCE
+            deadline = deadline or time.monotonic() + BUSY_TIMEOUT
             if time.monotonic() > deadline:
-                raise store_error(f"another process has been writing to {self.path} for {PATIENCE:g} s")
+                raise store_error(f"another process has been writing to {self.path} for {BUSY_TIMEOUT:g} s")
             time.sleep(0.001)
 
     def close(self) -> None:
@@ -63,6 +63,17 @@ class SQLiteFile:
             if db is not None:
                 db.close()
 
+    def suspend(self) -> None:
+        """Close the connection, and keep other threads from opening one until `resume`."""
+        self._lock.acquire()
+        try:
+            self.close()
+        finally:
+            _suspended.append(self)
+
+    def resume(self) -> None:
+        self._lock.release()
+
     def _open(self) -> sqlite3.Connection:
         if not os.path.exists(self.path):
             if not self._create:
@@ -70,47 +81,47 @@ class SQLiteFile:
             if not os.path.isdir(folder := os.path.dirname(self.path)):
                 raise store_error(f"cannot make the store {self.path}: there is no folder {folder}")
         elif not os.path.isfile(self.path) or os.path.getsize(self.path) == 1:
-            raise self._foreign()  # SQLite would take a file of one byte for an empty one, and overwrite it
+            raise self._not_a_store()  # SQLite would take a file of one byte for an empty one, and overwrite it
         # A short timeout: SQLite's own pauses grow to 100 ms, which starves a writer among busy ones.
         db = sqlite3.connect(self.path, timeout=0.01, isolation_level=None, check_same_thread=False)
         try:
             db.execute("PRAGMA fullfsync = ON")
             if self._is_blank(db):
-                self._lay_out(db)
+                self._create_schema(db)
         except BaseException:
             db.close()
             raise
-        self._db, self._opened = db, self._identity()
+        self._db, self._opened_inode = db, self._inode()
         self.openings += 1
         return db
 
-    def _identity(self) -> int | None:
+    def _inode(self) -> int | None:
         try:
             return os.stat(self.path).st_ino
         except OSError:
             return None
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
-        """Only reads, so that a file that is not ours to write stays as it is."""
+        """Whether the file is new. This only reads, so that a file that is not ours to write stays as it is."""
         owner, version, tables = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if owner == version == tables == 0 and self._create:
             return True
         if owner != APPLICATION_ID:
-            raise self._foreign()
+            raise self._not_a_store()
         if version != FORMAT:
             raise newer_format(self.path, version)
         return False
 
-    def _lay_out(self, db: sqlite3.Connection) -> None:
+    def _create_schema(self, db: sqlite3.Connection) -> None:
         with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as schema:
             statements = schema.read().split("\n\n")
         db.execute("PRAGMA page_size = 1024")  # a push syncs four pages, so small ones make it faster
         with db:
             db.execute("BEGIN EXCLUSIVE")
             if db.execute("PRAGMA journal_mode").fetchone() != ("wal",):
-                with suppress(FileNotFoundError):  # of a removed store, which a runner may still have open
+                with suppress(FileNotFoundError):  # a runner may still have a removed store's index open
                     os.unlink(f"{self.path}-shm")
         db.execute("PRAGMA journal_mode = WAL")
         with db:
@@ -121,12 +132,12 @@ class SQLiteFile:
                 db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {FORMAT}")
 
-    def _foreign(self) -> Exception:
+    def _not_a_store(self) -> Exception:
         return store_error(f"{self.path} is not an mpqueue store")
 
     def _explain(self, error: sqlite3.Error) -> Exception:
         if "not a database" in str(error):
-            return self._foreign()
+            return self._not_a_store()
         hint = " (is the disk full?)" if "I/O error" in str(error) else ""
         return store_error(f"cannot use the store {self.path}: {error}{hint}")
 
@@ -135,20 +146,18 @@ class SQLiteFile:
 # file, and commits could vanish. So all are closed for a fork, and open again on their next use.
 _files: weakref.WeakSet[SQLiteFile] = weakref.WeakSet()
 _files_lock = threading.RLock()
-_closed_for_fork: list[SQLiteFile] = []
+_suspended: list[SQLiteFile] = []
 
 
 def _before_fork() -> None:
     _files_lock.acquire()
     for file in list(_files):
-        file._lock.acquire()
-        _closed_for_fork.append(file)
-        file.close()
+        file.suspend()
 
 
 def _after_fork() -> None:
-    while _closed_for_fork:
-        _closed_for_fork.pop()._lock.release()
+    while _suspended:
+        _suspended.pop().resume()
     _files_lock.release()
 
 

@@ -157,7 +157,7 @@ class Store(Protocol):
         """End the lease. Its jobs gain a death and are `todo`, or `fail` at the limit; return the latter."""
 
     def value(self, key: bytes) -> bytes | None:
-        """The key's value."""
+        """The key's value, or `None` if it has none."""
 
     def swap(self, key: bytes, old: bytes | None, new: bytes | None) -> bool:
         """Durably replace the key's value if it is `old`. `None` stands for no value."""

@@ -5,37 +5,29 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from .._policy import checks
+from .client import Client, PushOptions
+from .consumer import Consumer
 from .job import Job
 
 if TYPE_CHECKING:
     from .._pool.records import Failure
-    from .queue import JobQueue
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class PushOptions(NamedTuple):
-    id: str | None = None
-    queue: str | None = None
-    delay: float = 0.0
-
-
-PLAIN = PushOptions()
-
-
 class Task(Generic[P, R]):
     """Calling it runs the function here and now; `push` stores a job for a runner."""
 
-    def __init__(self, jobs: JobQueue, name: str, fn: Callable[P, R], settings: dict[str, Any]) -> None:
+    def __init__(self, consumer: Consumer, name: str, fn: Callable[P, R]) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.name = name
         self.fn = fn
-        self._jobs = jobs
-        self._settings = settings
+        self._client = consumer.client
+        self._consumer = consumer
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
@@ -51,15 +43,15 @@ class Task(Generic[P, R]):
         return self.fn(*args, **kwargs)
 
     def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        return self._jobs._push(self.name, args, kwargs, PLAIN)
+        return self._client.push(self.name, args, kwargs)
 
     def push_many(self, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[R]]:
-        return self._jobs.push_many(self.name, arg_tuples)
+        return self._client.push_many(self.name, arg_tuples)
 
     def options(
         self, *, id: str | int | None = None, queue: str | None = None, delay: float = 0
     ) -> TaskView[P, R]:
-        return TaskView(self.name, self._jobs.options(id=id, queue=queue, delay=delay))
+        return TaskView(self.name, QueueView(self._client, self._client.check_options(id, queue, delay)))
 
     @overload
     def map(
@@ -94,31 +86,29 @@ class Task(Generic[P, R]):
         Results that an earlier run stored are reused, unless `fresh`. An item that fails for good raises
         `JobFailed`, or yields a `Failure` with `errors="return"`.
         """
-        from .batch import Batch  # brings in the pool, which a process that only pushes never needs
+        from .batch import Batch  # loads the pool, which a process that only pushes never needs
 
         if not iterables:
             raise TypeError("map() needs at least one iterable")
         checks.choice("errors", errors, ("raise", "return"))
         if max_workers is not None:
             checks.count("max_workers", max_workers)
-        batch = Batch(self._jobs, self.name, zip(*iterables, strict=False), fresh)
+        batch = Batch(self._consumer, self.name, zip(*iterables, strict=False), fresh)
         return batch.results(errors == "return", progress, max_workers)
 
 
 class QueueView:
     """What `JobQueue.options` returns."""
 
-    def __init__(self, jobs: JobQueue, options: PushOptions) -> None:
-        self._jobs = jobs
+    def __init__(self, client: Client, options: PushOptions) -> None:
+        self._client = client
         self._options = options
 
     def push(self, name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
-        return self._jobs._push(name, args, kwargs, self._options)
+        return self._client.push(name, args, kwargs, self._options)
 
     def push_many(self, name: str, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[Any]]:
-        if self._options.id is not None:
-            raise ValueError("push_many gives each job an ID of its own, so it cannot take id=")
-        return self._jobs._push_many(name, arg_tuples, self._options)
+        return self._client.push_many(name, arg_tuples, self._options)
 
 
 class TaskView(Generic[P, R]):

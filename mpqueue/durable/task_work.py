@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import json
-import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from .._policy.retry import Retry
-from . import queue
 from .execution import UnfitResult, call_task
-from .store import Record, Store
-from .task import Task
+from .registry import Definition, Registry
+from .settings import Settings
+from .store import Record
 from .work import Attempt, Handler, Work
 
 _LONGEST_SUMMARY = 2_000
@@ -21,55 +20,47 @@ _LONGEST_TRACEBACK = 50_000
 
 
 class TaskWork(Work):
-    def __init__(self, jobs: queue.JobQueue, only: str | None = None) -> None:
-        self._jobs = jobs
+    """The jobs of all the registry's tasks, or of the one that `only` names."""
+
+    def __init__(
+        self, registry: Registry, settings: Settings, initializer: Callable[[], None], only: str | None
+    ) -> None:
+        self.initializer = initializer
+        self._registry = registry
+        self._settings = settings
         self._only = only
-        self._tasks: dict[str, Task[..., Any]] = {}
+        self._version = 0
+        self._definitions: dict[str, Definition] = {}
         self._handlers: dict[str, Handler] = {}
-        self.prepare = partial(_join, jobs._store, _homes(jobs), queue._default)
 
     def handlers(self) -> Mapping[str, Handler]:
-        if self._tasks != self._jobs._tasks:  # tasks may be registered while the runner runs
-            known, self._tasks = self._tasks, dict(self._jobs._tasks)
-            for name, task in self._tasks.items():
-                if self._only in (None, name) and known.get(name) is not task:
-                    self._handlers[name] = self._handler(task)
+        if self._version != self._registry.version:  # tasks may be registered while the runner runs
+            self._version = self._registry.version
+            known, self._definitions = self._definitions, dict(self._registry.definitions)
+            for name, definition in self._definitions.items():
+                if self._only in (None, name) and known.get(name) is not definition:
+                    self._handlers[name] = self._handler(definition)
         return self._handlers
 
-    def _handler(self, task: Task[..., Any]) -> Handler:
-        shared, own = self._jobs._settings, task._settings
+    def _handler(self, definition: Definition) -> Handler:
+        shared, own = self._settings, definition.settings
         retry = Retry(
             own.get("retries", shared.retries),
             own.get("retry_on", Exception),
             own.get("backoff", shared.backoff),
         )
-        call = partial(call_task, shared.middleware, task)
+        call = partial(call_task, shared.middleware, definition.task)
         return Handler(call, retry, own.get("time_limit", shared.time_limit))
 
-    def conclude(self, record: Record, value: Any, error: BaseException | None) -> Attempt:
+    def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt:
         if error is None:
             return Attempt(value)
         if isinstance(error, UnfitResult):
-            return Attempt(None, error, str(error), hopeless=True)
-        trace = "".join(traceback.format_exception(error))[-_LONGEST_TRACEBACK:]
-        summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_SUMMARY]
+            return Attempt(None, error, str(error), retryable=False)
+        report = traceback.TracebackException.from_exception(error)
+        if report.__cause__ is None and error.__cause__ is not None:
+            # Some Pythons drop the cause of a falsy exception, and the worker's traceback is in the cause.
+            report.__cause__ = traceback.TracebackException.from_exception(error.__cause__)
+        trace = "".join(report.format())[-_LONGEST_TRACEBACK:]
+        summary = "".join(report.format_exception_only()).strip()[:_LONGEST_SUMMARY]
         return Attempt(json.dumps({"traceback": trace}), error, summary)
-
-
-def _homes(jobs: queue.JobQueue) -> list[tuple[str, str]]:
-    """The globals of the tasks' modules that hold this queue."""
-    modules = {getattr(task.fn, "__module__", "") for task in jobs._tasks.values()} - {"__main__"}
-    return [
-        (module, name)
-        for module in modules & sys.modules.keys()
-        for name, value in list(vars(sys.modules[module]).items())
-        if value is jobs
-    ]
-
-
-def _join(store: Store, homes: Sequence[tuple[str, str]], default: queue.JobQueue | None) -> None:
-    """Runs in a worker, where importing a module again may have made a queue on another store."""
-    queue.set_default(default)
-    for module, name in homes:
-        if isinstance(twin := getattr(sys.modules.get(module), name, None), queue.JobQueue):
-            twin._configure(store)

@@ -1,4 +1,4 @@
-"""What a runner needs to know of the jobs that it runs. Python tasks and shell commands each fill it in."""
+"""What a runner needs to know of the jobs that it runs. Python tasks and shell commands each implement it."""
 # ruff: noqa: B027
 
 from __future__ import annotations
@@ -14,23 +14,25 @@ from .store import Record
 
 class Handler(NamedTuple):
     call: Call
-    """Runs in a worker."""
+    """Runs a job in a worker."""
     retry: Retry
     time_limit: float | None
 
 
 class Attempt(NamedTuple):
+    """What one run of a job produced."""
+
     result: str | None
     """JSON for the store."""
     error: BaseException | None = None
     summary: str | None = None
     """The error as the store keeps it."""
-    hopeless: bool = False
-    """Whether to fail the job although it has retries left."""
+    retryable: bool = True
+    """If not, an error fails the job although it has retries left."""
 
 
 class Work(ABC):
-    prepare: Callable[[], object] | None = None
+    initializer: Callable[[], object] | None = None
     """Runs in each worker before its first job."""
 
     @property
@@ -40,14 +42,17 @@ class Work(ABC):
 
     @abstractmethod
     def handlers(self) -> Mapping[str, Handler]:
-        """For each name whose jobs may be claimed. A handler stays the same object until it is replaced."""
+        """The handler of each name whose jobs may be claimed. It is the same object until it is replaced."""
 
     @abstractmethod
-    def conclude(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
+    def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
         """Read what the handler returned or raised. `None` gives the job back."""
 
     def claimed(self, record: Record) -> None:
         """A job is about to start."""
+
+    def decided(self, record: Record, state: str, attempt: Attempt) -> None:
+        """The attempt that was just interpreted leads to this state, if the store takes it."""
 
     def dropped(self, record: Record) -> None:
         """No outcome of this claim will be recorded."""

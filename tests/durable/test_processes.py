@@ -113,7 +113,7 @@ def freeze(process, store):
 def test_a_runner_that_wakes_past_its_lease_stops_its_jobs_and_overwrites_nothing(
     jobs, start, starts, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("mpqueue.durable.sqlite_file.PATIENCE", 0.2)
+    monkeypatch.setattr("mpqueue.durable.sqlite_file.BUSY_TIMEOUT", 0.2)
     ends, lingers = jobs.push("gated", "ends"), jobs.push("gated", "go{runner}")
     frozen = start(lease=0.3)
     starts(2)

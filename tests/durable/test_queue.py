@@ -1,4 +1,4 @@
-"""What a `JobQueue` does with no runner: pushing, looking and mending."""
+"""What a `JobQueue` does with no runner: pushing, inspecting, retrying and removing jobs."""
 
 import collections
 import enum

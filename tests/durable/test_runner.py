@@ -9,7 +9,7 @@ import time
 import pytest
 
 import mpqueue
-from mpqueue.durable import LOCK
+from mpqueue.durable import DIED, LOCK, MAX_DEATHS
 from tests.durable.support import lines
 from tests.jobs import eventually
 
@@ -271,16 +271,73 @@ def test_a_claim_whose_reply_was_lost_is_given_back(memory, monkeypatch):
     assert (job.result(0), job.attempts) == (1, 1)
 
 
-def test_a_pool_that_breaks_ends_the_runner_and_fails_no_job(memory):
+def test_a_job_that_breaks_every_pool_fails_at_the_limit_and_harms_no_other(memory, tmp_path, monkeypatch):
+    def initializer():
+        if (tmp_path / "broken").exists():
+            raise OSError("no worker can start")
+
     @memory.task(retries=0)
-    def kills_template():
+    def breaks_pool():
+        (tmp_path / "broken").touch()
         os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(60)
 
-    kills_template.push_many([()] * 5)
-    with pytest.raises(mpqueue.WorkerCrashed, match="template"):
-        memory.run(1, until_empty=True)
-    assert [(job.state, job.attempts) for job in memory.list()] == [("todo", 0)] * 5
+    monkeypatch.setattr(memory.consumer, "_make_initializer", lambda client: initializer)
+    events = []
+    memory.consumer.client.configure(memory._store, on_event=events.append)
+    memory.register("abs", abs).push_many([(-1,)] * 200)  # after these, the runner claims ahead
+    guilty, after = breaks_pool.push(), memory.push_many("abs", [(-1,)] * 5)
+    for deaths in range(1, MAX_DEATHS + 1):
+        with pytest.raises(mpqueue.WorkerCrashed):
+            memory.run(1, until_empty=True)
+        (tmp_path / "broken").unlink()
+        assert guilty.attempts == deaths
+        assert [(job.state, job.attempts) for job in after] == [("todo", 0)] * 5
+    assert (guilty.state, guilty.error) == ("fail", DIED)
+    assert [event.job_id for event in events if event.kind == "failed"] == [guilty.id]
+    memory.run(1, until_empty=True)
+    assert memory.stats().done == 205
+
+
+def test_a_pool_whose_workers_cannot_start_ends_the_runner_and_harms_no_job(memory, monkeypatch):
+    monkeypatch.setattr(memory.consumer, "_make_initializer", lambda client: lambda: 1 / 0)
+    memory.register("abs", abs).push_many([(-1,)] * 3)
+    with pytest.raises(mpqueue.WorkerCrashed, match="initializer"):
+        memory.run(2, until_empty=True)
+    assert [(job.state, job.attempts) for job in memory.list()] == [("todo", 0)] * 3
+
+
+class Problems(Exception):
+    def __len__(self):
+        return 0
+
+
+def test_a_falsy_exception_fails_its_job_like_any_other(memory):
+    @memory.task(retries=1)
+    def complain():
+        raise Problems("none listed")
+
+    bad, good = complain.push(), memory.register("abs", abs).push(0)
+    memory.run(1, until_empty=True)
+    with pytest.raises(mpqueue.JobFailed, match=r"2 attempts: .*Problems: none listed") as caught:
+        bad.result(0)
+    assert "in complain" in str(caught.value.__cause__)
+    assert good.result(0) == 0
+
+
+def test_an_open_circuit_reaches_neither_a_restarted_runner_nor_another_queue(memory):
+    breaker = mpqueue.CircuitBreaker(failures=1, cooldown=3600)
+    with (
+        mpqueue.JobQueue(memory._store, breaker=breaker, retries=0) as first,
+        mpqueue.JobQueue(memory._store, breaker=breaker, retries=0) as second,
+    ):
+        for jobs in first, first, second:
+            parse = jobs.register("parse", int)
+            good, bad = parse.push("1"), parse.push("x")
+            jobs.start(1)
+            assert good.result(20) == 1
+            eventually(lambda bad=bad: bad.state == "fail")
+            jobs.stop()
 
 
 def test_a_lock_ends_a_run_until_empty_with_its_cause(memory):
@@ -307,5 +364,5 @@ def test_an_idle_runner_that_is_stopped_does_not_wait_twice_for_a_silent_store(m
 
     for call in ("wait", "renew", "survey"):
         monkeypatch.setattr(type(memory._store), call, time_out)
-    eventually(lambda: not memory._active_runner())
+    eventually(lambda: memory.consumer.active_runner is None)
     assert len(waits) == 1

@@ -33,7 +33,7 @@ def test_a_file_gives_its_settings_however_it_was_saved(tmp_path, save):
     (tmp_path / "data").mkdir()
     (tmp_path / "mpqueue.yml").write_bytes(save(CONFIG))
     with mpqueue.JobQueue.from_config(tmp_path / "mpqueue.yml") as jobs:
-        settings = jobs._settings
+        settings = jobs.consumer.client.settings
         assert (settings.queues, settings.retries, settings.time_limit) == ({"high": 3, "default": 1}, 2, 1.5)
         assert (settings.redact, settings.breaker.failures) == (["password"], 7)
         assert [function.__name__ for function in settings.middleware] == ["or_"]

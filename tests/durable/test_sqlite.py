@@ -108,7 +108,7 @@ def test_a_push_waits_for_another_writer_but_not_for_ever(tmp_path, monkeypatch)
     ):
         other.execute("BEGIN IMMEDIATE")
         with monkeypatch.context() as patch, pytest.raises(mpqueue.StoreError, match="another process"):
-            patch.setattr(sqlite_file, "PATIENCE", 0.05)
+            patch.setattr(sqlite_file, "BUSY_TIMEOUT", 0.05)
             jobs.push("t")
         (release := threading.Timer(0.1, other.rollback)).start()
         assert jobs.push("t").state == "todo"

@@ -1,4 +1,4 @@
-"""Turns what happens to stored jobs into events for listeners and the log."""
+"""Makes the events of stored jobs, and chooses the level at which each is logged."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import time
 
 from .._policy.redaction import digest, redactor
-from ..events import Event, Kind, log_event, logger, notify
+from ..events import Event, Kind, Reporter
 from .payload import decode_call
 from .settings import Settings
 from .store import SHELL, NewJob, Record
@@ -14,16 +14,15 @@ from .store import SHELL, NewJob, Record
 _LEVELS = {"failed": logging.WARNING, "retrying": logging.INFO, "succeeded": logging.INFO}
 
 
-class Reporter:
+class JobEvents:
     def __init__(self, source: str, settings: Settings) -> None:
-        self._source = source
-        self._listeners = settings.on_event
+        self.reporter = Reporter(source, settings.on_event, _level)
         self._redact = redactor(settings.redact)
 
     def wants(self, kind: Kind) -> bool:
-        return bool(self._listeners) or logger.isEnabledFor(_LEVELS.get(kind, logging.DEBUG))
+        return self.reporter.wants(_LEVELS.get(kind, logging.DEBUG))
 
-    def job(
+    def send(
         self,
         kind: Kind,
         job: NewJob | Record,
@@ -34,18 +33,17 @@ class Reporter:
     ) -> None:
         if not self.wants(kind):
             return
-        job_id = digest(job.id) if job.name == SHELL else job.id
+        job_id = digest(job.id) if job.name == SHELL else job.id  # a shell job's ID shows its arguments
         args, kwargs = self._redact(*decode_call(job.payload))
         attempt = job.attempts if isinstance(job, Record) else 1
-        self.send(
+        self.reporter.send(
             Event(
                 kind, job_id, job.name, args, kwargs, job.queue, attempt, worker, time.time(), duration, error
             )
         )
 
-    def send(self, event: Event) -> None:
-        level = _LEVELS.get(event.kind, logging.DEBUG)
-        if event.name == SHELL:  # `run` itself tells the user of a failure
-            level = min(level, logging.INFO)
-        log_event(self._source, event, level)
-        notify(self._listeners, event)
+
+def _level(event: Event) -> int:
+    level = _LEVELS.get(event.kind, logging.DEBUG)
+    # `mpqueue run` prints its own line for a shell job that fails, so a warning would say it twice.
+    return min(level, logging.INFO) if event.name == SHELL else level
