@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import mmap
 import os
 import stat
+import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from .segment import LINUX, map_range
 
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory. Python names it from 3.13.
 _COPY_ON_WRITE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000 if LINUX else 0)
+_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
 class FileRange(NamedTuple):
@@ -27,10 +30,14 @@ class FileRange(NamedTuple):
     """A process that has the file open. Through it the file is found once the path is gone or names another."""
     returnable: bool = False
     """Whether the holder keeps a writable mapping of the range, over which it can lay results."""
+    leased: bool = False
+    """Whether it is a chunk of a pool's heap, which is reused unless each process that maps it holds a lease."""
 
     def map(self, *, private: bool) -> Mapping:
         fd = self.open(os.O_RDONLY if private else os.O_RDWR)
         try:
+            if self.leased:
+                take_lease(fd, self.offset)
             memory = map_range(
                 fd, self.offset, self.size, flags=_COPY_ON_WRITE if private else mmap.MAP_SHARED
             )
@@ -92,6 +99,18 @@ def shared_area_at(address: int) -> SharedArea | None:
                 path = os.fsdecode(b"".join(name).replace(b"\\012", b"\n"))
                 return SharedArea(path, int(offset, 16) + address - start, int(inode))
     return None
+
+
+def take_lease(fd: int, offset: int) -> None:
+    """It lasts as long as the open file description, and so as any mapping made through it. See `heap.py`."""
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, offset, 1, 0))
+
+
+def is_leased(fd: int, offset: int) -> bool:
+    if not LINUX:
+        return True
+    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0))
+    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def is_open(path: str) -> bool:

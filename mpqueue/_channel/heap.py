@@ -11,16 +11,15 @@ while its job makes the caller keep one. Other systems than Linux have no such l
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import mmap
 import os
-import struct
 import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from .arena import REFERENCE, SHARED_ARRAYS, Arena, Block, Bytes
+from .files import is_leased, take_lease
 from .mapping import Mapping
 from .mutex import Mutex
 from .segment import LINUX, discard, map_range
@@ -33,7 +32,6 @@ _ALIGNMENT = 64
 _ZEROS = 1 << 20
 _CHECKS = 16  # of leased chunks, for each allocation
 _MOST_WINDOWS = 256
-_FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
 class Chunk(NamedTuple):
@@ -79,7 +77,7 @@ class Heap:
         self._collect(len(self._leased))
 
     def in_use_here(self) -> bool:
-        return self._mutex._is_owned() or self._arena.in_use_here()
+        return self._mutex._is_owned() or self._arena.in_use_here()  # noqa: SLF001
 
     def close(self) -> None:
         """Refuse further allocations. Those that are in use stay valid, and are freed when they are dropped."""
@@ -112,7 +110,7 @@ class Heap:
         """The arena reuses the space once the block is dropped. This takes no lock, as a finalizer calls it."""
         if os.getpid() != self._pid:
             return
-        if not _is_leased(file.fd, chunk.offset):
+        if not is_leased(file.fd, chunk.offset):
             discard(file.fd, chunk.offset, chunk.size + -chunk.size % mmap.PAGESIZE)
         elif not self._closed:
             self._leased.append((chunk, block, file))
@@ -123,7 +121,7 @@ class Heap:
                 # The entry stays in the queue meanwhile, or Ctrl-C here would drop a block that is leased.
                 entry = self._leased[0]
                 self._leased.rotate(-1)
-                if self._closed or not _is_leased(entry[2].fd, entry[0].offset):
+                if self._closed or not is_leased(entry[2].fd, entry[0].offset):
                     with contextlib.suppress(ValueError):
                         self._leased.remove(entry)
                         self._free(*entry)
@@ -159,17 +157,10 @@ def _lease(fd: int, offset: int) -> object:
         return None
     own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)  # unlike `dup`, this makes a new description
     try:
-        fcntl.fcntl(own, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, offset, 1, 0))
+        take_lease(own, offset)
         return map_range(own, offset, 1, mmap.PROT_READ)
     finally:
         os.close(own)
-
-
-def _is_leased(fd: int, offset: int) -> bool:
-    if not LINUX:
-        return True
-    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0))
-    return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 
 def _zeros(size: int) -> Sequence[bytes]:

@@ -10,12 +10,13 @@ NumPy is never imported on a job's way unless the job has an array.
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import resource
 import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from .._channel.files import FileRange
@@ -70,11 +71,13 @@ class Arrays:
         if not isinstance(obj, numpy.ndarray):
             legacy = sys.modules.get("numpy.random.mtrand")
             # The hidden generator behind `numpy.random.rand` and its like. A copy would repeat its numbers.
-            return (getattr, (legacy, "_rand")) if legacy and obj is legacy._rand else None
+            return (getattr, (legacy, "_rand")) if legacy and obj is legacy._rand else None  # noqa: SLF001
         if obj.base is not None and (view := self.refer(obj, pins)):
             if type(obj) is numpy.ndarray:
                 return _view, view
             return _view_as, (type(obj), _without_mapping(getattr(obj, "__dict__", {})), *view)
+        if obj.base is not None and self.loses_writes(obj):
+            return _read_only, (obj.copy(),)
         if type(obj) is not numpy.ndarray or ((flags := obj.flags).writeable and flags.forc):
             return None
         return obj.copy().__reduce_ex__(5)
@@ -82,6 +85,10 @@ class Arrays:
     def refer(self, array: Any, pins: list[Any]) -> tuple[Any, ...] | None:
         """The arguments of `_view` for the array, or `None` if it is to be copied."""
         return None
+
+    def loses_writes(self, array: Any) -> bool:
+        """Whether writes to the array are meant to be seen by this end, so that a copy must refuse them."""
+        return False
 
     def mapping(self, source: Any) -> Mapping | None:
         """The memory that a view from the other end lies in."""
@@ -95,9 +102,14 @@ class Arrays:
 
 
 class CallerArrays(Arrays):
-    def __init__(self, key: int, files: tuple[int, int]) -> None:
+    def __init__(self, key: int, files: tuple[int, int], inherited: dict[int, Callable[[], Any]]) -> None:
         super().__init__(key)
         self.heap = Heap(key, files)
+        self._inherited = inherited
+
+    def loses_writes(self, array: Any) -> bool:
+        mapped = isinstance(memory.owner_of(array), (Mapping, mmap.mmap))
+        return mapped and array.flags.writeable and memory.is_shared(array)
 
     def share(self, array: Any, shape: Any, dtype: Any) -> Any:
         """A new shared array: a copy of `array`, or zeros."""
@@ -123,15 +135,29 @@ class CallerArrays(Arrays):
         if not isinstance(owner, (Mapping, mmap.mmap)) or not array.size or array.dtype.hasobject:
             return None
         if isinstance(owner, mmap.mmap):
-            found = memory.file_under(array, owner)
+            if (found := memory.file_under(array, owner)) is None:
+                return self._refer_to_inherited(array)
         elif isinstance(owner.source, FileRange):  # this process is another pool's worker
             found = owner.address, owner.source
         elif isinstance(owner.source, Chunk) and owner.source.pool == self.key:
             pins.append(owner)
             return self._geometry(array, owner.source, owner.address)
+        elif isinstance(owner.source, Chunk) and (file := memory.file_of_chunk(owner)):
+            pins.append(owner)
+            found = owner.address, file
         else:
             return None
-        return found and self._lend(array, owner, *found, pins)
+        return self._lend(array, owner, *found, pins)
+
+    def _refer_to_inherited(self, array: Any) -> tuple[Any, ...] | None:
+        """Anonymous shared memory has no name, but forked workers have it at the same address."""
+        if self.loses_writes(array):
+            for base in memory.bases_of(array):
+                holder = self._inherited.get(id(base))
+                if holder and holder() is base and type(base) is type(array) and base.flags.forc:
+                    start = memory.address_of(base)
+                    return self._geometry(array, Mapping(start, base.nbytes, None, None), start)
+        return None
 
     def mapping(self, source: Any) -> Mapping | None:
         mapping = _mapped.get(source)
@@ -144,7 +170,7 @@ class CallerArrays(Arrays):
         self, array: Any, owner: Any, address: int, file: FileRange, pins: list[Any]
     ) -> tuple[Any, ...] | None:
         writable = array.flags.writeable
-        if not writable and _pickles_itself(type(array)):
+        if not writable and _pickles_itself(array.__class__):
             return None
         loan = _loans.get(id(owner))
         if loan is None or loan.file.size != file.size:
@@ -227,7 +253,8 @@ def _is_closed(mapping: Mapping) -> bool:
     return isinstance(mapping.keep, mmap.mmap) and mapping.keep.closed
 
 
-def _pickles_itself(cls: type) -> bool:
+@functools.lru_cache(maxsize=16)
+def _pickles_itself(cls: Any) -> bool:
     """Whether it is another library's subclass, whose attributes may not travel without its help."""
     return any(
         base.__module__.partition(".")[0] not in ("numpy", "builtins")
@@ -247,6 +274,11 @@ def _without_mapping(attributes: dict[str, Any]) -> dict[str, Any]:
 
 def _map_privately(*file: Any) -> Mapping:
     return FileRange(*file).map(private=True)
+
+
+def _read_only(array: Any) -> Any:
+    array.flags.writeable = False
+    return array
 
 
 def _view(key: int, source: Any, shape: Any, dtype: Any, offset: int, strides: Any, copy: Any = None) -> Any:

@@ -21,14 +21,15 @@ from .values import Codec
 class CallerCodec(Codec):
     def __init__(self, files: tuple[int, int], workers: int) -> None:
         super().__init__(int.from_bytes(os.urandom(4), "little") >> 1, Arena(files, CALLER, workers))
-        self.arrays: CallerArrays = CallerArrays(self.key, files)
+        modules.adopt_caller()
         self.inherited: dict[int, Holder] = {}
         """The user's objects that workers have by fork, by their addresses."""
+        self.arrays: CallerArrays = CallerArrays(self.key, files, self.inherited)
         self.inherited_modules: set[str] = set()
         """The user's modules that workers have by fork, and so do not import."""
         self.why_fresh: str | None = None
         self.mutex = Mutex()
-        self._catalog = Catalog(self, self.inherited)
+        self.catalog = Catalog(self, self.inherited)
 
     def inherit_all(self) -> None:
         """The template is about to be forked."""
@@ -41,7 +42,7 @@ class CallerCodec(Codec):
         self.inherited.clear()
         self.inherited_modules.clear()
         self.why_fresh = why
-        self._catalog = Catalog(self, self.inherited)
+        self.catalog = Catalog(self, self.inherited)
 
     def can_pickle(self, value: Any) -> bool:
         """Whether a copy can be made for a process that has inherited nothing."""
@@ -61,24 +62,24 @@ class CallerCodec(Codec):
 
     def in_use_here(self) -> bool:
         """Whether this thread holds one of the codec's locks."""
-        owned: bool = self.mutex._is_owned()
+        owned: bool = self.mutex._is_owned()  # noqa: SLF001
         return owned or self.arena.in_use_here() or self.arrays.heap.in_use_here()
 
     def close(self) -> None:
         """Keep only what unread results may need."""
         self.arena.close()
         self.arrays.heap.close()
-        self._catalog.keep_only_classes()
+        self.catalog.keep_only_classes()
 
     def goes_by_name(self, cls: type) -> bool:
         return naming.is_importable(cls) and cls.__module__ not in self.inherited_modules
 
     def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
         with self.mutex:
-            return self._catalog.refer(obj, pickler)
+            return self.catalog.refer(obj, pickler)
 
     def recall(self, token: int, definition: bytes | None) -> Any:
-        return self._catalog.lookup(token)
+        return self.catalog.lookup(token)
 
     def blame(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: Exception) -> Exception:
         """An error that names the part of a call which could not be pickled."""

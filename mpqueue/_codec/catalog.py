@@ -42,12 +42,21 @@ def inheritable(values: Iterable[Any]) -> dict[int, Holder]:
     return found
 
 
+Census = tuple[int, list[int]]
+"""The latest token of a definition, and the tokens of those definitions that the caller still has."""
+
+
 class _Entry(NamedTuple):
     holder: Holder
     token: int
     definition: bytes | None
     pins: list[Any]
-    names: frozenset[Any]
+    paths: frozenset[Any]
+    classes: list[Holder]
+    """With `paths`, the names in the definition. The class itself is among them, and must not be kept alive."""
+
+
+_GONE = _Entry(lambda: None, 0, None, [], frozenset(), [])
 
 
 class Catalog:
@@ -59,10 +68,12 @@ class Catalog:
         self._by_address: dict[int, _Entry] = {}
         self._by_token: dict[int, _Entry] = {}
         self._tokens = itertools.count(-1, -1)
-        self._sweep_at = 256
+        self._latest = 0
+        self.defined_bytes = 0
+        """The size of all definitions so far."""
 
     def lookup(self, token: int) -> Any:
-        obj = self._inherited[token]() if token > 0 else self._by_token[token].holder()
+        obj = self._inherited[token]() if token > 0 else self._by_token.get(token, _GONE).holder()
         if obj is None:
             raise LookupError("it refers to a class or function that the caller no longer has")
         return obj
@@ -79,9 +90,12 @@ class Catalog:
                 self._define(obj)
             entry = self._by_address[id(obj)]
         pickler.pins.append((obj, entry))
-        if entry.names:
-            pickler.names |= entry.names
+        if entry.paths or entry.classes:
+            pickler.names |= entry.paths.union(cls for each in entry.classes if (cls := each()) is not None)
         return recall, (self._codec.key, entry.token, entry.definition)
+
+    def census(self) -> Census:
+        return self._latest, [token for token in self._by_token.copy() if token < 0]
 
     def keep_only_classes(self) -> None:
         for address, holder in list(self._inherited.items()):
@@ -94,46 +108,57 @@ class Catalog:
         if isinstance(obj, types.CodeType):
             bundle[next(self._tokens)] = obj
         packed = self._codec.pack_with(Pickler(self._codec, bundle), [obj, bundle], 0)
+        self.defined_bytes += packed.size
         for token, member in bundle.items():
             self._enter(member, token, packed.packet, packed.pins, packed.names)
 
     def _enter(
         self, obj: Any, token: int, definition: bytes | None, pins: list[Any], names: frozenset[Any]
     ) -> None:
-        if len(self._by_token) > self._sweep_at:
-            self._by_token = {
-                token: entry for token, entry in self._by_token.items() if entry.holder() is not None
-            }
-            self._by_address = {id(entry.holder()): entry for entry in self._by_token.values()}
-            self._sweep_at = 256 + 2 * len(self._by_token)
-        entry = _Entry(hold(obj), token, definition, pins, names)
-        self._by_token[token] = entry
-        self._by_address[id(obj)] = entry
+        by_token, by_address, address = self._by_token, self._by_address, id(obj)
+
+        def forget(_: object) -> None:
+            by_token.pop(token, None)
+            by_address.pop(address, None)
+
+        classes = {name for name in names if isinstance(name, type)}
+        entry = _Entry(
+            weakref.ref(obj, forget), token, definition, pins, names - classes, [*map(hold, classes)]
+        )
+        by_token[token] = by_address[address] = entry
+        self._latest = min(self._latest, token)
 
 
 class Twins:
     """A worker's side."""
 
-    _MOST = 4096
-
     def __init__(self, codec: Codec, inherited: dict[int, Any]) -> None:
         self._codec = codec
         self._inherited = inherited
-        self._loaded: dict[int, Any] = {}  # the least recently used first
+        self._loaded: dict[int, Any] = {}
         self._tokens: dict[int, int] = {}
 
     def lookup(self, token: int, definition: bytes | None) -> Any:
         if definition is None:
             return self._inherited[token]
         if token not in self._loaded:
-            while len(self._loaded) > self._MOST:
-                self._tokens.pop(id(self._loaded.pop(next(iter(self._loaded)))), None)
             for each, obj in self._codec.unpack(definition)[1].items():
                 self._tokens[id(self._loaded.setdefault(each, obj))] = each
                 if getattr(obj, "__module__", None) == "__main__" and obj.__qualname__.isidentifier():
                     script_globals().setdefault(obj.__qualname__, obj)  # where the job's own `pickle` looks
-        obj = self._loaded[token] = self._loaded.pop(token)
-        return obj
+        return self._loaded[token]
+
+    def drop_others(self, census: Census) -> list[type]:
+        """Let go of what the caller no longer has, and return the classes among it."""
+        latest, alive = census
+        dropped = [self._loaded.pop(token) for token in self._loaded.keys() - alive if token >= latest]
+        for obj in dropped:
+            self._tokens.pop(id(obj), None)
+        classes = [obj for obj in dropped if isinstance(obj, type)]
+        for cls in classes:
+            if script_globals().get(cls.__qualname__) is cls:
+                del script_globals()[cls.__qualname__]
+        return classes
 
     def refer(self, obj: Any) -> Reduction | None:
         token = id(obj) if self._inherited.get(id(obj)) is obj else self._tokens.get(id(obj))

@@ -1,7 +1,7 @@
 """Functions that cannot be imported by name.
 
 cloudpickle gives each copy of such a function private copies of its globals. Here a copy joins the namespace
-of its module, as it would under fork, and `scope.py` keeps the script's namespace up to date.
+of its module, as it would under fork, and `_state` keeps that namespace up to date.
 """
 
 from __future__ import annotations
@@ -12,8 +12,6 @@ import importlib
 import sys
 import types
 from typing import Any
-
-from .naming import is_importable
 
 _LABELS = ("__name__", "__qualname__", "__module__", "__doc__")
 
@@ -84,32 +82,6 @@ def reduce_method(method: types.MethodType) -> tuple[Any, ...]:
     ):
         return getattr, (method.__self__, name)
     return types.MethodType, (method.__func__, method.__self__)
-
-
-def without_hooks(reduction: Any) -> Any:
-    """Change cloudpickle's way to rebuild a class, so that the script's `__init_subclass__` does not run again.
-
-    What it did is in the copy already, and the globals that it uses may not have arrived yet.
-    """
-    if (
-        reduction is NotImplemented
-        or len(reduction[1]) < 3
-        or not isinstance(bases := reduction[1][2], tuple)
-    ):
-        return reduction
-    return _skeleton, (reduction[0], reduction[1], bases), *reduction[2:]
-
-
-def _skeleton(make: Any, arguments: tuple[Any, ...], bases: tuple[Any, ...]) -> Any:
-    ancestors = {cls for base in types.resolve_bases(bases) for cls in base.__mro__ if not is_importable(cls)}
-    hooks = {cls: vars(cls)["__init_subclass__"] for cls in ancestors if "__init_subclass__" in vars(cls)}
-    try:
-        for cls in hooks:
-            del cls.__init_subclass__
-        return make(*arguments)
-    finally:
-        for cls, hook in hooks.items():
-            cls.__init_subclass__ = hook
 
 
 def reduce_cached(cached: Any) -> tuple[Any, ...]:

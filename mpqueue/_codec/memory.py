@@ -24,9 +24,9 @@ class _Known(NamedTuple):
     file: FileRange | None
 
 
-_known: dict[
-    int, _Known
-] = {}  # by the ID of the memory's owner, because asking the kernel takes a millisecond
+_known: dict[int, _Known] = {}
+"""By the ID of the memory's owner, because asking the kernel takes a millisecond."""
+_chunks: weakref.WeakKeyDictionary[Mapping, FileRange | None] = weakref.WeakKeyDictionary()
 
 
 def is_shared(array: Any) -> bool:
@@ -60,7 +60,7 @@ def bases_of(array: Any) -> list[Any]:
         if isinstance(array, memoryview):
             array = array.obj
         elif isinstance(array, ctypes.Array):  # `from_buffer` keeps a view of the buffer among these
-            kept = array._objects.values() if isinstance(array._objects, dict) else [array._objects]
+            kept = array._objects.values() if isinstance(array._objects, dict) else [array._objects]  # noqa: SLF001
             array = next((each for each in kept if isinstance(each, memoryview)), None)
         else:
             array = getattr(array, "base", None)
@@ -81,6 +81,15 @@ def file_under(array: Any, owner: mmap.mmap) -> tuple[int, FileRange] | None:
     if file_size < known.file.offset + known.size:
         require_backed(array, known.address + file_size - known.file.offset)
     return known.address, known.file
+
+
+def file_of_chunk(chunk: Mapping) -> FileRange | None:
+    """How the workers of another pool find a chunk of a pool's heap."""
+    if chunk not in _chunks:
+        area = files.shared_area_at(chunk.address) if LINUX else None
+        file = area and area.file_range(chunk.size)
+        _chunks[chunk] = file and file._replace(leased=True)
+    return _chunks[chunk]
 
 
 def require_backed(array: Any, end_of_file: int) -> None:

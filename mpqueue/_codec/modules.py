@@ -1,15 +1,20 @@
-"""The user's own modules: the script, and those outside the standard library and site-packages."""
+"""The user's own modules: the script, those outside the standard library and site-packages, and the package that
+makes the pool, wherever that is installed.
+"""
 
 from __future__ import annotations
 
 import functools
 import os
 import sys
+from collections.abc import Mapping
+from types import FrameType
 
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
 _listed: tuple[int, dict[str, str]] = 0, {}
+_adopted: set[str] = set()
 
 
 def is_users(module: str) -> bool:
@@ -33,8 +38,33 @@ def own_files() -> dict[str, str]:
     return _listed[1]
 
 
+def adopt_caller() -> None:
+    """Take the code that has called mpqueue for the user's, unless it came through an integration."""
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001
+    while frame and (module := str(frame.f_globals.get("__name__"))).partition(".")[0] == "mpqueue":
+        if module.startswith("mpqueue.integrations"):
+            return
+        frame = frame.f_back
+    if frame:
+        adopt({getattr(frame.f_globals.get("__spec__"), "name", module): frame.f_code.co_filename})
+
+
+def adopt(files: Mapping[str, str]) -> None:
+    """Count the installed packages of these modules as the user's from now on."""
+    global _listed
+    if new := {module.partition(".")[0] for module, path in files.items() if _is_installed(path)} - _adopted:
+        _adopted.update(new)
+        _is_own.cache_clear()
+        _listed = 0, {}
+
+
+def _is_installed(path: str) -> bool:
+    return any(folder in path for folder in _INSTALLED)
+
+
 @functools.lru_cache(maxsize=16384)
 def _is_own(module: str, path: str) -> bool:
-    if path.startswith(_STANDARD) or module.partition(".")[0] in ("mpqueue", "__main__", "__mp_main__"):
+    package = module.partition(".")[0]
+    if package in ("mpqueue", "__main__", "__mp_main__") or not path.endswith(".py"):
         return False
-    return path.endswith(".py") and not any(folder in path for folder in _INSTALLED)
+    return package in _adopted if _is_installed(path) else not path.startswith(_STANDARD)

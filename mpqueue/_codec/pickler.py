@@ -11,16 +11,14 @@ import random
 import types
 from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 import cloudpickle
-from cloudpickle.cloudpickle import _dynamic_class_reduce
+from cloudpickle.cloudpickle import _PICKLE_BY_VALUE_MODULES
 
-from . import exceptions, functions, naming
+from . import classes, exception_state, functions, naming
+from .arrays import Arrays
 from .modules import is_users
-
-if TYPE_CHECKING:
-    from .values import Codec
 
 Reduction = tuple[Any, ...]
 
@@ -37,15 +35,36 @@ _CLOUD_REDUCERS = {
 }
 
 
+class End:
+    """What a pickler asks of its end of a pool."""
+
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self.arrays = Arrays(key)
+
+    def goes_by_name(self, cls: type) -> bool:
+        """Whether the other end finds one of the user's classes by importing it."""
+        return naming.is_importable(cls)
+
+    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
+        """How the other end finds its twin of a class or code object; `None` sends a copy."""
+        return None
+
+    def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
+        """The same for a function or sentinel that is the value of one of the user's variables."""
+        return naming.look_up, variable
+
+    def note(self, obj: Any, pickler: Pickler) -> None:
+        """One of the user's classes or modules is being pickled, or a function of the user's is being copied."""
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table
     dump = pickle.Pickler.dump
-    process_reducers: Mapping[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    process_reducers: Mapping[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]  # noqa: SLF001
     """For connections, sockets and whatever else libraries have taught `multiprocessing` to send."""
 
-    def __init__(
-        self, codec: Codec, bundle: dict[int, Any] | None = None, *, out_of_band: bool = True
-    ) -> None:
+    def __init__(self, codec: End, bundle: dict[int, Any] | None = None, *, out_of_band: bool = True) -> None:
         self.codec = codec
         self.bundle = bundle
         """While classes and functions are being defined for the other end: those, by their tokens."""
@@ -82,7 +101,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             return reduction
         if issubclass(cls, BaseException):
-            return exceptions.reduce(obj)
+            return exception_state.reduce(obj)
         reducer = _CLOUD_REDUCERS.get(cls) or self.process_reducers.get(cls)
         return reducer(obj) if reducer else NotImplemented
 
@@ -90,8 +109,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if own := is_users(cls.__module__):
             self.codec.note(cls, self)
         if self.codec.goes_by_name(cls) if own else naming.is_importable(cls):
-            return super().reducer_override(cls)
-        return self.codec.refer(cls, self) or functions.without_hooks(_dynamic_class_reduce(cls))
+            return self._by_name(cls)
+        return self.codec.refer(cls, self) or classes.reduce(cls)
 
     def _reduce_function(self, function: types.FunctionType) -> Any:
         if function.__globals__.get("__package__") == __package__ and "<" not in function.__qualname__:
@@ -99,7 +118,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reference := self._refer_to_value(function):
             return reference
         if not is_users(function.__module__) and naming.is_importable(function):
-            return super().reducer_override(function)
+            return self._by_name(function)
         if naming.is_dispatcher(function):
             return functions.reduce_dispatcher(function)
         if (module := naming.home_of(function)) is None:
@@ -107,6 +126,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_users(module):
             self.codec.note(function, self)
         return functions.reduce(function, module, whole=self.whole)
+
+    def _by_name(self, obj: Any) -> Any:
+        """cloudpickle would look the name up again, which matters only if a module is registered to go by value."""
+        return super().reducer_override(obj) if _PICKLE_BY_VALUE_MODULES else NotImplemented
 
     def _refer_to_value(self, obj: Any) -> Reduction | None:
         # A class that is being defined takes copies of its functions, since those may lead back to it.
@@ -134,20 +157,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             (naming.look_up, ("random", "_inst")) if naming.is_hidden_generator(generator) else NotImplemented
         )
 
+    def _reduce_sentinel(self, sentinel: object) -> Any:
+        return self._refer_to_value(sentinel) or NotImplemented
 
-REDUCERS: dict[type, Any] = {
-    types.CodeType: Pickler._reduce_code,
-    types.CellType: lambda _, cell: functions.reduce_cell(cell),
-    types.MethodType: lambda _, method: functions.reduce_method(method),
-    CACHED_FUNCTION: Pickler._reduce_cached,
-    object: lambda pickler, sentinel: pickler._refer_to_value(sentinel) or NotImplemented,
-    types.ModuleType: Pickler._reduce_module,
-    type(os.environ): lambda _, each: (
-        naming.look_up,
-        ("os", "environ" if each is os.environ else "environb"),
-    ),
-    random.Random: Pickler._reduce_generator,
-}
+    reducers: ClassVar[dict[type, Any]] = {
+        types.CodeType: _reduce_code,
+        types.CellType: lambda _, cell: functions.reduce_cell(cell),
+        types.MethodType: lambda _, method: functions.reduce_method(method),
+        CACHED_FUNCTION: _reduce_cached,
+        object: _reduce_sentinel,
+        types.ModuleType: _reduce_module,
+        type(os.environ): lambda _, each: (
+            naming.look_up,
+            ("os", "environ" if each is os.environ else "environb"),
+        ),
+        random.Random: _reduce_generator,
+    }
+
+
+REDUCERS = Pickler.reducers
+"""By exact class. Each takes the pickler and the object."""
 
 
 def _keep_in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:

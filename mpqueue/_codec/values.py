@@ -12,9 +12,7 @@ import weakref
 from typing import Any, NamedTuple
 
 from .._channel.arena import Arena, Bytes
-from . import naming
-from .arrays import Arrays
-from .pickler import REDUCERS, Pickler, Reduction
+from .pickler import REDUCERS, End, Pickler, Reduction
 
 NUMBERS = frozenset({int, float, bool, type(None)})
 ATOMS = NUMBERS | {str, bytes}
@@ -41,12 +39,12 @@ codecs: weakref.WeakValueDictionary[int, Codec] = weakref.WeakValueDictionary()
 """This process's end of each pool, by the key with which pickles name it."""
 
 
-class Codec:
+class Codec(End):
     """What both ends of a pool have in common."""
 
     def __init__(self, key: int, arena: Arena) -> None:
-        self.key, self.arena = key, arena
-        self.arrays = Arrays(key)
+        super().__init__(key)
+        self.arena = arena
         self._idle: list[Pickler] = []  # making a pickler costs three times a small pickle
         codecs[key] = self
 
@@ -87,23 +85,6 @@ class Codec:
                 return marshal.loads(packet)
             packet = self.arena.load(packet, borrow=True)
         return pickle.loads(packet[0], buffers=packet[1])
-
-    # What the pickler asks of its end of the pool.
-
-    def goes_by_name(self, cls: type) -> bool:
-        """Whether the other end finds one of the user's classes by importing it."""
-        return naming.is_importable(cls)
-
-    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
-        """How the other end finds its twin of a class or code object; `None` sends a copy."""
-        return None
-
-    def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
-        """The same for a function or sentinel that is the value of one of the user's variables."""
-        return naming.look_up, variable
-
-    def note(self, obj: Any, pickler: Pickler) -> None:
-        """One of the user's classes or modules is being pickled, or a function of the user's is being copied."""
 
     # What pickles ask of the end that loads them.
 

@@ -18,13 +18,13 @@ class WorkerCodec(Codec):
         self.arrays: WorkerArrays = WorkerArrays(key, arena.files)
         self.inherited = {address: holder() for address, holder in inherited.items()}
         """Held from now on, since the caller may name one after a job has dropped it."""
-        self._twins = Twins(self, self.inherited)
+        self.twins = Twins(self, self.inherited)
 
     def goes_by_name(self, cls: type) -> bool:
-        return self._twins.refer(cls) is None and naming.is_importable(cls)
+        return self.twins.refer(cls) is None and naming.is_importable(cls)
 
     def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
-        return self._twins.refer(obj)
+        return self.twins.refer(obj)
 
     def recall(self, token: int, definition: bytes | None) -> Any:
-        return self._twins.lookup(token, definition)
+        return self.twins.lookup(token, definition)

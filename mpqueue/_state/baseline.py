@@ -27,10 +27,8 @@ def is_unchanged(link: socket.socket, addresses: list[int], digest: bytes, patie
     with contextlib.suppress(OSError):
         link.settimeout(patience)
         link.send(question)
-        while not (reply := link.recv(_LONGEST)).startswith(
-            question
-        ):  # the late reply to an earlier question
-            pass
+        while not (reply := link.recv(_LONGEST)).startswith(question):
+            pass  # It was the late reply to an earlier question.
         return reply == question + digest
     return False
 

@@ -31,7 +31,8 @@ from .surroundings import Surroundings
 from .variables import NAMED, Reach, Variables
 from .wire import FAIL, FAIL_ON_USE, KEEP, Assignment, Description
 
-_MOST_GUARDS = 256
+_SWEEP_SCOPES, _SWEEP_BYTES = 256, 16 << 20
+_RECENT_CLASSES = 4
 _STATELESS = (types.FunctionType, types.BuiltinFunctionType, type)
 _NOTHING: frozenset[Name] = frozenset()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -52,6 +53,7 @@ class CallerState(CallerCodec):
         self._rows: dict[str, tuple[object, Packed]] = {}
         self._always = _NOTHING
         self._guards: dict[Any, Guard] = {}
+        self._scopes_since_sweep = self._sent_at_sweep = 0
         self._maps = 0
         self._open_maps: set[int] = set()
         self._warned: set[str] = set()
@@ -162,7 +164,7 @@ class CallerState(CallerCodec):
             self.warnings.append(f"mpqueue: {text}")
 
     def issue_warnings(self) -> None:
-        frame, level = sys._getframe(), 1
+        frame, level = sys._getframe(), 1  # noqa: SLF001
         while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
             frame, level = frame.f_back, level + 1
         while self.warnings:
@@ -172,7 +174,7 @@ class CallerState(CallerCodec):
         if self.mutex.acquire(blocking=False):
             try:
                 self._guards = {}
-                self._variables.sweep()
+                self._variables.sweep(0)
             finally:
                 self.mutex.release()
         super().trim()
@@ -251,9 +253,6 @@ class CallerState(CallerCodec):
     def _guarded(
         self, key: Any, names: frozenset[Name], function: Packed | None, name: str, uses_libraries: bool
     ) -> Scope:
-        if len(self._guards) >= _MOST_GUARDS:
-            self._guards = {}
-            self._variables.sweep()
         scope, reach = self._new_scope(names, function, name)
         reach.uses_libraries |= uses_libraries
         self._guards[key] = Guard(scope, reach, self.pacer, self.surroundings.now, self._settings.now)
@@ -265,7 +264,18 @@ class CallerState(CallerCodec):
         settings = self._settings.now()
         context = Context(self.surroundings.now(), settings, self._changed_rows(settings))
         reach = self._reach(names, context, None)
-        return self._store(reach, context, function, name, map), reach
+        scope = self._store(reach, context, function, name, map)
+        self._sweep_if_due()
+        return scope, reach
+
+    def _sweep_if_due(self) -> None:
+        """Guards and bindings keep alive what the program has dropped, so a busy pool must let go of them too."""
+        self._scopes_since_sweep += 1
+        sent = self.catalog.defined_bytes + self._variables.versions.packed_bytes
+        if self._scopes_since_sweep >= _SWEEP_SCOPES or sent - self._sent_at_sweep >= _SWEEP_BYTES:
+            self._scopes_since_sweep, self._sent_at_sweep = 0, sent
+            self._guards = {}
+            self._variables.sweep(_RECENT_CLASSES)
 
     def _reach(self, names: frozenset[Name], context: Context, base: Scope | None) -> Reach:
         if not self._following:
@@ -331,6 +341,8 @@ class CallerState(CallerCodec):
             name=name,
             map=map,
             open_maps=(self._maps, list(self._open_maps)),
+            census=self.catalog.census(),
+            released=list(self._variables.released),
         )
         return Scope(
             self.arena.store([marshal.dumps(tuple(description))]), reach, context, function, name, map

@@ -6,14 +6,15 @@ import collections
 import io
 import pickle
 import socket
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
 from .._codec.arrays import goes_by_reference
-from .._codec.pickler import Pickler
+from .._codec.pickler import End, Pickler
 from .._codec.values import Codec, Packed
-from .kinds import is_shared_memory
+from .kinds import is_back_reference, is_shared_memory
 from .randomness import is_generator
 
 
@@ -44,7 +45,16 @@ class _VariablePickler(LastingPickler):
             raise pickle.PicklingError(
                 "it lies in shared memory, and a copy would lose the writes; use pool.share() or a numpy.memmap"
             )
+        if is_back_reference(obj) and (target := obj()) is not None:
+            return _LastingReference, (target,)
         return super().reducer_override(obj)
+
+
+class _LastingReference(weakref.ref[Any]):
+    """A copy of a weak reference. It keeps its target, whose owner in the caller may not have been sent."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
 
 
 class _LinkingPickler(_VariablePickler):
@@ -56,7 +66,7 @@ class _LinkingPickler(_VariablePickler):
         return self.links.get(id(obj))
 
 
-def is_sent_by_reference(obj: Any, codec: Codec) -> bool:
+def is_sent_by_reference(obj: Any, codec: End) -> bool:
     return hasattr(type(obj), "__array_finalize__") and goes_by_reference(obj, codec)
 
 

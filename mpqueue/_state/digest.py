@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import gc
 import marshal
@@ -13,7 +14,8 @@ from typing import Any
 
 from .._codec import naming
 from .._codec.modules import is_users
-from .kinds import Kind, attributes_of, is_shared_memory, kind_of, package_of
+from .holdings import is_instance
+from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
 from .randomness import is_generator
 
 _STRIDE = 1 << 16
@@ -105,10 +107,13 @@ class Digester(pickle.Pickler):
             self._write_array(numpy, numpy.ndarray.view(obj, numpy.ndarray))
             return _stand_in(cls, obj.shape, obj.dtype, _extras(obj))
         if package_of(cls) == "torch" and hasattr(cls, "numpy") and obj.is_cpu and obj.is_contiguous():
-            flat = (
-                obj.detach().reshape(-1).view(sys.modules["torch"].uint8)
-            )  # its own pickle makes two copies
+            # A tensor's own pickle makes two copies.
+            flat = obj.detach().reshape(-1).view(sys.modules["torch"].uint8)
             return _stand_in(cls, tuple(obj.shape), str(obj.dtype), obj.requires_grad, flat.numpy())
+        if is_back_reference(obj):
+            return _stand_in(cls, obj())
+        if is_instance(obj, "sqlite3", "Connection"):
+            return self._handle(obj, _changes_in_memory(obj))
         if naming.is_hidden_generator(obj):
             return _stand_in(cls)
         if is_generator(obj):
@@ -162,6 +167,18 @@ def _shown_by(handle: Any) -> Any:
     if name == "_local":
         return vars(handle)
     return attributes_of(handle).get("__wrapped__")
+
+
+def _changes_in_memory(connection: Any) -> int:
+    """How many rows have changed in an SQLite database that has no file through which workers would see that."""
+    sqlite3 = sys.modules["sqlite3"]
+    with contextlib.suppress(sqlite3.Error):  # It is closed, or belongs to another thread.
+        if (
+            connection.total_changes
+            and not sqlite3.Cursor(connection).execute("PRAGMA database_list").fetchall()[0][2]
+        ):
+            return int(connection.total_changes)
+    return 0
 
 
 def _function_parts(function: types.FunctionType) -> tuple[Any, ...]:

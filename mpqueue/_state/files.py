@@ -12,9 +12,10 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._codec.modules import own_files
-from .holdings import globals_of, held_by
+from .holdings import globals_of, held_by, is_instance
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _WRAPPED = ("file", "_file", "fp", "_fp", "fileobj")
 """Where temporary files, archives and compressed files keep the file that they wrap."""
 
@@ -91,3 +92,18 @@ def shares_position(obj: Any, depth: int = 3) -> bool:
         parts = getattr(obj, "__dict__", {})
         return any(shares_position(parts.get(name), depth - 1) for name in _WRAPPED)
     return False
+
+
+def writes_archive(obj: Any) -> bool:
+    """Whether it is an open compressed file or archive, which is valid only if one process writes all of it."""
+    try:
+        if type(obj) is io.TextIOWrapper:
+            return writes_archive(obj.buffer)
+        if any(is_instance(obj, *each) for each in _COMPRESSED):
+            return not obj.closed and bool(obj.writable())
+    except ValueError:  # detached
+        return False
+    if is_instance(obj, "tarfile", "TarFile"):
+        return not obj.closed and obj.mode != "r"
+    # A zip file that is open for appending can be read too.
+    return is_instance(obj, "zipfile", "ZipFile") and obj.fp is not None and obj.mode in ("w", "x")

@@ -103,9 +103,9 @@ def _forget_event_loop(events: Any) -> Iterator[None]:
     caller = os.getpid()
     yield
     if os.getpid() != caller:
-        events._set_running_loop(None)
+        events._set_running_loop(None)  # noqa: SLF001
         sys.set_asyncgen_hooks(None, None)
-        if local := getattr(events._event_loop_policy, "_local", None):
+        if local := getattr(events._event_loop_policy, "_local", None):  # noqa: SLF001
             vars(local).clear()
 
 
@@ -114,7 +114,7 @@ def _forget_fork_server(forkserver: Any) -> Iterator[None]:
     caller = os.getpid()
     yield
     if os.getpid() != caller:
-        forkserver._forkserver._forkserver_pid = None
+        forkserver._forkserver._forkserver_pid = None  # noqa: SLF001
 
 
 def _has_thread(pattern: str) -> Callable[[Any], bool]:
@@ -136,7 +136,7 @@ _TABLE = (
         "numba.np.ufunc.omppool",
         is_active=lambda layer: layer.openmp_vendor == "GNU",
     ),
-    Library("JAX", "jax._src.xla_bridge", is_active=lambda bridge: bridge._backends),
+    Library("JAX", "jax._src.xla_bridge", is_active=lambda bridge: bridge._backends),  # noqa: SLF001
     Library("TensorFlow", "tensorflow", is_active=_has_thread("tf_")),
     Library("gRPC", "grpc", is_active=_has_thread("grpc|event_engine|default-executo")),
     Library("PyTorch's CUDA runtime", "torch.cuda", is_active=lambda cuda: cuda.is_initialized()),

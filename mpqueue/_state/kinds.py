@@ -35,19 +35,8 @@ class Kind(enum.Enum):
 
 
 _CONSTANT: set[Any] = {
-    *(
-        int,
-        float,
-        complex,
-        bool,
-        str,
-        bytes,
-        range,
-        object,
-        types.NoneType,
-        types.EllipsisType,
-        types.CodeType,
-    ),
+    *(int, float, complex, bool, str, bytes, range, object),
+    *(types.NoneType, types.EllipsisType, types.CodeType),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.GenericAlias, types.UnionType),
 }
@@ -72,7 +61,11 @@ _HANDLE_PACKAGES = {
     *("multiprocessing", "queue", "subprocess", "tempfile", "threading"),
     *("IPython", "ipykernel", "loguru", "rich", "tqdm"),
 }
-_HANDLE_BASES = {"builtins.memoryview", "logging.Handler", "tarfile.TarFile", "zipfile.ZipFile"}
+_HANDLE_BASES = {
+    *("builtins.memoryview", "logging.Handler", "tarfile.TarFile", "zipfile.ZipFile"),
+    # Each use of a client changes its caches and its pool of connections, which is no edit of the user's.
+    *("botocore.client.BaseClient", "redis.client.Redis", "sqlalchemy.engine.base.Engine"),
+}
 _EXACT: dict[type, Kind] = {
     **dict.fromkeys(_CONSTANT, Kind.CONSTANT),
     **dict.fromkeys(_FROZEN, Kind.FROZEN),
@@ -129,6 +122,11 @@ def is_shared_memory(obj: Any) -> bool:
     if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
         return bool(obj.is_cpu and obj.layout == torch.strided and obj.is_shared())
     return hasattr(cls, "from_buffer") and "_wrapper" in attributes_of(obj)  # multiprocessing's `RawArray`
+
+
+def is_back_reference(obj: Any) -> bool:
+    """Whether it is a weak reference that only points, as from a child to its parent. It is followed like any other."""
+    return type(obj) is weakref.ref and obj.__callback__ is None
 
 
 def joins_processes(handle: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import pickle
 import sys
@@ -18,8 +19,6 @@ from .kinds import attributes_of
 from .randomness import Streams
 from .snapshot import Snapshot
 from .wire import FAIL, KEEP, MISSING, Assignment, Origin, Owner, Version, Warn, is_variable, unsent
-
-_MOST_CLASSES = 4096
 
 
 class _Loaded:
@@ -38,6 +37,8 @@ class _Namespace:
         """What the worker itself had in those that now hold something from the caller."""
         self.serials: dict[str, int] = {}
         self.loaded: dict[str, _Loaded | None] = {}
+        self.cache_inputs: dict[str, set[int]] = {}
+        """For each cached function, the serials of the caller's changes that its entries were computed with."""
 
     def now(self) -> Any:
         return vars(self.owner) if isinstance(self.owner, type) else attributes_of(self.owner)
@@ -71,7 +72,6 @@ class Mirror:
         self._parts: list[_Loaded] | None = None  # of the object that is being loaded
         self._sentinels: list[_Loaded] = []  # a class may hold one, and a second copy would equal nothing
         self._handles: dict[Origin, dict[Any, Any]] = {}
-        self._cache_inputs: dict[tuple[Owner, str], set[int]] = {}
 
     def assign(
         self, assignments: list[Assignment], complete: list[Owner], caches: list[tuple[int, list[int]]]
@@ -84,13 +84,32 @@ class Mirror:
             pending = [each for each, _ in failed]  # loading one may need a variable that came after it
         for each, error in failed:
             self._do_without(each, error)
+        names: dict[Owner, set[str]] = {owner: set() for owner in complete}
+        for each in assignments if complete else ():
+            names.setdefault(each.owner, set()).add(each.name)
         for owner in complete:
-            self._delete_others(owner, {each.name for each in assignments if each.owner == owner})
+            if owner not in self._namespaces and isinstance(owner, bytes):
+                with contextlib.suppress(Exception):  # Whatever holds the class says why it cannot be loaded.
+                    self._open(owner)  # It has no variables, but its base may list it among its subclasses.
+            self._delete_others(owner, names[owner])
         for index, inputs in caches:
             self._clear_if_outdated(assignments[index], [assignments[each] for each in inputs])
 
     def value_of(self, version: tuple[Any, ...]) -> Any:
         return self._resolve(Version(*version)).value
+
+    def release(self, variables: list[tuple[Owner, str, int]]) -> None:
+        """Let go of values that the caller has dropped. A job that still needs one binds it again."""
+        for owner, name, serial in variables:
+            if (namespace := self._namespaces.get(owner)) and namespace.serials.get(name) == serial:
+                namespace.restore(name)
+                del namespace.serials[name], namespace.loaded[name]
+
+    def forget(self, classes: list[type]) -> None:
+        addresses = set(map(id, classes))
+        for owner, namespace in list(self._namespaces.items()):
+            if id(namespace.owner) in addresses:
+                del self._namespaces[owner]
 
     def _try(self, assignment: Assignment) -> Exception | None:
         owner, name, serial, first, version, _ = assignment
@@ -143,14 +162,12 @@ class Mirror:
             for each in inputs
             if each.owner in spaces and each.name in spaces[each.owner].displaced
         }
-        if changed != self._cache_inputs.get(cached[:2], set()) and cached.owner in spaces:
-            self._cache_inputs[cached[:2]] = changed
-            for cache in Snapshot(spaces[cached.owner].now().get(cached.name)).caches:
+        if (home := spaces.get(cached.owner)) and changed != home.cache_inputs.get(cached.name, set()):
+            home.cache_inputs[cached.name] = changed
+            for cache in Snapshot(home.now().get(cached.name)).caches:
                 cache.function.cache_clear()
 
     def _open(self, owner: Owner) -> _Namespace:
-        if len(self._namespaces) > _MOST_CLASSES:  # as when each call of a function defines a class
-            del self._namespaces[next(each for each in self._namespaces if isinstance(each, bytes))]
         found = importlib.import_module(owner) if isinstance(owner, str) else self._codec.unpack(owner)
         return self._namespaces.setdefault(owner, _Namespace(found))
 
@@ -225,10 +242,11 @@ class _Unavailable:
         object.__setattr__(self, "error", error)
 
     def __getattribute__(self, name: str) -> Any:
-        return _Unavailable if name == "__class__" else _Unavailable._fail(self)
+        return _Unavailable if name == "__class__" else _fail(self)
 
-    def _fail(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise object.__getattribute__(self, "error").with_traceback(None)
+
+def _fail(unavailable: _Unavailable, *args: Any, **kwargs: Any) -> NoReturn:
+    raise object.__getattribute__(unavailable, "error").with_traceback(None)
 
 
 for _operation in (
@@ -236,4 +254,4 @@ for _operation in (
     *("repr", "str", "format", "hash", "eq", "ne", "lt", "le", "gt", "ge", "index", "float", "fspath"),
     *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "matmul", "rmatmul"),
 ):
-    setattr(_Unavailable, f"__{_operation}__", _Unavailable._fail)
+    setattr(_Unavailable, f"__{_operation}__", _fail)

@@ -21,6 +21,8 @@ Name = Path | type
 
 ANY_MODULE: Path = ("*",)
 """The code picks a module at run time."""
+SUBCLASSES: Path = ("<",)
+"""The code lists the subclasses of a class."""
 ASSIGNS = "="
 """In place of a module: the code assigns to a variable or attribute of the name that follows."""
 
@@ -28,11 +30,8 @@ _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"}
 _OPEN_NAMESPACE = {"globals", "eval", "exec"}
 _PICK_MODULE = {"import_module", "__import__"}
-_READ_FRAMES = {
-    "query",
-    "eval",
-    "evaluate",
-}  # pandas and numexpr look the words of a formula up in the caller
+_READ_FRAMES = {"query", "eval", "evaluate"}
+"""pandas and numexpr look the words of a formula up in the code that calls them."""
 
 
 @functools.lru_cache(maxsize=8192)
@@ -67,6 +66,10 @@ def _paths(code: CodeType, module: str) -> Iterator[Path]:
                 )
     if _PICK_MODULE.intersection(code.co_names):
         yield ANY_MODULE
+    if "__subclasses__" in code.co_names:
+        yield SUBCLASSES
+    if "get_type_hints" in code.co_names:  # It evaluates the annotations that are strings.
+        yield (module,)
     if _READ_FRAMES.intersection(code.co_names):
         formulas = (step.argval for step in steps if step.opname == "LOAD_CONST" and type(step.argval) is str)
         yield from ((module, word) for formula in formulas for word in re.findall(r"[^\W\d]\w*", formula))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._codec import modules, naming
 from .._codec.caller import CallerCodec
@@ -18,10 +19,19 @@ Variable = tuple[str | type, str]
 _SHORT = 4096
 
 
+class _Listing(NamedTuple):
+    """A module's globals. It holds only their addresses, so as to keep none alive."""
+
+    names: list[str]
+    addresses: list[int]
+    variables: dict[int, Variable]
+
+
 class Owners:
     def __init__(self, codec: CallerCodec) -> None:
         self._codec = codec
-        self._classes: dict[type, tuple[bytes, object]] = {}
+        self._classes: OrderedDict[type, tuple[bytes, object]] = OrderedDict()  # the last used is last
+        self._listings: dict[str, _Listing] = {}
         self._globals: dict[int, Variable] | None = None
         self._bound: set[Variable] = set()
 
@@ -29,12 +39,14 @@ class Owners:
         """With its pins. It is empty for a class that cannot be sent; whatever holds that class says why."""
         if isinstance(owner, str):
             return owner, None
-        if owner not in self._classes:
+        if (known := self._classes.get(owner)) is None:
             try:
-                self._classes[owner] = self._codec.pack(owner, _SHORT)[:2]
+                known = self._codec.pack(owner, _SHORT)[:2]
             except Exception:
-                self._classes[owner] = b"", None
-        return self._classes[owner]
+                known = b"", None
+            self._classes[owner] = known
+        self._classes.move_to_end(owner)
+        return known
 
     def origin_of(self, value: Any, variable: Variable) -> Origin | None:
         """Where a worker makes a twin of the object, as it imports a module or defines a class."""
@@ -61,9 +73,10 @@ class Owners:
         """The user's code may have run since the globals were last listed."""
         self._globals = None
 
-    def sweep(self) -> None:
+    def sweep(self, recent: int) -> None:
         """Let go of the classes that have no name, such as those that each call of a function defines."""
-        self._classes = {cls: known for cls, known in self._classes.items() if naming.is_named(cls)}
+        for cls in [cls for cls in reversed(self._classes) if not naming.is_named(cls)][recent:]:
+            del self._classes[cls]
         self._bound = {each for each in self._bound if self.knows(each[0])}
 
     def knows(self, owner: str | type) -> bool:
@@ -71,13 +84,24 @@ class Owners:
 
     def _index(self) -> dict[int, Variable]:
         if self._globals is None:
-            self._globals = {  # in reverse, so that the name that was defined first wins
+            index: dict[int, Variable] = {}
+            for module in "__main__", *reversed(modules.own_files()):  # The first definition wins.
+                index.update(self._globals_of(module))
+            self._globals = index
+        return self._globals
+
+    def _globals_of(self, module: str) -> dict[int, Variable]:
+        namespace = dict(namespace_of(module))
+        names, addresses = list(namespace), list(map(id, namespace.values()))
+        listing = self._listings.get(module)
+        if listing is None or listing.addresses != addresses or listing.names != names:
+            variables: dict[int, Variable] = {
                 id(value): (module, name)
-                for module in ("__main__", *reversed(modules.own_files()))
-                for name, value in reversed(list(namespace_of(module).items()))
+                for name, value in reversed(namespace.items())
                 if type(value) not in ATOMS and is_variable(name, value)
             }
-        return self._globals
+            listing = self._listings[module] = _Listing(names, addresses, variables)
+        return listing.variables
 
 
 def namespace_of(owner: str | type) -> Mapping[str, Any]:

@@ -56,7 +56,10 @@ def is_generator_class(cls: type) -> bool:
         return not issubclass(cls, random.SystemRandom)
     numpy, torch = loaded("numpy.random"), loaded("torch")
     return bool(
-        (numpy and issubclass(cls, (numpy.Generator, numpy.RandomState, numpy.BitGenerator)))
+        (
+            numpy
+            and issubclass(cls, (numpy.Generator, numpy.RandomState, numpy.BitGenerator, numpy.SeedSequence))
+        )
         or (torch and issubclass(cls, torch.Generator))
     )
 
@@ -66,9 +69,11 @@ def is_generator(obj: object) -> bool:
     if not is_generator_class(type(obj)):
         return False
     source, numpy, torch = _source(obj), loaded("numpy.random"), loaded("torch")
+    if _is_seed_sequence(obj):  # Its children are each meant for one job, which must get exactly that seed.
+        return not source.spawn_key
     return not (
         source is vars(random)["_inst"]
-        or (numpy and source is _source(numpy.mtrand._rand))
+        or (numpy and source is _source(numpy.mtrand._rand))  # noqa: SLF001
         or (torch and source is torch.default_generator)
     )
 
@@ -94,9 +99,8 @@ class Streams:
                 _MODULES[name].seed(module, int.from_bytes(os.urandom(32), "little"))
 
     def _seed_module(self, name: str, module: Any) -> None:
-        if (
-            os.getpid() == self._pid
-        ):  # Children that a job forks before the import must not all get this seed.
+        # Children that a job forks before the import must not all get this seed.
+        if os.getpid() == self._pid:
             _MODULES[name].seed(module, _digest(self._modules[name], self._serials))
 
     def derive(self, generators: Iterable[Any]) -> None:
@@ -128,7 +132,7 @@ def _source(generator: Any) -> Any:
     """The object that holds the state, which several of NumPy's generators can share."""
     numpy = loaded("numpy.random")
     if numpy and isinstance(generator, numpy.Generator | numpy.RandomState):
-        return generator._bit_generator
+        return generator._bit_generator  # noqa: SLF001
     return generator
 
 
@@ -137,8 +141,15 @@ def _is_bit_generator(source: Any) -> bool:
     return bool(numpy and isinstance(source, numpy.BitGenerator))
 
 
+def _is_seed_sequence(source: Any) -> bool:
+    numpy = loaded("numpy.random")
+    return bool(numpy and isinstance(source, numpy.SeedSequence))
+
+
 def _token(source: Any) -> Any:
-    """An object that lives as long as the source. A bit generator allows no weak reference, but its lock does."""
+    """An object that lives as long as the source. NumPy's allow no weak reference, but their parts do."""
+    if _is_seed_sequence(source):
+        return source.pool
     return source.lock if _is_bit_generator(source) else source
 
 
@@ -148,11 +159,14 @@ def _reseed(source: Any, serials: tuple[int, ...]) -> None:
         own = {name: value for name, value in vars(source).items() if type(value) in (int, float, str, bytes)}
         source.seed(_digest(source.getstate(), own, serials))
         source.gauss_next = None  # type: ignore[attr-defined]
+    elif _is_seed_sequence(source):
+        # It gives the same seed as before, and only numbers its children from elsewhere.
+        source.__init__(**source.state | {"n_children_spawned": _digest(source.state, serials) % 2**31})
     elif _is_bit_generator(source):
         # `spawn` makes children from the seed sequence and not from the state, so both are replaced.
         sequence = loaded("numpy.random").SeedSequence(_digest(source.state, serials))
         source.__setstate__(type(source)(sequence).__getstate__())
-        if source._seed_seq is not sequence:  # Before NumPy 2, only the constructor sets it.
+        if source._seed_seq is not sequence:  # Before NumPy 2, only the constructor sets it.  # noqa: SLF001
             source.__init__(sequence)
     else:
         source.manual_seed(_digest(source.get_state(), serials) % 2**64)
@@ -161,9 +175,9 @@ def _reseed(source: Any, serials: tuple[int, ...]) -> None:
 def _seed_numpy(module: Any, seed: int) -> None:
     module.seed([seed >> shift & 0xFFFFFFFF for shift in range(0, 256, 32)])
     # With a bit generator other than the default, `seed` keeps the cached gaussian.
-    hidden = module.mtrand._rand
-    if type(hidden._bit_generator) is not module.MT19937:
-        hidden.set_state(hidden._bit_generator.state)
+    hidden = module.mtrand._rand  # noqa: SLF001
+    if type(hidden._bit_generator) is not module.MT19937:  # noqa: SLF001
+        hidden.set_state(hidden._bit_generator.state)  # noqa: SLF001
 
 
 def _digest(*parts: Any) -> int:

@@ -124,9 +124,8 @@ class Writer:
     def _on_import(self, name: str, module: Any) -> None:
         try:
             self._update(name, module)
-        except (
-            Exception
-        ):  # Failing the import would be worse, because many libraries cannot be imported twice.
+        except Exception:
+            # Failing the import would be worse, because many libraries cannot be imported twice.
             logging.getLogger("mpqueue").exception("a worker could not take over the caller's %s", name)
 
     def _update(self, name: str, module: Any) -> None:

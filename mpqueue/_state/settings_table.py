@@ -107,8 +107,8 @@ def _write_environment(os: Any, name: str, value: str) -> None:
 
 def _watch_environment(os: Any) -> Check:
     # One flat list of the names and values compares faster than the dict itself.
-    before = gc.get_referents(os.environ._data)
-    return lambda: gc.get_referents(os.environ._data) == before
+    before = gc.get_referents(os.environ._data)  # noqa: SLF001
+    return lambda: gc.get_referents(os.environ._data) == before  # noqa: SLF001
 
 
 def _read_time_zone(time: Any) -> dict[str, Any]:
@@ -221,7 +221,7 @@ def _write_level(logging: Any, name: str | None, value: Any) -> None:
 
 def _watch_levels(logging: Any) -> Check:
     """`logging.disable`, and `setLevel` on any logger, empty the root's cache, and so drop a marker left in it."""
-    cache = logging.root._cache
+    cache = logging.root._cache  # noqa: SLF001
     marker = cache.setdefault(__name__, object())
     return lambda: cache.get(__name__) is marker
 
@@ -277,9 +277,8 @@ def _watch_context_variable(path: str, module: Any) -> Check:
 _CODE_REGISTRIES = ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS")
 _NAME_REGISTRIES = ("EXTENSION", "MIME")
 
-_overridden: dict[
-    tuple[str, str], Any
-] = {}  # These are Pillow's own entries that a plugin has replaced here.
+_overridden: dict[tuple[str, str], Any] = {}
+"""Pillow's own entries that a plugin has replaced here."""
 
 
 def _is_from_pillow(entry: Any) -> bool:
@@ -345,17 +344,16 @@ def _watch_plugins(image: Any) -> Check:
 
 def _read_pandas(pandas: Any) -> dict[str, Any]:
     """`get_option` would warn of each deprecated option."""
-    config = pandas._config.config
+    config = pandas._config.config  # noqa: SLF001
     return {
-        key: _snapshot(functools.reduce(operator.getitem, key.split("."), config._global_config))
-        for key in list(config._registered_options)
+        key: _snapshot(functools.reduce(operator.getitem, key.split("."), config._global_config))  # noqa: SLF001
+        for key in list(config._registered_options)  # noqa: SLF001
     }
 
 
 def _write_pandas(pandas: Any, key: str, value: Any) -> None:
-    if (
-        key in pandas._config.config._registered_options
-    ):  # A library that only the caller has may add options.
+    # A library that only the caller has may add options.
+    if key in pandas._config.config._registered_options:  # noqa: SLF001
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The caller has been told already if the option is deprecated.
             pandas.set_option(key, value)
@@ -365,7 +363,7 @@ def _watch_pandas(pandas: Any) -> Check:
     def copy(tree: dict[str, Any]) -> dict[str, Any]:
         return {key: copy(value) if type(value) is dict else value for key, value in tree.copy().items()}
 
-    options = pandas._config.config._global_config
+    options = pandas._config.config._global_config  # noqa: SLF001
     return functools.partial(operator.eq, options, copy(options))
 
 

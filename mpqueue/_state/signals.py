@@ -14,7 +14,7 @@ Handler = Callable[[int, Any], object]
 _MANAGED = (signal.SIGINT, signal.SIGTERM, signal.SIGURG, signal.SIGCHLD)
 
 # `signal.getsignal` turns its answer into an enum, which for all signals takes as long as a fork.
-_handler_of: Any = signal._signal.getsignal  # type: ignore[attr-defined]
+_handler_of: Any = signal._signal.getsignal  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 class Deferred:

@@ -12,13 +12,13 @@ from collections.abc import Iterable
 from gc import get_referents
 from itertools import chain
 from operator import is_
-from typing import Any
+from typing import Any, ClassVar
 
 from .._channel.segment import libc_with_gil
 from .._codec import naming
 from .._codec.modules import is_users
 from .digest import Digester
-from .kinds import Kind, attributes_of, is_shared_memory, kind_of, package_of
+from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
 from .names import Name, names_in
 from .randomness import is_generator
 
@@ -100,9 +100,7 @@ class Cache:
 
     def holds(self) -> bool:
         _, _, most, size = self.function.cache_info()
-        if (
-            size > _SMALL_REFERENCES or size == most
-        ):  # too many to look through, or dropping entries by itself
+        if size > _SMALL_REFERENCES or size == most:  # too many to look through, or it drops entries itself
             return True
         parts = get_referents(self.function)
         now = [*parts, *get_referents(*(part for part in parts if type(part) is dict))]
@@ -159,14 +157,13 @@ class Snapshot:
         for obj in level if kinds else ():
             if type(obj) in kinds and id(obj) not in self.members:
                 self.members[id(obj)] = obj
-                below += _VISITS[kinds[type(obj)]](self, obj)
+                below += self._VISITS[kinds[type(obj)]](self, obj)
         return below
 
     def _visit_plain(self, obj: Any) -> Iterable[Any]:
         if type(obj) not in (list, dict, set):
-            attributes_of(
-                obj
-            )  # or CPython would make the dict when it is first asked for, which looks like an edit
+            # CPython would otherwise make the dict when it is first asked for, which looks like an edit.
+            attributes_of(obj)
         self._objects += obj, _BOUNDARY
         if issubclass(type(obj), dict):
             self._keys.append(dict.keys(obj))
@@ -216,6 +213,8 @@ class Snapshot:
     def _visit_foreign(self, obj: Any) -> Iterable[Any]:
         if naming.is_hidden_generator(obj):
             return ()
+        if is_back_reference(obj):
+            return [obj()]
         if is_generator(obj):
             self.generators.append(obj)
         if is_shared_memory(obj):
@@ -244,14 +243,13 @@ class Snapshot:
         digester.handles, digester.met = [], []
         return below
 
-
-_VISITS: dict[Kind, Any] = {
-    Kind.PLAIN: Snapshot._visit_plain,
-    Kind.FROZEN: lambda _, obj: get_referents(obj),
-    Kind.CLASS: Snapshot._visit_class,
-    Kind.MODULE: Snapshot._visit_module,
-    Kind.FUNCTION: Snapshot._visit_function,
-    Kind.CACHE: Snapshot._visit_cache,
-    Kind.FOREIGN: Snapshot._visit_foreign,
-    Kind.HANDLE: Snapshot._visit_handle,
-}
+    _VISITS: ClassVar[dict[Kind, Any]] = {
+        Kind.PLAIN: _visit_plain,
+        Kind.FROZEN: lambda _, obj: get_referents(obj),
+        Kind.CLASS: _visit_class,
+        Kind.MODULE: _visit_module,
+        Kind.FUNCTION: _visit_function,
+        Kind.CACHE: _visit_cache,
+        Kind.FOREIGN: _visit_foreign,
+        Kind.HANDLE: _visit_handle,
+    }

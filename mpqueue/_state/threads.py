@@ -32,7 +32,7 @@ def _other_python_threads() -> list[threading.Thread]:
         thread
         for thread in threading.enumerate()
         if thread.ident != threading.get_ident()
-        and not isinstance(thread, threading._DummyThread)  # it stays listed after its end
+        and not isinstance(thread, threading._DummyThread)  # it stays listed after its end  # noqa: SLF001
         and not type(thread).__module__.startswith("mpqueue.")
     ]
 
@@ -43,11 +43,11 @@ def needs_callers_thread(obj: Any) -> str | None:
         live = obj is not threading.main_thread() and obj in _other_python_threads()
         return "a live thread" if live else None
     if is_instance(obj, "concurrent.futures.thread", "ThreadPoolExecutor"):
-        return "an executor that has run" if obj._threads and not obj._shutdown else None
+        return "an executor that has run" if obj._threads and not obj._shutdown else None  # noqa: SLF001
     if is_instance(obj, "concurrent.futures.process", "ProcessPoolExecutor"):
-        return "an executor that has run" if obj._executor_manager_thread else None
+        return "an executor that has run" if obj._executor_manager_thread else None  # noqa: SLF001
     if is_instance(obj, "multiprocessing.pool", "Pool"):
-        return "a running pool" if obj._state == "RUN" else None
+        return "a running pool" if obj._state == "RUN" else None  # noqa: SLF001
     if is_instance(obj, "asyncio", "BaseEventLoop") or is_instance(obj, "uvloop", "Loop"):
         return "a running event loop" if obj.is_running() else None
     if is_instance(obj, "queue", "Queue") or is_instance(obj, "queue", "SimpleQueue"):
@@ -59,7 +59,7 @@ def needs_callers_thread(obj: Any) -> str | None:
 
 def _carries_log_records(queue: Any) -> bool:
     """Workers have no need of such a queue, since their records go to the caller's handlers."""
-    handlers = [reference() for reference in list(logging._handlerList)]  # type: ignore[attr-defined]
+    handlers = [reference() for reference in list(logging._handlerList)]  # type: ignore[attr-defined]  # noqa: SLF001
     return any(
         is_instance(each, "logging.handlers", "QueueHandler") and each.queue is queue for each in handlers
     )
@@ -68,7 +68,7 @@ def _carries_log_records(queue: Any) -> bool:
 def module_that_needs_a_thread() -> str | None:
     """Names a global of the user's own modules that only a new import can make work in a worker."""
     asyncio = sys.modules.get("asyncio.events")
-    if not other_threads() and not (asyncio and asyncio._get_running_loop()):
+    if not other_threads() and not (asyncio and asyncio._get_running_loop()):  # noqa: SLF001
         return None
     # A module that starts workers while it is imported would do so again in each of them.
     finished = [name for name in own_files() if not is_being_imported(name)]

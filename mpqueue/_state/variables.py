@@ -10,14 +10,14 @@ import itertools
 import sys
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 from .._codec import modules, naming
 from .._codec.caller import CallerCodec
 from .._codec.values import ATOMS
 from .kinds import package_of
-from .names import ANY_MODULE, ASSIGNS, Name, in_order
+from .names import ANY_MODULE, ASSIGNS, SUBCLASSES, Name, in_order
 from .owners import Owners, Variable, label_of, namespace_of
 from .pacing import Pacer
 from .versions import Versions, Watch
@@ -29,6 +29,7 @@ POSSIBLE = 1  # through a class, any of whose methods may be called
 GUESSED = 2  # through a module that it may look names up in, as by `globals()` or `getattr`
 
 _MOST_GUESSED_EDITS = 3
+_MOST_RELEASED = 64
 _TOO_COSTLY = "it is large and keeps changing, so it is sent only to jobs whose code spells out its name"
 
 
@@ -60,8 +61,8 @@ class Reach:
         """Nearest first, each with how it is reached."""
         self.complete: list[Owner] = []
         """The owners all of whose variables are reached."""
-        self.sizes: list[tuple[Mapping[str, Any], int]] = []
-        """Their namespaces, with how many entries each has."""
+        self.sizes: list[tuple[Sized, int]] = []
+        """Their namespaces, and any lists of subclasses, with how many entries each has."""
         self.seen: dict[Variable, Seen] = {}
         self.uses_libraries = False
 
@@ -74,6 +75,7 @@ class Variables:
         self._met: dict[Variable, Watch] = {}  # keeps a version until a reach has bound its variable
         self._replaced: set[Variable] = set()
         self._serials = itertools.count(1)
+        self.released: deque[tuple[Owner, str, int]] = deque(maxlen=_MOST_RELEASED)
 
     def reach(self, names: Iterable[Name], possible: Iterable[Name], known: Mapping[Variable, Any]) -> Reach:
         """Bring all that the names lead to up to date, apart from the `known` bindings of an earlier reach."""
@@ -87,6 +89,9 @@ class Variables:
             reach.names.add(name)
             if isinstance(name, type):
                 queues[max(grade, POSSIBLE)].extend(self._parts_of_class(name, reach))
+            elif name == SUBCLASSES:
+                classes = in_order(each for each in reach.names if isinstance(each, type))
+                queues[POSSIBLE].extend(each for cls in classes for each in _subclasses(cls, reach))
             elif name == ANY_MODULE:
                 queues[GUESSED].extend((module,) for module in modules.own_files())
             elif len(name) == 1:
@@ -99,19 +104,22 @@ class Variables:
         """For a function or sentinel that is met in a pickle. `None` asks for a copy."""
         if self.versions.is_packing(value):
             return None
-        self._owners.look_again()
+        if not self.versions.busy:
+            self._owners.look_again()
         self._met[variable] = self.versions.current(value, variable, force=True)
         return self._met[variable]
 
-    def sweep(self) -> None:
-        """Let go of the values that variables no longer have, and of classes that have no name."""
+    def sweep(self, recent: int) -> None:
+        """Let go of the values that variables no longer have, and of all but so many classes that have no name."""
         self._met = {}
-        self._owners.sweep()
+        self._owners.sweep(recent)
         for (owner, name), seen in list(self._seen.items()):
             if not self._owners.knows(owner):
                 del self._seen[owner, name]
             elif namespace_of(owner).get(name, MISSING) is not seen.value:
-                self._seen[owner, name] = Seen(seen.binding._replace(pins=None), object(), None)
+                if seen.watch and (seen.watch.paced or seen.watch.pins or isinstance(seen.value, type)):
+                    self.released.append((seen.binding.owner, name, seen.binding.serial))
+                self._seen[owner, name] = Seen(seen.binding._replace(names=(), pins=None), object(), None)
 
     def take_replaced(self) -> set[Variable]:
         """Those that have got a new binding since the last call."""
@@ -121,6 +129,8 @@ class Variables:
     def _parts_of_class(self, cls: type, reach: Reach) -> Iterator[Any]:
         if owner := self._owners.reference(cls)[0]:
             yield from _all_of(cls, owner, reach)
+        if SUBCLASSES in reach.names:
+            yield from _subclasses(cls, reach)
         for relative in *cls.__bases__, type(cls):
             if modules.is_users(relative.__module__):
                 yield relative
@@ -218,6 +228,21 @@ def _all_of(owner: str | type, reference: Owner, reach: Reach) -> Iterator[Any]:
     reach.complete.append(reference)
     reach.sizes.append((namespace_of(owner), len(entries)))
     return ((owner, name) for name, value in entries if is_variable(name, value))
+
+
+class _Subclasses:
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    def __len__(self) -> int:
+        return len(type.__subclasses__(self._cls))
+
+
+def _subclasses(cls: Any, reach: Reach) -> list[type]:
+    """The last first, since a worker loads what was reached last before the rest."""
+    children: list[type] = type.__subclasses__(cls)
+    reach.sizes.append((_Subclasses(cls), len(children)))
+    return [child for child in reversed(children) if modules.is_users(child.__module__)]
 
 
 def _keeps_changing(watch: Watch) -> bool:

@@ -18,7 +18,7 @@ from .._codec.catalog import hold
 from .._codec.exceptions import describe
 from . import baseline, copying
 from .digest import digester_for
-from .files import shares_position
+from .files import shares_position, writes_archive
 from .kinds import Kind, joins_processes, kind_of
 from .names import Name
 from .owners import Owners, Variable, label_of
@@ -33,6 +33,7 @@ _SHARED_POSITION = (
     "{} holds a file that is open for both reading and writing, so all workers share one position in it. "
     "Open the file in the job or the initializer"
 )
+_ARCHIVE = "a compressed file or archive that is open for writing, which a job's writes would corrupt"
 
 
 class Watch:
@@ -56,16 +57,11 @@ class Watch:
 
 
 class Versions:
-    def __init__(
-        self,
-        codec: CallerCodec,
-        pacer: Pacer,
-        warn: Warn,
-        owners: Owners,
-    ) -> None:
+    def __init__(self, codec: CallerCodec, pacer: Pacer, warn: Warn, owners: Owners) -> None:
         self.before_fork = False
         self.template: socket.socket | None = None
         """To ask a forked template, see `baseline.py`."""
+        self.packed_bytes = 0
         self._codec, self._pacer, self._warn = codec, pacer, warn
         self._owners = owners
         self._watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
@@ -74,6 +70,10 @@ class Versions:
 
     def known(self, value: Any) -> Watch | None:
         return self._watches.get(id(value))
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._packing)
 
     def is_packing(self, value: Any) -> bool:
         return id(value) in self._packing
@@ -107,9 +107,11 @@ class Versions:
         if self.before_fork:
             classes = (name for name in snapshot.names if isinstance(name, type))
             inherited.update({id(each): hold(each) for each in (value, *classes)})
-        if forked and (refusal := _refusal(snapshot)):
+        if forked and (refusal := f"it is {_ARCHIVE}" if writes_archive(value) else _refusal(snapshot)):
             watch.origin = None
             return self._stamp(watch, None, refusal)
+        if forked and any(map(writes_archive, snapshot.handles)):
+            self._warn(label, f"{label} holds {_ARCHIVE}. Return the data, and write it in the caller")
         if forked and any(map(shares_position, snapshot.handles)):
             self._warn(label, _SHARED_POSITION.format(label))
         if not forked and any(map(joins_processes, snapshot.handles)):
@@ -176,6 +178,7 @@ class Versions:
                 return describe(error)
             why = self._codec.why_fresh or "it was set after the pool started"
             return f"{describe(error)}. Workers have not inherited it, because {why}"
+        self.packed_bytes += packed.size
         watch.pins += packed.pins
         watch.names |= packed.names
         return packed.packet

@@ -13,19 +13,8 @@ from .files import read_positions
 from .holdings import globals_of, held_by, is_instance
 
 _SUFFIXES = (
-    ".avi",
-    ".flv",
-    ".gif",
-    ".m4v",
-    ".mkv",
-    ".mov",
-    ".mp4",
-    ".mpeg",
-    ".mpg",
-    ".mts",
-    ".ts",
-    ".webm",
-    ".wmv",
+    *(".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4"),
+    *(".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"),
 )
 _TRAITS = ("FRAME_COUNT", "FPS", "FOURCC", "BITRATE")
 _SETTINGS = ("FORMAT", "CONVERT_RGB", "ORIENTATION_AUTO", "POS_FRAMES")

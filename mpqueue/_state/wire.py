@@ -22,6 +22,17 @@ FAIL = 0  # the job's code names it
 FAIL_ON_USE = 1  # the job only may reach it
 KEEP = 2  # the job's code assigns it, as it does a model that it loads on first use
 
+_LABELS = {
+    "__cached__",
+    "__doc__",
+    "__file__",
+    "__module__",
+    "__name__",
+    "__package__",
+    "__qualname__",
+    "__slots__",
+}
+
 
 class Version(NamedTuple):
     """An object of the caller's, with the contents that it had at one time."""
@@ -68,6 +79,10 @@ class Description(NamedTuple):
     """The number of the map whose function this is, or 0."""
     open_maps: tuple[int, list[int]]
     """How many maps there have been, and which of them have not ended."""
+    census: tuple[int, list[int]]
+    """Which of the classes and code objects that were sent the caller still has."""
+    released: list[tuple[Owner, str, int]]
+    """The variables that have lately lost the value which workers were given, each with the serial of that."""
 
 
 def is_variable(name: object, value: object) -> bool:
@@ -75,6 +90,8 @@ def is_variable(name: object, value: object) -> bool:
     if type(name) is not str or name.startswith(("_abc_", "__annotate")):
         return False
     if name.startswith("_") and name.endswith("_") and name != "_":
+        if type(value) is str:
+            return name not in _LABELS
         return type(value) in (types.FunctionType, classmethod, staticmethod, property)
     return True
 

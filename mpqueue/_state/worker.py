@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import marshal
 import pickle
@@ -10,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .._channel.arena import Arena
+from .._codec import modules
 from .._codec.catalog import Holder
 from .._codec.exceptions import describe, untravelled
 from .._codec.worker import WorkerCodec
@@ -80,14 +82,25 @@ class WorkerState(WorkerCodec):
                 sys.path.insert(place, entry)
         if not files.items() <= self.files.items():
             self.files.update(files)
+            modules.adopt(files)
             importlib.invalidate_caches()
+        self._let_go(scope)
+        self._scopes[key] = scope, [Assignment(*each) for each in scope.assignments]
+        return self._scopes[key]
+
+    def _let_go(self, scope: Description) -> None:
+        """Free what the caller had dropped when it made this scope."""
+        if len(self._scopes) >= _MOST_SCOPES:
+            self._scopes = {}
+        self._functions = {}  # They are quick to find again, and any of them may have been replaced.
         last, still_open = scope.open_maps
         for number in [each for each in self._map_functions if each <= last and each not in still_open]:
             del self._map_functions[number]
-        if len(self._scopes) >= _MOST_SCOPES:
-            self._scopes, self._functions = {}, {}
-        self._scopes[key] = scope, [Assignment(*each) for each in scope.assignments]
-        return self._scopes[key]
+        self.mirror.release(scope.released)
+        if classes := self.twins.drop_others(scope.census):
+            self.mirror.forget(classes)
+            classes.clear()
+            gc.collect()  # Every class is part of a cycle.
 
     def _load_rows(self, packets: dict[str, bytes]) -> Iterator[tuple[str, Any]]:
         for name, packet in packets.items():

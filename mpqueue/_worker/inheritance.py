@@ -23,7 +23,7 @@ from .plan import Forked, Setup
 
 
 def tracker_descriptor() -> int | None:
-    fd: int | None = resource_tracker._resource_tracker._fd  # type: ignore[attr-defined]
+    fd: int | None = resource_tracker._resource_tracker._fd  # type: ignore[attr-defined]  # noqa: SLF001
     return fd
 
 

@@ -15,7 +15,7 @@ from .._codec import modules
 CLASSES = (_thread.LockType, _thread.RLock, threading.Condition, threading.BoundedSemaphore)
 
 _IMPORT_PATIENCE = 1.0
-_importing: Any = importlib._bootstrap
+_importing: Any = importlib._bootstrap  # noqa: SLF001
 
 
 def free(objects: Iterable[Any]) -> None:
@@ -23,11 +23,11 @@ def free(objects: Iterable[Any]) -> None:
     for obj in objects:
         if isinstance(obj, _thread.LockType | _thread.RLock):
             # Even if it looks free: a thread takes a lock first, and records that once it has the GIL again.
-            obj._at_fork_reinit()  # type: ignore[union-attr]
+            obj._at_fork_reinit()  # type: ignore[union-attr]  # noqa: SLF001
         elif isinstance(obj, threading.Condition):
             vars(obj).get("_waiters", []).clear()  # or they would use up the notifications
         elif isinstance(obj, threading.BoundedSemaphore) and "_initial_value" in vars(obj):
-            obj._value = vars(obj)["_initial_value"]
+            obj._value = vars(obj)["_initial_value"]  # noqa: SLF001
 
 
 def await_imports() -> None:
@@ -42,13 +42,13 @@ def abandon_imports() -> None:
     for name in _imported_by_others():
         if not modules.is_users(name):
             _unfinished.append(sys.modules.pop(name, None))
-    _importing._module_locks.clear()
-    _importing._blocking_on = type(_importing._blocking_on)()
+    _importing._module_locks.clear()  # noqa: SLF001
+    _importing._blocking_on = type(_importing._blocking_on)()  # noqa: SLF001
 
 
 _unfinished: list[object] = []  # never finalised, because what they hold is the caller's
 
 
 def _imported_by_others() -> list[str]:
-    locks = [reference() for reference in list(_importing._module_locks.values())]
+    locks = [reference() for reference in list(_importing._module_locks.values())]  # noqa: SLF001
     return [lock.name for lock in locks if lock and lock.owner not in (None, threading.get_ident())]

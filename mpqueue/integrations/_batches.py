@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from mpqueue import Pool
 from mpqueue._codec.arrays import goes_by_reference
 from mpqueue._codec.pickler import REDUCERS, Pickler, Reduction
-from mpqueue._codec.values import embedded
+from mpqueue._codec.values import codecs, embedded
 
 
 class SharedCopies:
@@ -65,7 +65,7 @@ class _BatchPickler(Pickler):
 def _reduce(outer: Pickler, batch: Batch) -> Reduction:
     pickler = _BatchPickler(outer.codec)
     pickler.copies = batch.copies
-    return embedded(outer.codec.pack_with(pickler, batch.calls, 256), outer)
+    return embedded(codecs[outer.codec.key].pack_with(pickler, batch.calls, 256), outer)
 
 
 REDUCERS[Batch] = _reduce

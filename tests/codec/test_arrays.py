@@ -233,7 +233,7 @@ def test_it_is_known_which_arrays_are_shared_and_which_go_by_reference(tmp_path)
             (np.memmap(tmp_path / "file", mode="c"), False, False),
             (file.copy(), False, False),
             (np.frombuffer(mmap.mmap(-1, 8)), True, False),
-            (other.share(shape=4), True, False),
+            (other.share(shape=4), True, True),
             (pool.share(shape=4), True, True),
             (file, True, True),
             (np.memmap(tmp_path / "file", mode="r"), True, True),
@@ -250,7 +250,8 @@ def test_without_proc_a_memmap_is_believed_while_its_path_names_an_open_file(poo
     array, replaced = mapped(tmp_path / "file", offset=5000), mapped(tmp_path / "replaced")
     (tmp_path / "new").write_bytes(bytes(MB))
     (tmp_path / "new").replace(tmp_path / "replaced")
-    assert [pool.submit(bump, each[1]).result()[0] for each in (array, replaced)] == [701, 701]
+    assert pool.submit(bump, array[1]).result()[0] == 701
+    assert "read-only" in str(pool.submit(bump, replaced[1]).exception())
     assert (array[1, 0], replaced[1, 0]) == (701, 700)
 
 
@@ -360,3 +361,29 @@ def test_small_arrays_share_mappings_and_take_no_descriptors(pool, monkeypatch):
     assert (counts() - before < [60, 2]).all()
     pool.submit(lambda: [bump(array) is None for array in arrays]).result()
     assert all(array.tolist() == [number + 1] * (number % 300) for number, array in enumerate(arrays))
+
+
+def test_another_pools_shared_array_is_used_in_place_for_as_long_as_a_worker_keeps_it(make_pool):
+    pool, other = make_pool(1), make_pool(1)
+    array = other.share(np.full(5000, 1))
+    pool.submit(bump, array[1:]).result()
+    assert array[:2].tolist() == [1, 2]
+    pool.submit(keep, array).result()
+    del array
+    gc.collect()
+    later = [other.share(np.full(5000, 9)) for _ in range(4)]
+    assert pool.submit(give_back).result()[:2].tolist() == [2, 2] and all(each[0] == 9 for each in later)
+
+
+def test_writes_to_anonymous_shared_memory_arrive_or_fail(programs):
+    programs.run(f"""
+        import mmap, numpy as np
+        EARLY = np.frombuffer(mmap.mmap(-1, 32))
+        with Pool(1) as pool:
+            error = pool.submit(np.copyto, EARLY[2:], 7).exception()
+            assert EARLY.tolist() == [0, 0, 7, 7] if {programs.platform.fork} else "read-only" in str(error)
+            late = np.frombuffer(mmap.mmap(-1, 32))
+            late[0] = 3
+            assert pool.submit(np.sum, late).result() == 3
+            assert "read-only" in str(pool.submit(np.copyto, late, 7).exception())
+    """)

@@ -413,3 +413,145 @@ def test_a_service_and_a_durable_runner_follow_the_same_rules(programs):
             for config.TABLE[0] in 3, 4:
                 assert task.push().result(20) == total()
     """)
+
+
+def test_subclasses_weak_references_labels_and_hints_are_followed(programs):
+    programs.run("""
+        import typing, weakref
+        class Plugin:
+            __tablename__ = "a"
+            parent: "Tree"
+        class First(Plugin):
+            def rate(self): return RATE
+        class Tree: pass
+        RATE, TREE = 1, Tree()
+        TREE.size, TREE.leaf = 1, {"parent": weakref.ref(TREE)}
+        def look():
+            rates = [(cls.__name__, cls().rate()) for cls in Plugin.__subclasses__()]
+            return rates, Plugin().__tablename__, TREE.leaf["parent"]().size
+        with Pool(1) as pool:
+            assert pool.submit(lambda: typing.get_type_hints(Plugin)).result() == {"parent": Tree}
+            for edit in ("0", "RATE = 2", "class Second(Plugin): rate = lambda _: -RATE", "TREE.size = 2",
+                         "Plugin.__tablename__ = 'b'"):
+                exec(edit)
+                assert pool.submit(look).result() == look(), edit
+    """)
+
+
+def test_a_class_that_is_sent_keeps_its_slots_and_its_members_their_attributes(programs):
+    programs.run("""
+        import dataclasses, enum, typing
+        with Pool(1) as pool:
+            pool.start()
+            @dataclasses.dataclass(slots=True)
+            class Point:
+                x: int
+            class Pair(typing.NamedTuple):
+                x: int
+            class Paper(enum.Enum):
+                A4 = 210, 297
+                def __init__(self, width, height): self.area = width * height
+            job = lambda: (Point(1), Pair(2), Paper.A4.area)
+            assert pool.submit(job).result() == job()
+    """)
+
+
+def test_what_the_program_drops_is_freed_in_the_caller_and_in_a_busy_worker(programs):
+    programs.run("""
+        import gc
+        class Table(bytearray): pass
+        def count():
+            return sum(type(each).__name__ == "Table" for each in gc.get_objects())
+        def local():
+            class Local:
+                table = Table(4 << 20)
+            return lambda: len(Local.table)
+        makers = {
+            "a local class": "job = local()",
+            "a class of the script": "class C{0}: table = Table(4 << 20)\\njob = lambda: len(C{0}.table)",
+            "a global": "C{0} = Table(4 << 20)\\njob = lambda: len(C{0})",
+        }
+        for what, maker in makers.items():
+            with Pool(1) as pool:
+                pool.start()
+                for number in range(32):
+                    exec(maker.format(number))
+                    assert pool.submit(job).result() == 4 << 20
+                    globals().pop(f"C{number}", None)
+                    gc.collect()
+                assert count() < 12 and pool.submit(count).result() < 24, what
+    """)
+
+
+def test_the_installed_package_that_makes_the_pool_is_the_users_own(programs):
+    package = programs.folder / "site-packages" / "tool"
+    package.mkdir(parents=True)
+    (package / "config.py").write_text("RATE = 1\ndef rate(): return RATE")
+    (package / "__init__.py").write_text("import mpqueue\ndef make(): return mpqueue.Pool(1)")
+    programs.run("""
+        sys.path.append("site-packages")
+        import tool.config
+        with tool.make() as pool:
+            for tool.config.RATE in 2, 3:
+                assert pool.submit(tool.config.rate).result() == tool.config.RATE
+    """)
+
+
+@forked_only
+def test_new_rows_are_reported_only_for_a_database_in_memory(programs):
+    programs.run(
+        CAUGHT
+        + """
+        import sqlite3
+        MEMORY, FILE = sqlite3.connect(":memory:"), sqlite3.connect("rows.db")
+        def count():
+            return [each.execute("select count(*) from t").fetchone()[0] for each in (MEMORY, FILE)]
+        for each in MEMORY, FILE:
+            each.executescript("create table t(x); insert into t values (1)")
+        with Pool(1) as pool:
+            assert pool.submit(count).result() == [1, 1]
+            FILE.executescript("insert into t values (2)")
+            assert pool.submit(count).result() == [1, 2]
+            MEMORY.executescript("insert into t values (2)")
+            with warned("'MEMORY'"):
+                pool.submit(count).result()
+        MEMORY.close(), FILE.close()
+    """
+    )
+
+
+@forked_only
+def test_using_a_client_in_the_caller_is_no_edit(programs):
+    pytest.importorskip("botocore")
+    programs.run(
+        """
+        import botocore.session, warnings
+        warnings.filterwarnings("ignore", category=DeprecationWarning)
+        keys = {"aws_access_key_id": "a", "aws_secret_access_key": "b"}
+        S3 = botocore.session.Session().create_client("s3", "us-east-1", **keys)
+        def link(key):
+            return S3.generate_presigned_url("get_object", {"Bucket": "bucket", "Key": key}).partition("?")[0]
+        with Pool(1) as pool:
+            for key in "a", "b":
+                assert pool.submit(link, key).result() == link(key)
+    """,
+        env={"AWS_EC2_METADATA_DISABLED": "true"},
+    )
+
+
+@forked_only
+def test_a_job_cannot_corrupt_an_archive_that_the_caller_writes(programs):
+    programs.run(
+        CAUGHT
+        + """
+        import gzip, lzma, tarfile, zipfile
+        for opener, mode in (gzip.open, "wt"), (lzma.open, "wb"), (tarfile.open, "w"), (zipfile.ZipFile, "w"):
+            with opener("out", mode) as OUT, Pool(1) as pool:
+                error = pool.submit(lambda: OUT.close()).exception()
+                assert "'OUT'" in str(error) and "corrupt" in str(error), error
+        with gzip.open("out", "wt") as OUT, Pool(1) as pool, warned("'HOLDER'", "corrupt"):
+            HOLDER = {"out": OUT, "rate": 1}
+            del OUT
+            assert pool.submit(lambda: HOLDER["rate"]).result() == 1
+    """
+    )

@@ -190,3 +190,13 @@ def test_pools_that_jobs_make_do_not_repeat_each_other():
         print([in_worker(job, caller_seed(), 0, worker) for worker in (0, 1)])
     """)
     assert first != second
+
+
+def test_a_seed_sequence_spawns_other_children_in_each_worker_and_keeps_its_seed():
+    roots = [np.random.SeedSequence(1) for _ in range(3)]
+    for worker, root in enumerate(roots[1:]):
+        assert is_generator(root)
+        streams(0, worker).derive([root])
+    assert len({root.generate_state(1)[0] for root in roots}) == 1
+    assert len({root.spawn(1)[0].generate_state(1)[0] for root in roots}) == 3
+    assert not is_generator(roots[0].spawn(1)[0])
