@@ -14,7 +14,8 @@ import mpqueue
 from benchmarks.ratios import medians, report, seconds  # noqa: F401
 from mpqueue.durable import Outcome
 from tests.durable.servers import RedisServer
-from tests.durable.support import cached_bytecode, lines, spawn  # noqa: F401
+from tests.durable.support import cached_bytecode, spawn  # noqa: F401
+from tests.jobs import notes
 
 # ruff: noqa: F811
 
@@ -112,12 +113,12 @@ def test_draining_empty_jobs(new_store, spawn, tmp_path, report, kind):
     def theirs(n=8000):
         marks = tmp_path / f"marks-{time.time()}"
         consumer = spawn(sys.executable, "-c", HUEY, new_store(kind), str(n), marks)
-        while len(lines(marks)) < 2:
+        while len(notes(marks)) < 2:
             assert consumer.poll() is None
             time.sleep(0.1)
         for process in [*psutil.Process(consumer.pid).children(), consumer]:
             process.kill()
-        (first, _), (last, left) = (map(float, line.split()) for line in lines(marks))
+        (first, _), (last, left) = (map(float, line.split()) for line in notes(marks))
         assert left == 0
         return n / (last - first)
 

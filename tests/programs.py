@@ -14,6 +14,14 @@ from typing import NamedTuple
 import psutil
 
 ROOT = Path(__file__).parent.parent
+EXHAUSTIVE = os.environ.get("MPQUEUE_EXHAUSTIVE") == "1"
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Platform(NamedTuple):

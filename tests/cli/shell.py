@@ -6,6 +6,9 @@ import subprocess
 import sysconfig
 
 import pytest
+from click.testing import CliRunner
+
+from mpqueue._cli import cli
 
 SCRIPTS = sysconfig.get_path("scripts")
 
@@ -31,13 +34,20 @@ class Shell:
         return self._spawn("mpqueue", *arguments, env=self.env, **options)
 
     def push(self, *lines):
-        self("push", "--from", "-", stdin="\n".join(map(str, lines)))
+        self._in_process("push", "--from", "-", stdin="\n".join(map(str, lines)))
 
     def listed(self, state="all"):
-        return self("list", state).stdout.splitlines()
+        return self._in_process("list", state).splitlines()
 
     def jobs(self):
-        return [json.loads(line) for line in self("list", "--json").stdout.splitlines()]
+        return [json.loads(line) for line in self._in_process("list", "--json").splitlines()]
+
+    def _in_process(self, *arguments, stdin=""):
+        """Return a command's output. For a test's set-up and checks, this saves starting an interpreter."""
+        store = self.env.get("MPQUEUE_STORE", str(self.folder / "mpqueue.db"))
+        done = CliRunner().invoke(cli, ["--store", store, *arguments], stdin, catch_exceptions=False)
+        assert done.exit_code == 0, done.output
+        return done.stdout
 
     def _run(self, command, code, stdin):
         done = subprocess.run(

@@ -6,13 +6,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
 from mpqueue._cli.placeholders import expand
 from mpqueue._cli.quoting import quote
 from tests.cli.shell import Shell
 from tests.durable.servers import require
+from tests.programs import EXHAUSTIVE
 
 HOSTILE = ["", " ", "a b", "-n", "--", "it's", '"', "\\", "\n", "a\r\n", "$(touch x)", "`id`", "*", "~", "{}"]
 HOSTILE += ["!!", "#", "a=b", "\x1b[31mf", "\x01\x7f", "\x9b", "\udcff\udcfea", "é\u202e", "$'\\n'", "\\'\t"]
@@ -31,7 +32,7 @@ def words(printed):
 
 
 @given(st.lists(WORDS, min_size=1, max_size=6))
-@settings(max_examples=300)
+@settings(max_examples=300 if EXHAUSTIVE else 40)
 def test_bash_reads_back_what_is_quoted(arguments):
     line = quote(arguments)
     assert not any(c < " " or "\x7f" <= c <= "\x9f" for c in line.encode().decode())
@@ -41,7 +42,7 @@ def test_bash_reads_back_what_is_quoted(arguments):
 
 @given(arguments=st.lists(WORDS, min_size=1, max_size=6))
 @example(arguments=HOSTILE)
-@settings(max_examples=6)
+@settings(max_examples=6, phases=tuple(Phase) if EXHAUSTIVE else [Phase.explicit])
 def test_arguments_survive_push_list_eval_and_run(arguments):
     with tempfile.TemporaryDirectory() as folder:
         mpq = Shell(Path(folder), spawn=None)

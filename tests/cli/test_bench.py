@@ -13,6 +13,7 @@ from mpqueue._cli.bench.report import figure
 from mpqueue._cli.bench.rows import ROWS
 from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, StandardExecutor, Subject
 from mpqueue._cli.bench.timing import QUICK, Sample, WrongResult
+from tests.programs import EXHAUSTIVE
 
 ROW = {row.name: row for row in ROWS}
 
@@ -27,24 +28,31 @@ def measured(row, **values):
 
 
 def test_mpqueue_is_measured_in_every_row():
-    done = bench("--json", "--subjects", "mpqueue")
+    names = list(ROW) if EXHAUSTIVE else ["round-trip", "map", "frames"]
+    done = bench("--json", "--subjects", "mpqueue", *(() if EXHAUSTIVE else ("--only", ",".join(names))))
     assert done.returncode == 0, done.stderr
     rows = {row["name"]: row["values"] for row in json.loads(done.stdout)["rows"]}
-    assert list(rows) == list(ROW)
-    del rows["shortest"]  # has no figure on a busy machine
+    assert list(rows) == names
+    rows.pop("shortest", None)  # has no figure on a busy machine
     assert all(values["mpqueue"] > 0 for values in rows.values())
 
 
 def test_every_installed_peer_is_measured_and_the_best_gives_the_ratio():
-    submit, mapped = json.loads(bench("--json", "--only", "submit", "--only", "100us").stdout)["rows"]
-    assert set(mapped["values"]) == {subject.name for subject in SUBJECTS if subject.installed()}
+    submit, *others = json.loads(
+        bench("--json", "--only", "submit", *["--only", "100us"] * EXHAUSTIVE).stdout
+    )["rows"]
+    installed = {subject.name for subject in SUBJECTS if subject.installed()}
+    assert {"mpqueue", "ProcessPoolExecutor", "multiprocessing.Pool"} <= set(submit["values"]) <= installed
+    assert [set(mapped["values"]) for mapped in others] == [installed] * EXHAUSTIVE
     assert not submit["errors"]
     own = submit["values"].pop("mpqueue")
     assert submit["ratio"] == own / max(submit["values"].values())
 
 
 def test_it_draws_bars_and_writes_a_chart(tmp_path):
-    done = bench("--only", "start", "--chart", "chart.svg", cwd=tmp_path)
+    done = bench(
+        "--only", "start", "--subjects", "mpqueue,ProcessPoolExecutor", "--chart", "chart.svg", cwd=tmp_path
+    )
     assert "█" in done.stdout
     assert "x against ProcessPoolExecutor; target 0.67x" in done.stdout
     assert ROW["start"].title in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()

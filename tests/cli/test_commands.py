@@ -12,6 +12,7 @@ import mpqueue
 from mpqueue._cli import cli
 from tests.durable.servers import free_port
 from tests.jobs import eventually
+from tests.programs import EXHAUSTIVE
 
 
 def test_push_hold_make_and_kick(each_store):
@@ -121,8 +122,8 @@ def test_a_list_gives_the_same_jobs_however_it_was_saved(mpq, tmp_path, saved):
 def test_a_list_works_in_an_ascii_locale(mpq):
     mpq("push", "ü")
     mpq.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    mpq.push("é")
-    assert mpq.listed() == ["todo '\\xfc'", "todo $'\\xc3\\xa9'"]
+    mpq("push", "--from", "-", stdin="é")
+    assert mpq("list").stdout.splitlines() == ["todo '\\xfc'", "todo $'\\xc3\\xa9'"]
 
 
 def test_a_long_list_arrives_whole_and_duplicates_are_counted(each_store):
@@ -172,7 +173,7 @@ def test_lines_from_an_open_pipe_are_pushed_as_they_come(mpq):
         ("--store long push a", 1, "not an mpqueue store"),
         ("--store nowhere/jobs.db push a", 1, "no folder"),
         *((call, 1, "no store") for call in ("list", "show a", "stats", "top", "get a", "kick a")),
-    ],
+    ][:: 1 if EXHAUSTIVE else 2],
 )
 def test_a_mistake_gets_one_line_and_changes_nothing(mpq, tmp_path, call, code, named):
     (tmp_path / "nul").write_text("line\n" * 50_000 + "a\0b")

@@ -4,13 +4,15 @@ import json
 import os
 import signal
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
 
 import mpqueue
-from tests.durable.support import is_gone, lines
-from tests.jobs import eventually
+from tests.durable.support import on_each_store
+from tests.jobs import eventually, notes
+from tests.programs import is_gone
 
 GATED = ("sh", "-c", 'echo $$ >> started; until [ -e "$0" ]; do sleep 0.02; done')
 
@@ -44,6 +46,7 @@ def test_one_runs_a_single_job_and_exits_with_its_code(mpq):
     assert [job["error"] for job in mpq.jobs()] == errors
 
 
+@on_each_store
 def test_a_job_gets_its_environment_and_may_push_more(each_store, location):
     each_store("push", "--data", "my data", "first")
     script = 'cd /; echo "$0|$Q|$Qn|$Qd|$(cat)"; yes | head -n 0; [ "$0" = second ] || mpqueue push second'
@@ -87,7 +90,7 @@ def test_a_timeout_ends_daemons_that_are_still_being_started(mpq, tmp_path):
     mpq.push("a")
     script = "while :; do (setsid env -i sleep 60 & echo $! >> pids); sleep 0.005; done"
     mpq("run", "--nowait", "--timeout", "0.5", "sh", "-c", script, code=1)
-    pids = lines(tmp_path / "pids")
+    pids = notes(tmp_path / "pids")
     assert pids
     eventually(lambda: all(map(is_gone, pids)), timeout=3)
 
@@ -146,28 +149,29 @@ def test_runs_and_pushes_share_a_store_and_each_job_runs_once(each_store, tmp_pa
     for runner in runners:
         runner.terminate()
     assert [(*runner.communicate(timeout=20), runner.returncode) for runner in runners] == [("", "", 0)] * 3
-    assert sorted(map(int, lines(tmp_path / "log"))) == list(range(600))
+    assert sorted(map(int, notes(tmp_path / "log"))) == list(range(600))
 
 
 def test_ctrl_c_gives_the_grace_and_a_second_one_puts_jobs_back(mpq, tmp_path):
     mpq.push("go", "never", "unstarted")
     runner = mpq.start("run", "--nowait", "-j2", *GATED)
-    eventually(lambda: len(lines(tmp_path / "started")) == 2)
+    eventually(lambda: len(notes(tmp_path / "started")) == 2)
     os.killpg(runner.pid, signal.SIGINT)
     assert "waiting for 2 jobs" in runner.stderr.readline()
     (tmp_path / "go").touch()
     eventually(lambda: mpq.listed("done"))
+    time.sleep(0.06)  # two signals within 50 ms count as one
     os.killpg(runner.pid, signal.SIGINT)
     assert runner.wait(20) == 130
     assert [(job["state"], job["attempts"]) for job in mpq.jobs()] == [("done", 1), ("todo", 0), ("todo", 0)]
-    eventually(lambda: all(map(is_gone, lines(tmp_path / "started"))), timeout=3)
+    eventually(lambda: all(map(is_gone, notes(tmp_path / "started"))), timeout=3)
 
 
 def test_a_killed_runners_job_ends_with_it_and_can_be_retried(each_store, tmp_path):
     mpq = each_store
     mpq.push("never")
     runner = mpq.start("run", *GATED)
-    [pid] = eventually(lambda: lines(tmp_path / "started"))
+    [pid] = eventually(lambda: notes(tmp_path / "started"))
     assert "running" in mpq("retry", "never", code=1).stderr
     mpq("run", "--nowait", "true", code=55)
     runner.kill()
@@ -180,7 +184,7 @@ def test_under_a_lock_a_running_job_records_its_end_and_no_other_starts(each_sto
     mpq = each_store
     mpq.push("go", "started")
     runner = mpq.start("run", "--nowait", "-j1", *GATED)
-    eventually(lambda: lines(tmp_path / "started"))
+    eventually(lambda: notes(tmp_path / "started"))
     mpq("lock", "backup")
     (tmp_path / "go").touch()
     assert runner.wait(20) == 69

@@ -7,8 +7,8 @@ import tempfile
 import pytest
 
 from tests.durable.servers import require
-from tests.durable.support import is_gone
 from tests.jobs import eventually
+from tests.programs import EXHAUSTIVE, is_gone
 
 GATED = "sh -c 'printf \"out $0\"; [ $0 != bad ] && until [ $0 = ok -o -e go ]; do sleep 0.02; done'"
 
@@ -49,7 +49,7 @@ def test_run_shows_progress_below_the_output_and_takes_it_away(mpq, terminal, tm
     assert "left" not in screen()
 
 
-@pytest.mark.parametrize("width", [32, 120])
+@pytest.mark.parametrize("width", [32, 120] if EXHAUSTIVE else [120])
 def test_top_follows_the_store(mpq, terminal, tmp_path, width):
     mpq.push("[red]\x1b" + "long" * 50)
     screen = terminal("mpqueue top", width)

@@ -122,7 +122,7 @@ class Storm:
     def rage(self, seconds, spare=None):
         end = time.monotonic() + seconds
         while time.monotonic() < end:
-            time.sleep(self.random.uniform(0.1, 0.5))
+            time.sleep(self.random.uniform(0.1, min(0.5, seconds)))
             self.kill_something(spare)
 
     def freeze_a_runner(self):
@@ -131,6 +131,14 @@ class Storm:
         self.hit(pid := self.random.choice(pids), signal.SIGSTOP, "runners frozen")
         self.rage(LEASE + 1.5, spare=pid)
         os.kill(pid, signal.SIGCONT)
+
+    def restart(self, server):
+        eventually(self.can_lose_a_runner)
+        server.kill()
+        time.sleep(LEASE + 0.5)
+        server.start()
+        self.tally["server restarts"] += 1
+        eventually(lambda: self.jobs.health().ok)
 
     def settle(self, total):
         seen, since = None, time.monotonic()
@@ -165,8 +173,11 @@ class Storm:
         return {"jobs": total, **self.tally, "jobs that ran again": sum(len(s) > 1 for s in starts.values())}
 
 
-def prove(kind, folder, total, seed):
-    """Return what was done to the queue, or raise `AssertionError`."""
+def prove(kind, folder, total, seed, outages=True):
+    """Return what was done to the queue, or raise `AssertionError`.
+
+    `outages` adds the frozen runner and the server's crash, each of which has to outlast a lease.
+    """
     with contextlib.ExitStack() as stack:
         server = None
         if kind == "redis":
@@ -175,19 +186,18 @@ def prove(kind, folder, total, seed):
             )
         storm = Storm(stack, folder, server.url if server else str(folder / "jobs.db"), seed)
         calm = max(1.5, total / 4000)
-        pushers = [storm.start(PUSHER, half, total, 2, 2 * calm + LEASE + 2) for half in (0, 1)]
-        storm.rage(calm)
-        storm.freeze_a_runner()
-        if server:
-            eventually(storm.can_lose_a_runner)
-            server.kill()
-            time.sleep(LEASE + 0.5)
-            server.start()
-            storm.tally["server restarts"] += 1
-            eventually(lambda: storm.jobs.health().ok)
-        storm.rage(calm)
+        seconds = 2 * calm + LEASE + 2 if outages else 1
+        pushers = [storm.start(PUSHER, half, total, 2, seconds) for half in (0, 1)]
+        while not (storm.tally["runners killed"] and storm.tally["workers killed"]):
+            storm.rage(0.2)
+        if outages:
+            storm.rage(calm)
+            storm.freeze_a_runner()
+            if server:
+                storm.restart(server)
+            storm.rage(calm)
         while any(pusher.poll() is None for pusher in pushers):
-            storm.rage(0.5)
+            storm.rage(0.5 if outages else 0.2)
         assert [pusher.returncode for pusher in pushers] == [0, 0]
         storm.settle(total)
         return storm.judge(total)

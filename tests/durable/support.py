@@ -4,15 +4,19 @@ import contextlib
 import os
 import subprocess
 
-import psutil
 import pytest
 
 from tests.durable.servers import RedisServer
+from tests.programs import EXHAUSTIVE
+
+STORES = ["sqlite", "redis"]
+on_each_store = pytest.mark.parametrize("location", STORES, indirect=True)
+"""Runs a test on Redis even when the run is not exhaustive."""
 
 
-@pytest.fixture(params=["sqlite", "redis"])
+@pytest.fixture(params=STORES if EXHAUSTIVE else STORES[:1])
 def location(request, tmp_path):
-    """Where an empty store of each kind is."""
+    """The path or URL of an empty store."""
     if request.param == "sqlite":
         yield str(tmp_path / "jobs.db")
     else:
@@ -21,10 +25,9 @@ def location(request, tmp_path):
 
 
 @pytest.fixture(autouse=True)
-def cached_bytecode(monkeypatch, tmp_path_factory):
+def cached_bytecode(monkeypatch):
     """These tests start hundreds of interpreters, each several times slower if it has to compile."""
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(tmp_path_factory.getbasetemp() / "bytecode"))
 
 
 @pytest.fixture
@@ -39,14 +42,3 @@ def spawn(tmp_path):
             return process
 
         yield start
-
-
-def lines(path):
-    return path.read_text().splitlines() if path.exists() else []
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

@@ -4,8 +4,10 @@ import pytest
 
 from mpqueue.durable.conformance import StoreConformance
 from mpqueue.durable.locations import open_store
+from tests.durable.support import on_each_store
 
 
+@on_each_store
 class TestFileAndServer(StoreConformance):
     @pytest.fixture
     def store(self, location):

@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 import mpqueue
-from tests.durable.support import is_gone, lines
-from tests.jobs import eventually
+from tests.jobs import eventually, notes
+from tests.programs import is_gone
 
 
 @pytest.fixture
 def runs(tmp_path):
-    return lambda: collections.Counter(lines(tmp_path / "log"))
+    return lambda: collections.Counter(notes(tmp_path / "log"))
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ import time
 
 import pytest
 
-from mpqueue.durable.liveness import About
-from tests.durable.support import is_gone, lines
-from tests.jobs import eventually
+from mpqueue.durable.liveness import LAPSE_GRACE, About
+from tests.durable.support import on_each_store
+from tests.jobs import eventually, notes
+from tests.programs import EXHAUSTIVE, is_gone
 
 RUNNER = """
 import json, os, signal, sys, time
@@ -52,12 +53,13 @@ def starts(tmp_path):
     """Waits for that many starts of `gated`, and gives the runner and worker of each."""
 
     def wait(n):
-        eventually(lambda: len(lines(tmp_path / "log")) >= n)
-        return [tuple(map(int, line.split())) for line in lines(tmp_path / "log")]
+        eventually(lambda: len(notes(tmp_path / "log")) >= n)
+        return [tuple(map(int, line.split())) for line in notes(tmp_path / "log")]
 
     return wait
 
 
+@on_each_store
 def test_a_killed_runners_job_runs_again_without_waiting_for_the_lease(jobs, start, starts, tmp_path):
     job, first = jobs.push("gated", "go"), start(lease=3600)
     [(_, worker)] = starts(1)
@@ -71,7 +73,7 @@ def test_a_killed_runners_job_runs_again_without_waiting_for_the_lease(jobs, sta
 
 @pytest.mark.parametrize("elsewhere", [False, True], ids=["a reused PID", "another machine"])
 def test_a_live_pid_does_not_keep_a_dead_runners_job(jobs, start, elsewhere):
-    job, here, lease = jobs.push("sleep", 0), About.of_this_process([]), 1.5 if elsewhere else 3600
+    job, here, lease = jobs.push("sleep", 0), About.of_this_process([]), 0.6 if elsewhere else 3600
     about = here._replace(machine="other") if elsewhere else here._replace(processes=[(os.getpid(), "1")])
     began = time.monotonic()
     jobs._store.renew("dead", str(about), lease)
@@ -94,7 +96,8 @@ def test_a_job_that_outlasts_its_lease_stays_with_its_live_runner(jobs, start, s
     starts(1)
     start(lease=0.3)
     assert start(lease=0.3, until_empty=True).wait(20) == 0
-    time.sleep(1)
+    taken = jobs._store.get([job.id])[job.id].started
+    eventually(lambda: time.time() > taken + 0.3 + LAPSE_GRACE + 0.5)  # the second runner has had its chance
     (tmp_path / "go").touch()
     assert (job.result(20), len(starts(1))) == (first.pid, 1)
 
@@ -218,7 +221,7 @@ print(*sorted(job.error or job.result() for job in jobs.list() if job.name == "l
 
 @pytest.mark.parametrize("template", ["fork", "fresh"])
 @pytest.mark.parametrize("home", ["script", "module"])
-@pytest.mark.parametrize("store", ["jobs.db", ":memory:"])
+@pytest.mark.parametrize("store", ["jobs.db", ":memory:"] if EXHAUSTIVE else [":memory:"])
 def test_tasks_push_further_jobs_from_workers(tmp_path, monkeypatch, template, home, store):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     (tmp_path / "tasks.py").write_text(TASKS.replace("sys.argv[1]", repr(store)))
@@ -230,6 +233,7 @@ def test_tasks_push_further_jobs_from_workers(tmp_path, monkeypatch, template, h
 
 
 @pytest.mark.parametrize("template", ["fork", "fresh"])
+@on_each_store
 def test_tasks_push_further_jobs_to_each_store(tmp_path, template, location):
     command = [sys.executable, "-W", "error", "-c", TASKS + FAN_OUT, location, template]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)

@@ -11,14 +11,17 @@ import tracemalloc
 
 import numpy
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpqueue
 from mpqueue import validators
 from mpqueue.durable import payload
+from tests.durable.support import on_each_store
+from tests.programs import EXHAUSTIVE
 
 
+@on_each_store
 def test_a_pushed_job_is_listed_by_another_queue_on_the_store(make_queue):
     job = make_queue(queues={"default": 1, "high": 3}).options(queue="high").push("resize", "a", size=3)
     [listed] = make_queue().list()
@@ -27,6 +30,7 @@ def test_a_pushed_job_is_listed_by_another_queue_on_the_store(make_queue):
     assert (listed.queue, listed.state, listed.attempts, listed.error) == ("high", "todo", 0, None)
 
 
+@on_each_store
 def test_stats_count_each_state_and_queue(make_queue):
     jobs = make_queue(queues={"a": 1, "b": 1, "c": 1})
     jobs.push_many("t", [(1,), (2,)])
@@ -110,6 +114,7 @@ def test_memory_stores_are_separate_and_leave_no_file():
     assert not folder.exists()
 
 
+@on_each_store
 def test_a_pickled_queue_pushes_to_the_same_store(jobs):
     with pickle.loads(pickle.dumps(jobs)) as copy:
         assert jobs.get(copy.push("t", 1).id).args == [1]
@@ -167,6 +172,7 @@ JSON = st.recursive(
 
 
 @given(st.lists(JSON, max_size=3), st.dictionaries(st.text(), JSON, max_size=3))
+@settings(max_examples=100 if EXHAUSTIVE else 20)
 def test_json_values_come_back_the_same(args, kwargs):
     assert repr(payload.decode_call(payload.encode_call(args, kwargs))) == repr((tuple(args), kwargs))
 

@@ -8,8 +8,7 @@ import redis
 
 import mpqueue
 from tests.durable.servers import RedisServer, free_port, require
-from tests.durable.support import lines
-from tests.jobs import eventually
+from tests.jobs import eventually, notes
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
@@ -94,14 +93,14 @@ def test_a_job_that_ends_during_an_outage_is_recorded_after_it(tmp_path, caplog)
 
         job = waits.push()
         jobs.start(1)
-        eventually(lambda: lines(tmp_path / "log"))
+        eventually(lambda: notes(tmp_path / "log"))
         server.kill()
         (tmp_path / "go").touch()
-        eventually(lambda: "ended" in lines(tmp_path / "log") and "trying again" in caplog.text)
+        eventually(lambda: "ended" in notes(tmp_path / "log") and "trying again" in caplog.text)
         with pytest.raises(mpqueue.StoreError):
             job.result(0)
         (restart := threading.Timer(0.2, server.start)).start()
-        assert (job.result(20), job.attempts, lines(tmp_path / "log")) == ("kept", 1, ["started", "ended"])
+        assert (job.result(20), job.attempts, notes(tmp_path / "log")) == ("kept", 1, ["started", "ended"])
         restart.join()
 
 

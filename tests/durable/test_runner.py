@@ -1,5 +1,6 @@
 """A runner in the test's own process: outcomes, policies and stopping."""
 
+import itertools
 import logging
 import os
 import signal
@@ -10,27 +11,24 @@ import pytest
 
 import mpqueue
 from mpqueue.durable import DIED, LOCK, MAX_DEATHS
-from tests.durable.support import lines
-from tests.jobs import eventually
+from tests.durable.support import on_each_store
+from tests.jobs import eventually, note, notes
 
 
-def note(path, text):
-    with open(path, "a") as log:
-        print(text, file=log)
-
-
+@on_each_store
 def test_jobs_run_once_each_in_the_order_pushed(jobs, tmp_path):
     jobs.register_many({"a": lambda n: note(tmp_path / "log", n), "b": lambda n: note(tmp_path / "log", n)})
     for n in range(20):
         jobs.push("ab"[n % 3 == 0], n)
     jobs.push_many("a", [(n,) for n in range(20, 2000)])
     jobs.run(1, until_empty=True)
-    assert lines(tmp_path / "log") == [str(n) for n in range(2000)]
+    assert notes(tmp_path / "log") == [str(n) for n in range(2000)]
     assert jobs.stats() == (0, 0, 2000, 0, 0, 0, {"default": 0})
     assert {job.attempts for job in jobs.list()} == {1}
     assert jobs.health().runners == 0
 
 
+@on_each_store
 def test_a_task_sees_its_job_and_its_result_is_stored(make_queue):
     jobs = make_queue(queues={"default": 1, "images": 1})
 
@@ -133,7 +131,7 @@ def test_queues_take_turns_by_weight(make_queue, tmp_path):
     for queue in ("low", "high"):
         task.options(queue=queue).push_many([(queue,)] * 300)
     jobs.run(1, until_empty=True)
-    order = lines(tmp_path / "log")
+    order = notes(tmp_path / "log")
     assert order[:8] == ["high", "high", "low", "high"] * 2
     assert (order[:400].count("high"), len(order)) == (pytest.approx(300, abs=6), 600)
 
@@ -150,16 +148,20 @@ def test_middleware_wraps_the_call_in_the_worker(make_queue):
 
 
 def test_an_open_circuit_leaves_jobs_unclaimed_until_a_probe_succeeds(make_queue, tmp_path):
-    breaker = mpqueue.CircuitBreaker(failures=3, cooldown=1)
+    breaker = mpqueue.CircuitBreaker(failures=3, cooldown=0.3)
     jobs = make_queue(breaker=breaker, retries=0)
     jobs.register_many({"read": (tmp_path / "cure").read_text, "other": abs})
     jobs.push_many("read", [()] * 20)
     jobs.start(1)
     assert jobs.push("other", -1).result(20) == 1
-    assert [(job.state, job.attempts) for job in jobs.list()][:20] == [("fail", 1)] * 3 + [("todo", 0)] * 17
-    eventually(lambda: jobs.stats().fail == 4)
+    eventually(lambda: jobs.stats().fail >= 4)
     (tmp_path / "cure").touch()
-    eventually(lambda: jobs.stats()[:5] == (0, 0, 17, 0, 4))
+    eventually(lambda: jobs.stats()[:2] == (0, 0))
+    records = jobs._store.scan(None, 0, 20)
+    failed = [record for record in records if record.state == "fail"]
+    assert {record.attempts for record in records} == {1} and records[-1].state == "done"
+    for before, probe in itertools.pairwise(records[2 : len(failed) + 1]):
+        assert probe.started - before.started >= 0.29
 
 
 def test_events_tell_a_jobs_life_and_mask_its_arguments(make_queue, caplog):
@@ -196,13 +198,17 @@ def test_a_task_may_be_registered_after_the_start_and_the_runner_restarted(memor
         memory.stop()
 
 
-def test_stop_gives_the_grace_and_puts_the_rest_back(jobs):
-    sleep = jobs.register("sleep", time.sleep)
-    sleep.push_many([(0.3,), (60,), (0,)])
+def test_stop_gives_the_grace_and_puts_the_rest_back(jobs, gate):
+    @jobs.task
+    def nap(seconds):
+        gate()
+        time.sleep(seconds)
+
+    nap.push_many([(0.1,), (60,), (0,)])
     jobs.start(2)
-    eventually(lambda: jobs.stats().running == 2)
-    time.sleep(0.1)
-    jobs.stop(grace=1)
+    gate.await_jobs(2)
+    gate.open()
+    jobs.stop(grace=0.6)
     assert [(job.state, job.attempts) for job in jobs.list()] == [("done", 1), ("todo", 0), ("todo", 0)]
 
 
@@ -229,11 +235,11 @@ def test_a_running_job_cannot_be_retried_and_is_stopped_by_remove(jobs, tmp_path
 
     job = lingers.push()
     jobs.start(1)
-    eventually(lambda: lines(tmp_path / "log"))
+    eventually(lambda: notes(tmp_path / "log"))
     with pytest.raises(ValueError, match="running"):
         jobs.retry(job.id)
     jobs.remove(job.id)
-    eventually(lambda: "stopped" in lines(tmp_path / "log"))
+    eventually(lambda: "stopped" in notes(tmp_path / "log"))
     assert not list(jobs.list())
 
 
@@ -249,7 +255,7 @@ def test_jobs_claimed_ahead_go_back_when_they_wait_behind_a_long_one(jobs):
 def test_a_slow_listener_does_not_cost_the_lease(make_queue):
     def dawdle(event):
         if event.kind == "succeeded" and not lapsed:
-            time.sleep(1.2)
+            time.sleep(0.8)
             lapsed.append(jobs._store.leases()[0].lapsed)
 
     lapsed = []

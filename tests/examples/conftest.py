@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.durable.support import cached_bytecode  # noqa: F401
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -8,6 +8,8 @@ from http.client import HTTPConnection
 
 import pytest
 
+from tests.programs import EXHAUSTIVE
+
 
 @pytest.fixture
 def server(start_example):
@@ -51,7 +53,7 @@ def test_wrong_requests_and_failed_jobs_get_their_status(server, tmp_path):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_stopping_finishes_the_accepted_jobs(server, tmp_path, stop):
-    bodies = [random.Random(seed).randbytes(1_000_000) for seed in range(8)]
+    bodies = [random.Random(seed).randbytes(1_000_000) for seed in range(8 if EXHAUSTIVE else 4)]
     paths = [upload(server, body) for body in bodies]
     assert ask(server, "GET", paths[-1]) == (202, b"not ready\n")
     os.killpg(server.pid, stop)

@@ -5,6 +5,8 @@ import time
 import pytest
 from PIL import ExifTags, Image, ImageCms
 
+from tests.programs import EXHAUSTIVE
+
 RED, BLUE, WHITE, GREY = (255, 0, 0), (0, 0, 255), (255, 255, 255), (128, 128, 128)
 
 
@@ -108,7 +110,7 @@ def test_a_bad_photo_is_named_and_costs_only_itself(thumbnails, photos, tmp_path
     (photos / "red\x1b[31m.jpg").write_text("no photo")
     (photos / "dangling.jpg").symlink_to("nowhere")
     os.mkfifo(photos / "endless.jpg")
-    done = thumbnails("--time-limit", 2)
+    done = thumbnails("--time-limit", 2 if EXHAUSTIVE else 1)
     assert done.returncode == 1
     assert done.stdout.startswith("1 made, 0 up to date, 5 failed")
     for name in ("cut.jpg", "empty.png", r"red\x1b[31m.jpg", "dangling.jpg", "endless.jpg"):

@@ -4,6 +4,8 @@ import textwrap
 
 import pytest
 
+from tests.durable.support import cached_bytecode  # noqa: F401
+
 
 @pytest.fixture
 def run_script(tmp_path):

@@ -1,5 +1,7 @@
 import textwrap
 
+from tests.programs import EXHAUSTIVE
+
 IMPORTS = """
     import ctypes, os, sys, time
     import dask, psutil, pytest
@@ -52,7 +54,7 @@ def test_a_pool_is_a_scheduler(run_script):
 
 def test_a_task_fails_alone_and_the_dask_worker_keeps_its_data(run_script):
     body = """
-        client.register_plugin(PoolPlugin(time_limit=3))
+        client.register_plugin(PoolPlugin(time_limit=TIME_LIMIT))
         held = client.scatter(b"nowhere else" * 1000)
         assert client.submit(os.getpid).result() not in dask_pids.values()
 
@@ -70,22 +72,26 @@ def test_a_task_fails_alone_and_the_dask_worker_keeps_its_data(run_script):
         assert client.gather(others) == [n * n for n in range(20)]
         assert client.submit(len, held).result() == 12000
     """
-    run_script(IMPORTS, on_cluster(body))
+    run_script(IMPORTS, f"TIME_LIMIT = {3 if EXHAUSTIVE else 1}", on_cluster(body))
 
 
 def test_tasks_that_need_the_dask_worker_stay_in_it(run_script):
     body = """
-        import dask.array, dask.dataframe
+        import dask.array
 
         client.register_plugin(PoolPlugin())
         rows = dask.array.arange(64, chunks=8).reshape(8, 8).map_blocks(lambda block: block + 1)
         assert rows.rechunk((8, 1), method="p2p").compute().ravel().tolist() == list(range(1, 65))
 
-        table = dask.dataframe.from_dict({"key": [n % 7 for n in range(100)], "n": range(100)}, npartitions=4)
-        with dask.config.set({"dataframe.shuffle.method": "p2p"}):
-            assert sorted(table.shuffle("key").compute().n) == list(range(100))
-            assert table.set_index("key").compute().index.is_monotonic_increasing
-            assert len(table.merge(table, on="n", broadcast=False).compute()) == 100
+        if EXHAUSTIVE:  # every process has to import pandas
+            import dask.dataframe
+
+            columns = {"key": [n % 7 for n in range(100)], "n": range(100)}
+            table = dask.dataframe.from_dict(columns, npartitions=4)
+            with dask.config.set({"dataframe.shuffle.method": "p2p"}):
+                assert sorted(table.shuffle("key").compute().n) == list(range(100))
+                assert table.set_index("key").compute().index.is_monotonic_increasing
+                assert len(table.merge(table, on="n", broadcast=False).compute()) == 100
 
         with pytest.raises(Exception, match="No worker found"):
             client.submit(lambda: get_worker().name).result()
@@ -101,7 +107,7 @@ def test_tasks_that_need_the_dask_worker_stay_in_it(run_script):
         tally = client.submit(Tally, actor=True).result()
         assert client.submit(lambda actor: actor.home, tally).result() == tally.home
     """
-    run_script(IMPORTS, on_cluster(body, workers=2))
+    run_script(IMPORTS, f"{EXHAUSTIVE = }", on_cluster(body, workers=2 if EXHAUSTIVE else 1))
 
 
 def test_the_plugin_can_be_replaced_and_removed(run_script):

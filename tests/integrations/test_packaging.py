@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.programs import EXHAUSTIVE
+
 CHECKOUT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
@@ -64,7 +66,7 @@ def install(tmp_path):
     return from_origin
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", "git"] if EXHAUSTIVE else ["git"])
 def test_an_install_runs_the_thumbnails_and_the_bench(install, origin, tmp_path):
     commands = install(origin, "examples")
     shutil.copy(CHECKOUT / "examples/thumbnails.py", tmp_path)

@@ -1,5 +1,6 @@
 """mpqueue inside its users' own test suites."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -7,7 +8,14 @@ import textwrap
 
 import pytest
 
-TEMPLATES = pytest.mark.parametrize("method", ["fork", "spawn"])
+from tests.programs import EXHAUSTIVE
+
+
+def with_templates(name, values):
+    """Each value with both kinds of template if the run is exhaustive, and else with the two in turn."""
+    methods = ["fork", "spawn"]
+    pairs = itertools.product(methods, values) if EXHAUSTIVE else zip(itertools.cycle(methods), values)
+    return pytest.mark.parametrize(("method", name), list(pairs))
 
 
 def python(folder, *arguments):
@@ -15,8 +23,7 @@ def python(folder, *arguments):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
 
 
-@TEMPLATES
-@pytest.mark.parametrize("capture", ["fd", "sys"])
+@with_templates("capture", ["fd", "sys"])
 def test_pytest_in_importlib_mode_with_captured_output(tmp_path, method, capture):
     (folder := tmp_path / "checks" / "unit").mkdir(parents=True)
     suite = f"""
@@ -69,10 +76,7 @@ def test_pytest_in_importlib_mode_with_captured_output(tmp_path, method, capture
     assert "EVIDENCE" in done.stdout.partition("Captured stdout call")[2]
 
 
-@TEMPLATES
-@pytest.mark.parametrize(
-    "setting", ["concurrency = multiprocessing", "patch = subprocess", "parallel = true"]
-)
+@with_templates("setting", ["concurrency = multiprocessing", "patch = subprocess", "parallel = true"])
 def test_coverage_measures_code_that_runs_in_workers(tmp_path, method, setting):
     (tmp_path / ".coveragerc").write_text(f"[run]\nsource = .\n{setting}\n")
     module = """\
