@@ -12,7 +12,7 @@ from .._channel.arena import CALLER, Arena
 from .._channel.mutex import Mutex
 from . import modules, naming
 from .arrays import CallerArrays
-from .catalog import Catalog, Holder, inheritable
+from .catalog import Catalog, Holder, hold, inheritable
 from .exceptions import untravelled
 from .pickler import Pickler, Reduction
 from .values import Codec
@@ -29,6 +29,7 @@ class CallerCodec(Codec):
         """The user's modules that workers have by fork, and so do not import."""
         self.why_fresh: str | None = None
         self.mutex = Mutex()
+        self._imported_classes: dict[str, dict[str, Holder]] = {}
         self.catalog = Catalog(self, self.inherited)
 
     def inherit_all(self) -> None:
@@ -42,6 +43,8 @@ class CallerCodec(Codec):
         self.inherited.clear()
         self.inherited_modules.clear()
         self.why_fresh = why
+        for module in modules.own_files():
+            self.imported_classes(module)
         self.catalog = Catalog(self, self.inherited)
 
     def can_pickle(self, value: Any) -> bool:
@@ -72,7 +75,19 @@ class CallerCodec(Codec):
         self.catalog.keep_only_classes()
 
     def goes_by_name(self, cls: type) -> bool:
-        return naming.is_importable(cls) and cls.__module__ not in self.inherited_modules
+        if cls.__module__ in self.inherited_modules or not naming.is_importable(cls):
+            return False
+        outermost = cls.__qualname__.partition(".")[0]
+        imported = self.imported_classes(cls.__module__).get(outermost)
+        return imported is not None and imported() is naming.look_up(cls.__module__, outermost)
+
+    def imported_classes(self, module: str) -> dict[str, Holder]:
+        """Those that an own module had when workers first needed it. Their import lacks any that are added later."""
+        if module not in self._imported_classes:
+            variables = getattr(sys.modules.get(module), "__dict__", {}).copy().items()
+            classes = {name: hold(value) for name, value in variables if issubclass(type(value), type)}
+            self._imported_classes[module] = classes
+        return self._imported_classes[module]
 
     def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
         with self.mutex:

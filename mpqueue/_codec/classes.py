@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import types
 from typing import Any
@@ -12,6 +13,11 @@ from .naming import is_importable
 
 
 def reduce(cls: type) -> tuple[Any, ...]:
+    if "__annotate_func__" in vars(
+        cls
+    ):  # From 3.14, annotations are stored, and so copied, only once evaluated.
+        with contextlib.suppress(Exception):
+            cls.__annotations__  # noqa: B018
     make, arguments, state, _, _, fill = _dynamic_class_reduce(cls)
     if issubclass(cls, enum.Enum):
         members = {member.name: _own_attributes(member) for member in cls}

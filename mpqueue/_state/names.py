@@ -30,8 +30,8 @@ _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"}
 _OPEN_NAMESPACE = {"globals", "eval", "exec"}
 _PICK_MODULE = {"import_module", "__import__"}
-_READ_FRAMES = {"query", "eval", "evaluate"}
-"""pandas and numexpr look the words of a formula up in the code that calls them."""
+_READ_FRAMES = {"query", "eval", "evaluate", "sql"}
+"""pandas, numexpr, polars and DuckDB look the words of a formula up in the code that calls them."""
 
 
 @functools.lru_cache(maxsize=8192)
@@ -70,7 +70,7 @@ def _paths(code: CodeType, module: str) -> Iterator[Path]:
         yield SUBCLASSES
     if "get_type_hints" in code.co_names:  # It evaluates the annotations that are strings.
         yield (module,)
-    if _READ_FRAMES.intersection(code.co_names):
+    if _READ_FRAMES.intersection(code.co_names) or ("execute" in code.co_names and "duckdb" in sys.modules):
         formulas = (step.argval for step in steps if step.opname == "LOAD_CONST" and type(step.argval) is str)
         yield from ((module, word) for formula in formulas for word in re.findall(r"[^\W\d]\w*", formula))
 

@@ -38,6 +38,8 @@ class Owners:
     def reference(self, owner: str | type) -> tuple[Owner, object]:
         """With its pins. It is empty for a class that cannot be sent; whatever holds that class says why."""
         if isinstance(owner, str):
+            if owner not in self._codec.inherited_modules and modules.is_users(owner):
+                self._codec.imported_classes(owner)  # Workers are about to import it as it is now.
             return owner, None
         if (known := self._classes.get(owner)) is None:
             try:

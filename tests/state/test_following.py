@@ -555,3 +555,32 @@ def test_a_job_cannot_corrupt_an_archive_that_the_caller_writes(programs):
             assert pool.submit(lambda: HOLDER["rate"]).result() == 1
     """
     )
+
+
+def test_a_reload_that_adds_and_replaces_classes_is_followed(programs):
+    programs.run("""
+        import importlib, pathlib
+        sys.dont_write_bytecode = True
+        source = pathlib.Path("shapes.py")
+        source.write_text("class Old: sides = 3\\ndef look(): return Old.sides")
+        import shapes
+        with Pool(1) as pool:
+            assert pool.submit(shapes.look).result() == 3
+            source.write_text("class Old: sides = 4\\nclass New(Old): pass\\ndef look(): return New(), New.sides")
+            importlib.reload(shapes)
+            shape, sides = pool.submit(shapes.look).result()
+            assert type(shape) is shapes.New and sides == 4
+    """)
+
+
+def test_a_table_that_only_a_query_names_is_followed(programs):
+    pytest.importorskip("duckdb")
+    programs.run("""
+        import duckdb, pandas as pd
+        def total():
+            return duckdb.connect().execute("select sum(n) from SALES").fetchone()[0]
+        with Pool(1) as pool:
+            for n in 1, 2:
+                SALES = pd.DataFrame({"n": [n]})
+                assert pool.submit(total).result() == n
+    """)
