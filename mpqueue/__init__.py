@@ -4,10 +4,10 @@ TYPE_CHECKING = False  # importing `typing` would take longer than all of this f
 
 if TYPE_CHECKING:
     from . import validators
+    from ._engine.future import Future
+    from ._engine.records import Failure, Stats, WorkerInfo
     from ._policy.breaker import CircuitBreaker
-    from ._pool.future import Future
     from ._pool.pool import Pool
-    from ._pool.records import Failure, Stats, WorkerInfo
     from ._pool.submitter import Options
     from ._service import Service, ServiceWorker
     from ._worker.context import CurrentJob, critical, current_job
@@ -35,9 +35,9 @@ else:
     # Names load on first use, so that a shell command pays only for what it needs.
     _HOMES = {
         "_policy.breaker": "CircuitBreaker",
-        "_pool.future": "Future",
+        "_engine.future": "Future",
         "_pool.pool": "Pool",
-        "_pool.records": "Failure Stats WorkerInfo",
+        "_engine.records": "Failure Stats WorkerInfo",
         "_pool.submitter": "Options",
         "_service": "Service ServiceWorker",
         "_worker.context": "CurrentJob critical current_job",

@@ -1,4 +1,4 @@
-"""Long-lived workers that poll something. Each is one endless job on a `Pool` of its own size."""
+"""Long-lived workers that poll something. Each is one endless job on a pool of the service's own."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import contextlib
 import contextvars
 import dataclasses
 import inspect
+import math
 import os
+import pickle
 import signal
 import threading
 import time
@@ -14,34 +16,29 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from ._codec.exceptions import RemoteTraceback
+from ._codec.naming import name_of
+from ._engine.callbacks import OwnThread
+from ._engine.future import Future
+from ._engine.lifecycle import State
+from ._engine.process_engine import ProcessEngine
+from ._engine.records import WorkerInfo
+from ._engine.settings import Settings
 from ._policy import checks
-from ._pool import lifetime
-from ._pool.courier import OwnThread
-from ._pool.cpus import usable_cpus
-from ._pool.dispatch import Dispatcher
-from ._pool.future import Future
-from ._pool.pool import Pool
-from ._pool.records import WorkerInfo
 from ._worker import context
+from ._worker.runner import Identity
 from .errors import JobKilled
 from .events import logger
 
 Self = TypeVar("Self", bound="Service")
 
 _POLL = 0.02
-_UNCLAIMED = 0.5
+_UNAWAITED = 0.5
 _WAITING = "waiting to start"
 _POOL_SETTINGS = {
     *("mp_context", "initializer", "initargs", "name", "max_memory", "threads_per_worker"),
     *("middleware", "on_event", "redact", "trace"),
 }
-
-
-class _Rehearsal(Pool):
-    """Checks a pool's settings, and starts nothing."""
-
-    def _start(self, *args: Any) -> None:
-        pass
 
 
 class ServiceWorker:
@@ -88,8 +85,6 @@ class Service:
         self._fn = checks.function("fn", fn)
         if inspect.iscoroutinefunction(fn):
             raise TypeError(f"fn must be a plain function, which may call asyncio.run(), got {fn!r}")
-        self._size = usable_cpus() if max_workers is None else checks.count("max_workers", max_workers)
-        self._grace = checks.seconds("grace", grace)
         self._initial_delay = checks.seconds("initial_delay", initial_delay)
         self._stagger = checks.seconds("stagger", stagger)
         self._interval = checks.seconds("interval", interval)
@@ -98,13 +93,9 @@ class Service:
             raise TypeError(
                 f"Service passes only {sorted(_POOL_SETTINGS)} on to its Pool, got {sorted(unknown)}"
             )
-        self._pool_settings = pool_settings
-        _Rehearsal(self._size, **pool_settings)
-        self._pool: Pool | None = None
-        self._failure: BaseException | None = None
-        self._jobs: dict[int, Future[None]] = {}
-        self._claimed = False
-        """Whether the program is waiting for the service's end, or has stopped it."""
+        settings = Settings.checked(max_workers, grace=grace, **pool_settings)
+        self._settings = settings._replace(endless=True, may_wait_for_ever=True)
+        self._run: _Run | None = None
 
     def __enter__(self: Self) -> Self:
         self.start()
@@ -114,120 +105,125 @@ class Service:
         self.stop()
 
     def start(self) -> None:
-        if self._pool is not None and not self._pool._ledger.closing:
+        if self._run and self._run.engine.lifecycle.state < State.DRAINING:
             raise RuntimeError("the service is running already")
         self.stop()
-        self._pool = pool = Pool(self._size, grace=self._grace, **self._pool_settings)
-        pool._ledger.endless = pool._ledger.may_wait_for_ever = True
-        self._failure, self._jobs = None, {}
-        self._claimed = False
-        _running.add(self)
+        self._run = run = _Run(ProcessEngine(self._settings))
+        _running.add(run)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             _sigterm.enter_context(_handling([signal.SIGTERM], _on_sigterm))
-        for index in range(self._size):
-            self._launch(pool, index, self._initial_delay + index * self._stagger)
+        run.engine.start(self._fn)
+        for index in range(self._settings.workers):
+            self._launch(run, index, self._initial_delay + index * self._stagger)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait until SIGINT, SIGTERM or `stop()` has stopped the service. Returns False if the time is up first.
 
         A second signal does not wait for critical sections. Raises what made the service unable to run.
         """
-        if self._pool is None:
+        if (run := self._run) is None:
             raise RuntimeError("the service has not been started")
-        ledger = self._pool._ledger
-        self._claimed = True
+        engine, run.awaited = run.engine, True
 
         def on_signal(signum: int, frame: object) -> None:
-            lifetime.begin_stop(ledger, self._grace if ledger.stop_at is None else 0)
+            engine.advance(
+                State.STOPPING, self._settings.grace if engine.lifecycle.stop_at == math.inf else 0
+            )
 
         with _handling([signal.SIGINT, signal.SIGTERM], on_signal):
-            ledger.await_closed(timeout)
-        if not ledger.is_closed():
-            self._claimed = False
+            run.awaited = engine.await_closed(timeout)
+        if not run.awaited:
             return False
         self.stop()
-        if self._failure:
-            raise self._failure
+        if run.failure is not None:
+            raise run.failure
         return True
 
     def stop(self, grace: float | None = None) -> None:
         """Interrupt the workers, give their critical sections `grace` seconds, and wait for their end."""
-        self._claimed = True
-        if self._pool is not None:
-            self._pool.stop(grace)
-        _running.discard(self)
+        if run := self._run:
+            run.awaited = True
+            run.engine.stop(self._settings.grace if grace is None else checks.seconds("grace", grace))
+            _running.discard(run)
         if not _running and threading.current_thread() is threading.main_thread():
             _sigterm.close()
 
     def workers(self) -> list[WorkerInfo]:
         """As `Pool.workers()`, but `running` means inside a critical section."""
-        if self._pool is None:
-            return [WorkerInfo(index, None, "stopped", "", None, 0, 0, 0.0) for index in range(self._size)]
-        ledger = self._pool._ledger
-        assert isinstance(ledger, Dispatcher)
-        seats = self._pool.workers()
-        indexes = {job.id: index for index, job in self._jobs.copy().items()}
-        serving = {indexes[seat.job_id]: seat for seat in seats if seat.job_id in indexes}
-        spare = (seat for seat in seats if all(seat is not each for each in serving.values()))
+        indexes = range(self._settings.workers)
+        if (run := self._run) is None:
+            return [WorkerInfo(index, None, "stopped", "", None, 0, 0, 0.0) for index in indexes]
+        processes = run.engine.workers()
+        owners = {job.id: index for index, job in run.jobs.copy().items()}
+        serving = {owners[each.job_id]: each for each in processes if each.job_id in owners}
+        spare = (each for each in processes if all(each is not other for other in serving.values()))
         found = []
-        for index in range(self._size):
-            seat = serving.get(index) or next(spare)
-            state: Any = "stopped" if seat.state == "stopped" else "starting"
-            if index in serving and seat.status != _WAITING:
-                state = "running" if ledger.in_critical_section(seat.index) else "idle"
-            found.append(dataclasses.replace(seat, index=index, state=state))
+        for index in indexes:
+            process = serving.get(index) or next(spare)
+            state: Any = "stopped" if process.state == "stopped" else "starting"
+            if index in serving and process.status != _WAITING:
+                state = "running" if run.engine.channel.in_critical_section(process.index) else "idle"
+            found.append(dataclasses.replace(process, index=index, state=state))
         return found
 
-    def _launch(self, pool: Pool, index: int, delay: float) -> None:
+    def _launch(self, run: _Run, index: int, delay: float) -> None:
+        args = self._fn, index, time.monotonic() + delay, self._interval
         with contextlib.suppress(RuntimeError):  # it is stopping
-            self._jobs[index] = job = pool.submit(
-                _serve, self._fn, index, time.monotonic() + delay, self._interval
-            )
+            job = run.engine.submit(_serve, args, {}, run.engine.options, Identity(name=name_of(self._fn)))
+            run.jobs[index] = job
             # A restart gets the decimal context and NumPy modes of the thread that started the service.
             starter = contextvars.copy_context()
-            job.add_done_callback(lambda ended: starter.run(self._on_end, pool, index, ended))
+            job.add_done_callback(lambda ended: starter.run(self._on_end, run, index, ended))
 
-    def _on_end(self, pool: Pool, index: int, job: Future[None]) -> None:
+    def _on_end(self, run: _Run, index: int, job: Future[None]) -> None:
         error = None if job.cancelled() else job.exception()
-        if error is None or isinstance(error, JobKilled):
-            return
-        if pool._ledger.closing:
-            logger.error("%s: worker %d failed while stopping", pool.name, index, exc_info=error)
-        elif job._doom or pool._ledger.broken:  # it cannot be pickled, or no worker can start
-            logger.error("%s cannot run, and stops", pool.name, exc_info=error)
-            self._failure = error
-            lifetime.begin_stop(pool._ledger, self._grace)
+        name, lifecycle = self._settings.name, run.engine.lifecycle
+        unsent = isinstance(error, pickle.PicklingError) and not isinstance(error.__cause__, RemoteTraceback)
+        if lifecycle.state >= State.DRAINING:
+            if error is not None and not isinstance(error, JobKilled):
+                logger.error("%s: worker %d failed while stopping", name, index, exc_info=error)
+        elif unsent or lifecycle.broken:
+            logger.error("%s cannot run, and stops", name, exc_info=error)
+            run.failure = error
+            run.engine.advance(State.STOPPING, self._settings.grace)
         else:
-            logger.error(
-                "%s: worker %d failed, and restarts in %g s",
-                pool.name,
-                index,
-                self._restart_delay,
-                exc_info=error,
-            )
-            self._launch(pool, index, self._restart_delay)
+            if error is not None:  # or middleware has swallowed it
+                delay = self._restart_delay
+                logger.error("%s: worker %d failed, and restarts in %g s", name, index, delay, exc_info=error)
+            self._launch(run, index, self._restart_delay)
 
 
-_running: set[Service] = set()
+class _Run:
+    """A service from one start to its stop."""
+
+    def __init__(self, engine: ProcessEngine) -> None:
+        self.engine = engine
+        self.jobs: dict[int, Future[None]] = {}
+        self.failure: BaseException | None = None
+        self.awaited = False
+        """Whether the program is waiting for its end, or has stopped it."""
+
+
+_running: set[_Run] = set()
 _sigterm = contextlib.ExitStack()
 
 
 def _on_sigterm(signum: int, frame: object) -> None:
     """Outside `wait`, SIGTERM still ends the program, but only after every service's critical sections."""
-    pools = [(service, service._pool) for service in _running if service._pool]
-    if all(pool._ledger.is_closed() for _, pool in pools):
+    runs = list(_running)
+    if all(run.engine.closed for run in runs):
         signal.signal(signum, signal.SIG_DFL)
         os.kill(os.getpid(), signum)
-    for service, pool in pools:
-        lifetime.begin_stop(pool._ledger, service._grace)
-    OwnThread("mpqueue-sigterm", partial(_terminate_unless_claimed, pools)).start()
+    for run in runs:
+        run.engine.advance(State.STOPPING, run.engine.settings.grace)
+    OwnThread("mpqueue-sigterm", partial(_terminate_unless_awaited, runs)).start()
 
 
-def _terminate_unless_claimed(pools: list[tuple[Service, Pool]]) -> None:
-    for _, pool in pools:
-        pool.stop()
-    time.sleep(_UNCLAIMED)  # the program may have been just about to call `wait`
-    if not any(service._claimed for service, _ in pools):
+def _terminate_unless_awaited(runs: list[_Run]) -> None:
+    for run in runs:
+        run.engine.await_closed(None)
+    time.sleep(_UNAWAITED)  # the program may have been just about to call `wait`
+    if not any(run.awaited for run in runs):
         os.kill(os.getpid(), signal.SIGTERM)
 
 

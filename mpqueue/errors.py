@@ -42,6 +42,9 @@ class JobKilled(Error):
 class WorkerCrashed(Error, BrokenProcessPool):
     """The job's worker died. `exitcode` is negative for a signal, as in `multiprocessing`."""
 
+    started = True
+    """False if the job never ran, because no worker was left."""
+
     def __init__(self, message: str, exitcode: int | None = None) -> None:
         super().__init__(message)
         self.exitcode = exitcode

@@ -35,19 +35,8 @@ class Event(NamedTuple):
 Listener = Callable[[Event], object]
 
 
-def notify(listeners: Iterable[Listener], event: Event) -> None:
-    """Tell each listener. One that raises is logged, and harms no job and no other listener."""
-    for listener in listeners:
-        try:
-            listener(event)
-        except Exception:
-            logger.exception("listener %r raised on a %r event", listener, event.kind)
-
-
-def log_event(source: str, event: Event, level: int = logging.DEBUG) -> None:
+def _log(source: str, event: Event, level: int) -> None:
     """Write the event as one line to the `mpqueue` logger; `source` names the pool or queue."""
-    if not logger.isEnabledFor(level):
-        return
     if event.kind.startswith("worker_"):
         line = f"worker {event.worker} {event.kind.removeprefix('worker_')}"
     else:
@@ -74,5 +63,9 @@ class Reporter:
     def send(self, event: Event) -> None:
         """A listener that raises is logged, and harms no job and no other listener."""
         if logger.isEnabledFor(level := self._level(event)):
-            log_event(self._source, event, level)
-        notify(self._listeners, event)
+            _log(self._source, event, level)
+        for listener in self._listeners:
+            try:
+                listener(event)
+            except Exception:
+                logger.exception("listener %r raised on a %r event", listener, event.kind)

@@ -37,7 +37,7 @@ class Platform(NamedTuple):
         """One line that makes a program take this platform's paths, and imports what most programs need."""
         return (
             "import os, signal, subprocess, sys, threading, time, mpqueue; from mpqueue import Pool; "
-            f"mpqueue._channel.lock.ROBUST, mpqueue._pool.launch.CAN_FORK = {self.robust}, {self.fork}; "
+            f"mpqueue._channel.lock.ROBUST, mpqueue._engine.launch.CAN_FORK = {self.robust}, {self.fork}; "
             "from tests import jobs\n"
         )
 

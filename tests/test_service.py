@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import os
 import random
 import signal
@@ -195,3 +196,20 @@ def test_sections_that_overlap_in_threads_finish_and_no_new_one_opens(make_servi
         eventually(lambda: len(jobs.notes(tmp_path / "log")) > 4)
     lines = jobs.notes(tmp_path / "log")
     assert lines.count("begin") == lines.count("end")
+
+
+@pytest.mark.parametrize("error", [mpqueue.JobKilled, ValueError])
+def test_a_worker_comes_back_however_its_function_ends_and_goes_by_its_name(tmp_path, error):
+    def consume(worker):
+        jobs.note(tmp_path / "calls", mpqueue.current_job().name)
+        raise error("gone")
+
+    def swallow(job, call_next):
+        with contextlib.suppress(ValueError):
+            call_next()
+
+    events = []
+    with mpqueue.Service(consume, 1, restart_delay=0.01, middleware=swallow, on_event=events.append):
+        eventually(lambda: len(jobs.notes(tmp_path / "calls")) > 2)
+    names = {*jobs.notes(tmp_path / "calls"), *(event.name for event in events if event.job_id)}
+    assert names == {consume.__qualname__}

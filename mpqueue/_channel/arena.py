@@ -1,7 +1,7 @@
 """Blocks for payloads that do not fit in a slot.
 
 Two sparse files hold them: one in shared memory, and one on disk for what passes the budget or finds shared
-memory full. Each writer has a region of both to itself and keeps its books in private, so a kill leaves
+memory full. Each writer has a region of both to itself and keeps its tables in private, so a kill leaves
 nothing to repair: the next worker in that seat starts the region afresh.
 
     file:   │ caller's region │ shared arrays │ worker 0 │ worker 1 │ ...
@@ -25,7 +25,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from .mutex import Mutex
+from .mutex import Mutex, held_here
 from .segment import LINUX, discard, map_range
 
 REFERENCE = struct.Struct("<B?2xIqqq")
@@ -89,6 +89,7 @@ class Arena:
         self._budget = _QUARTER if region == SHARED_ARRAYS else IN_USE
         self._serials = itertools.count()
         self._mutex = Mutex()
+        self._writes: set[Any] = set()
         self._closed = False
 
     def store(self, body: Sequence[Bytes], buffers: Sequence[memoryview] = ()) -> Block:
@@ -146,20 +147,26 @@ class Arena:
             discard(fd, FIRST_WORKER * _QUARTER, _QUARTER)
 
     def in_use_here(self) -> bool:
-        return self._mutex._is_owned()  # type: ignore[no-any-return]
+        return any(map(held_here, (self._mutex, *self._writes)))
 
     def close(self) -> None:
         """Refuse further blocks, before the files are closed and their numbers mean something else."""
         with self._mutex:
             self._closed = True
+        for writing in list(self._writes):
+            with writing:
+                pass
 
     def _write(self, on_disk: bool, pieces: Sequence[Bytes], size: int, body_size: int, count: int) -> Block:
         block = Block()
-        interrupting = self.in_use_here()  # this is a signal handler, and the books are half written
-        with self._mutex:
-            if self._closed:
-                raise RuntimeError("the pool is closed")
-            extent = self._allocate(block, on_disk, size, reuse=not interrupting)
+        interrupting = held_here(self._mutex)  # this is a signal handler, and the tables are half written
+        writing = Mutex()  # for `close` to wait on: other writers must not wait for the copy
+        with writing:
+            with self._mutex:
+                if self._closed:
+                    raise RuntimeError("the pool is closed")
+                extent = self._allocate(block, on_disk, size, reuse=not interrupting)
+                self._writes.add(writing)
             try:
                 if size >= _MAPPED and (window := self._window(on_disk, extent.offset, size)):
                     os.posix_fallocate(self.files[on_disk], extent.offset, size)
@@ -171,6 +178,8 @@ class Arena:
             except OSError:
                 discard(self.files[on_disk], extent.offset, extent.capacity)
                 raise
+            finally:
+                self._writes.discard(writing)
         block.size = size - 8 * count
         block.reference = REFERENCE.pack(0, on_disk, count, extent.offset, body_size, next(self._serials))
         return block

@@ -31,6 +31,14 @@ INLINE = SLOT - JOB.size
 """The largest payload that fits in a slot. Larger ones go to the arena."""
 REPORT_SLOTS = 2048
 TRAY = 1 << 16
+"""Bytes for the outcomes of a batch's items."""
+LARGEST_BATCH = 4096
+TIMES = 8 * LARGEST_BATCH + 64
+"""Bytes, behind the tray, for when the first item started and when each ended."""
+ENTRY = 4096
+"""The largest packet inside a batch or on a tray."""
+OVERRUN = 30_000_000
+"""Nanoseconds after which a batch hands its unstarted items back."""
 
 # The header. Words that are polled have a cache line to themselves.
 SLEEPERS = 8  # at least as many as the workers that sleep with no wake-up on its way
@@ -43,25 +51,28 @@ SPINNER = 24  # a hint that a worker is watching for jobs
 CURSORS = 32
 
 # The cursors of a queue. Positions only grow; a position's slot is its remainder by the ring's size.
-HEAD, CREDIT, TAIL, CURSOR_WORDS = 0, 1, 8, 16
+# BACKLOG says that the caller has more of the queue's jobs than fit in its ring.
+HEAD, CREDIT, TAIL, BACKLOG, CURSOR_WORDS = 0, 1, 8, 9, 16
 
 ROW_WORDS = 48
 
 # Reasons to ring the caller's bell, as bits.
 RESULT = 1  # any report
-URGENT = 2  # a report that only the monitor can deal with, or the reports are piling up
+URGENT = 2  # a report that only the scheduler can deal with, or the reports are piling up
 DRY = 4  # a queue's ring has just run half empty, or empty
 
 # Modes of a job: what its payload holds.
 ARGS = 0  # the arguments for the scope's function
-CALL = 1  # (function or None, args, kwargs, id)
+CALL = 1  # (function or None, args, kwargs, identity or None)
 BATCH = 2  # items of a map
 CHUNK = 3  # items of a map that travel, and crash, together
 
-
-# Kinds of report. A note is something that a worker tells the caller in passing, in as many slots as it takes.
-VALUE, ERROR, OUTCOMES, NOTE_MORE, NOTE_END = range(5)
-NOTE_START = 8  # added to the kind of a note's first slot
+# Kinds of report.
+VALUE, ERROR = 0, 1
+OUTCOMES = 2  # of a batch's items
+STRETCHES = 3  # of a chunk's items
+START_FAILED = 4  # the error of an initializer, under the ticket NO_JOB
+NO_JOB = -1
 
 
 class Layout(NamedTuple):
@@ -84,7 +95,7 @@ class Layout(NamedTuple):
         return self.ring(len(self.weights))
 
     def tray(self, worker: int) -> int:
-        return self.reports() + REPORT_SLOTS * SLOT + worker * TRAY
+        return self.reports() + REPORT_SLOTS * SLOT + worker * (TRAY + TIMES)
 
 
 class Descriptors(NamedTuple):
@@ -98,6 +109,8 @@ class Descriptors(NamedTuple):
     work_write: int
     bell_read: int
     bell_write: int
+    messages_read: int
+    messages_write: int
 
     @classmethod
     def open(cls, layout: Layout) -> Descriptors:
@@ -109,8 +122,8 @@ class Descriptors(NamedTuple):
             fds.append(-1)
             with contextlib.suppress(OSError):  # with no folder to write in, there is just no spilling
                 fds[-1] = segment.open_file()
-            fds += os.pipe()
-            fds += os.pipe()
+            for _ in range(3):
+                fds += os.pipe()
         except BaseException:
             _close(fds)
             raise

@@ -21,6 +21,7 @@ import fcntl
 import mmap
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -31,12 +32,16 @@ ROBUST = LINUX
 
 _PROCESS_SHARED, _ROBUST, _ERRORCHECK = 1, 1, 2
 _TRIES_BEFORE_SLEEP = range(40)
+_LONGEST_SLEEP = 0.05
+"""No wait is endless: the owner may be stopped, and older kernels can lose the wake-up when an owner dies."""
 
 
 class Lock:
     take: Callable[[], int]
     """Returns 0 if the lock is now held, else a code for `wait`."""
     give: Callable[[], object]
+    on_stall: Callable[[float], object] = float
+    """Called now and then during a long wait, with the seconds that it has lasted."""
 
     def wait(self, code: int) -> None:
         """Finish what `take` began."""
@@ -79,8 +84,12 @@ class RobustMutex(Lock):
             if code != errno.EBUSY:
                 break
             code = self.take()
-        if code == errno.EBUSY:
-            code = libc.pthread_mutex_lock(self._mutex)
+        sleeps = 0
+        while code in (errno.EBUSY, errno.ETIMEDOUT):
+            if sleeps:
+                self.on_stall(sleeps * _LONGEST_SLEEP)
+            deadline = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(_LONGEST_SLEEP * 1e9), 10**9))
+            code, sleeps = libc.pthread_mutex_timedlock(self._mutex, deadline), sleeps + 1
         if code == errno.EOWNERDEAD:
             libc.pthread_mutex_consistent(self._mutex)  # the ring is whole after any store: see ring.py
         elif code != errno.EDEADLK:  # this thread still holds it from an interrupted call
@@ -104,10 +113,17 @@ class FileLock(Lock):
 
     def wait(self, code: int) -> None:
         self._threads.acquire()
-        fcntl.lockf(self._fd, fcntl.LOCK_EX)
+        waited = 0.0
+        while True:  # a record lock has no timed wait
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return
+            time.sleep(pause := min(waited / 2 + 5e-6, _LONGEST_SLEEP))
+            if (waited := waited + pause) > _LONGEST_SLEEP:
+                self.on_stall(waited)
 
     def abandon(self) -> None:
-        while self._threads._is_owned():  # type: ignore[attr-defined]
+        while self._threads._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
             self._threads.release()
 

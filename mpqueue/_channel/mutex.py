@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import sys
 from _thread import RLock
+from collections.abc import Callable
 from typing import Any
 
 Mutex: Any = RLock
+held_here: Callable[[Any], bool] = RLock._is_owned  # type: ignore[attr-defined]  # noqa: SLF001
+"""Whether this thread holds the mutex. In a signal handler, that means that it has interrupted the holder."""
 
 if sys.version_info >= (3, 14):
     # Python now looks for signals between a native `__enter__` and the block, but not after a Python one.

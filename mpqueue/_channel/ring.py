@@ -21,6 +21,7 @@ from time import monotonic_ns
 
 from .._policy.weights import pick
 from .layout import (
+    BACKLOG,
     CLOSED,
     CREDIT,
     CURSOR_WORDS,
@@ -76,7 +77,7 @@ class _Rings:
         return sum([words[tail] - words[head] for head, tail, _ in self._queues])
 
     def ring_bell(self) -> None:
-        """Wake the caller's monitor."""
+        """Wake the caller's scheduler."""
         _poke(self.fds.bell_write, 1)
 
 
@@ -87,7 +88,9 @@ class CallerEnd(_Rings):
         super().__init__(layout, fds, create=True)
         self.rows = [Row(self.memory, layout, index) for index in range(layout.workers)]
         self.read = 0
-        """How many reports have been dealt with."""
+        """How many reports have been read."""
+        self.kept: int | None = None
+        """The first of those whose block has yet to be copied, and which a worker must therefore not reuse."""
 
     def tail(self, queue: int) -> int:
         """The position that the queue's next job will get."""
@@ -144,6 +147,14 @@ class CallerEnd(_Rings):
         if woken:
             _poke(self.fds.work_write, woken)
 
+    def tell_backlog(self, queue: int, waiting: bool) -> None:
+        """While the caller has more of a queue's jobs, workers wait for its turns instead of giving them away."""
+        word = self.layout.cursors(queue) + BACKLOG
+        if self.words[word] != waiting:
+            self.words[word] = waiting
+            if not waiting and len(self._queues) > 1:
+                self.wake_all()
+
     def withdraw(self, queue: int, position: int) -> bool:
         """Take a job back, unless a worker has claimed it. An interrupted call may be made again."""
         head, tail, start = self._queues[queue]
@@ -165,7 +176,7 @@ class CallerEnd(_Rings):
         try:
             if code := lock.take():
                 lock.wait(code)
-            words[REPORT_HEAD] = self.read
+            words[REPORT_HEAD] = self.read if self.kept is None else self.kept
             if reasons:
                 words[LISTENING] = reasons if only else reasons | words[LISTENING]
             tail = words[REPORT_TAIL]
@@ -208,6 +219,11 @@ class CallerEnd(_Rings):
         """Make up for wake-ups that a death or an interrupt may have swallowed."""
         _poke(self.fds.work_write, len(self.rows))
 
+    def wake_if_overlooked(self) -> None:
+        """A worker may have been stopped just after it took a wake-up."""
+        if self.words[SLEEPERS] and self.waiting():
+            _poke(self.fds.work_write, 1)
+
     def announce_stop(self) -> None:
         with self.lock.held():
             self.words[STOPPING] = 1
@@ -239,11 +255,19 @@ class WorkerEnd(_Rings):
         self._credits = self.words[layout.cursors(0) + CREDIT : layout.row(0) : CURSOR_WORDS]
         self._only_queue = self._queues[0] if len(self._queues) == 1 else None
 
-    def exchange(self, ticket: int, kind: int, payload: bytes, claim: bool = True) -> Claim | None:
-        """Report the end of a job, if `ticket` is not 0, and claim the next, in one hold of the lock."""
+    def exchange(
+        self, ticket: int, kind: int, payload: bytes, claim: bool = True, started: int = 0
+    ) -> Claim | None:
+        """Report the end of a job, if `ticket` is not 0, and claim the next, in one hold of the lock.
+
+        `started` is given if the row no longer says when the job started.
+        """
         words, memory, row, lock = self.words, self.memory, self._row, self.lock
         now = monotonic_ns()
-        record = ticket and _pack_report(ticket, row[STARTED], now, len(payload), kind, self._index) + payload
+        record = (
+            ticket
+            and _pack_report(ticket, started or row[STARTED], now, len(payload), kind, self._index) + payload
+        )
         job = None
         reasons = 0
         if code := lock.take():
@@ -284,32 +308,9 @@ class WorkerEnd(_Rings):
             self.ring_bell()
         return job
 
-    def post(self, ticket: int, kind: int, payload: bytes) -> None:
-        """Report a piece of a note. Any thread may, and may be interrupted."""
-        words, lock = self.words, self.lock
-        record = _pack_report(ticket, 0, 0, len(payload), kind, self._index) + payload
-        try:
-            if code := lock.take():
-                lock.wait(code)
-            position = self._await_room()
-            at = self._reports + position % REPORT_SLOTS * SLOT
-            self.memory[at : at + len(record)] = record
-            words[REPORT_TAIL] = position + 1
-            if bell := words[LISTENING]:
-                words[LISTENING] = 0
-            lock.give()
-        except BaseException:
-            lock.abandon()
-            raise
-        if bell:
-            self.ring_bell()
-
     def has_job(self) -> bool:
-        words = self.words
-        for head, tail, _ in self._queues:  # noqa: SIM110 (a generator would take as long as the rest)
-            if words[head] != words[tail]:
-                return True
-        return False
+        head, tail, _ = self._only_queue or self._queues[self._next_turn(list(self._credits))]
+        return self.words[head] != self.words[tail]
 
     def sleep(self) -> bool:
         """Sleep until there may be a job. Returns False if none will ever come."""
@@ -324,10 +325,23 @@ class WorkerEnd(_Rings):
         return True
 
     def _choose_queue(self) -> tuple[int, int, int]:
-        words = self.words
-        ready = [queue for queue, (head, tail, _) in enumerate(self._queues) if words[head] != words[tail]]
-        self._row[QUEUE] = queue = pick(self.layout.weights, self._credits, ready) if ready else 0  # type: ignore[arg-type]
+        """If the chosen ring is empty, its turn is kept for when the caller has refilled it."""
+        credits = list(self._credits)
+        self._row[QUEUE] = queue = self._next_turn(credits)
+        head, tail, _ = self._queues[queue]
+        if self.words[head] != self.words[tail]:
+            for each, credit in enumerate(credits):
+                self._credits[each] = credit
         return self._queues[queue]
+
+    def _next_turn(self, credits: list[int]) -> int:
+        words = self.words
+        ready = [
+            queue
+            for queue, (head, tail, _) in enumerate(self._queues)
+            if words[head] != words[tail] or words[tail + BACKLOG - TAIL]
+        ]
+        return pick(self.layout.weights, credits, ready) if ready else 0
 
     def _await_room(self) -> int:
         """With the lock held, wait until a report fits, and return its position."""

@@ -1,9 +1,9 @@
 """What each worker is doing, where the caller can see it even after the worker's death.
 
-    row:  ticket │ started │ items │ batch │ queue │ state │ done │ critical │ order, its item, gentle │ status
+    ticket │ started │ items │ batch │ queue │ state │ done │ critical │ order, its item, gentle │ handled │ status
 
-The worker writes all but the order. `ticket` and `queue` change under the ring's lock. The other words are
-read without it, as hints while the worker lives and as facts once it is dead.
+The worker writes all but the order and `handled`. `ticket` and `queue` change under the ring's lock. The other words
+are read without it, as hints while the worker lives and as facts once it is dead.
 """
 
 from __future__ import annotations
@@ -12,10 +12,10 @@ import mmap
 import time
 from typing import Any
 
-from .layout import ROW_WORDS, TRAY, Layout
+from .layout import ROW_WORDS, TIMES, TRAY, Layout
 
 TICKET, STARTED, ITEMS, BATCH, QUEUE, STATE, DONE, CRITICAL = range(8)
-ORDER, ORDER_ITEM, GENTLE, _STATUS_OF, _STATUS = range(8, 13)
+ORDER, ORDER_ITEM, GENTLE, HANDLED, _STATUS_OF, _STATUS = range(8, 14)
 _STATUS_BYTES = (ROW_WORDS - _STATUS) * 8
 
 BORN, INITIALIZING, READY, LEAVING = range(4)
@@ -53,13 +53,16 @@ class Row:
     order_item: int = _word(ORDER_ITEM)
     gentle: int = _word(GENTLE)
     """Whether the order waits for critical sections."""
+    handled: int = _word(HANDLED)
+    """How many of the worker's messages the caller has dealt with; see `messages.py`."""
 
-    def __init__(self, memory: mmap.mmap, layout: Layout, index: int) -> None:
+    def __init__(self, memory: mmap.mmap | bytearray, layout: Layout, index: int) -> None:
         start, tray = layout.row(index) * 8, layout.tray(index)
         self.index = index
         self._bytes = memoryview(memory)[start : start + ROW_WORDS * 8]
         self.words = self._bytes.cast("q")
         self.tray = memoryview(memory)[tray : tray + TRAY]
+        self.times = memoryview(memory)[tray + TRAY : tray + TRAY + TIMES].cast("q")
 
     @property
     def status(self) -> str:
@@ -82,5 +85,5 @@ class Row:
         self._bytes[:] = bytes(len(self._bytes))
 
     def release(self) -> None:
-        for view in self.words, self._bytes, self.tray:
+        for view in self.words, self._bytes, self.tray, self.times:
             view.release()

@@ -54,8 +54,8 @@ def open_segment(size: int) -> int:
         with contextlib.closing(segment):
             segment.unlink()
             if LINUX:
-                os.posix_fallocate(segment._fd, 0, size)  # or a full /dev/shm would end in SIGBUS
-            return os.dup(segment._fd)
+                os.posix_fallocate(segment._fd, 0, size)  # or a full /dev/shm would end in SIGBUS  # noqa: SLF001
+            return os.dup(segment._fd)  # noqa: SLF001
     except OSError:
         fd = open_file()
         with open(fd, "wb", closefd=False) as file:

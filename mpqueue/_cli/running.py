@@ -15,8 +15,8 @@ from typing import Any
 
 import click
 
+from .._engine.settings import MOST_WORKERS
 from .._policy.retry import Retry
-from .._pool.settings import MOST_WORKERS
 from ..durable.locations import is_url
 from ..durable.queue import JobQueue
 from ..durable.runner import Runner

@@ -1,1 +1,1 @@
-"""What runs in the caller. `ledger.py` has the drawing of a job's way."""
+"""`Pool`: checks arguments, calls the engine, and presents the results."""

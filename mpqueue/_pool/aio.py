@@ -5,17 +5,23 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from . import lifetime
-from .ledger import Ledger
+from .._engine.engine import Engine
+from .._engine.job import Job, JobOptions
+from .._engine.lifecycle import State
+from .._engine.wakeup import LOOK_AGAIN
 from .results import Reader, raisable
-from .settings import Terms
-from .wakeup import LOOK_AGAIN
 
 T = TypeVar("T")
+
+_lines: weakref.WeakKeyDictionary[Engine, weakref.WeakKeyDictionary[Any, asyncio.Lock]] = (
+    weakref.WeakKeyDictionary()
+)
+"""For each pool and event loop, the lock at which tasks queue up for room, so that thousands do not all look for it."""
 
 
 def _waker(event: asyncio.Event) -> Callable[[object], None]:
@@ -37,65 +43,65 @@ async def _pause(event: asyncio.Event, seconds: float) -> None:
         event.clear()
 
 
-async def _until(ledger: Ledger, reached: Callable[[], bool]) -> None:
+async def _until(engine: Engine, reached: Callable[[], bool]) -> None:
     progress = asyncio.Event()
-    ledger.watchers.append(wake := _waker(progress))
+    engine.watchers.append(wake := _waker(progress))
     try:
-        ledger.poke()
+        engine.wake()
         while not reached():
             await _pause(progress, LOOK_AGAIN)
     finally:
-        ledger.watchers.remove(wake)
+        engine.watchers.remove(wake)
 
 
-async def run(ledger: Ledger, terms: Terms, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-    job = ledger.prepare(fn, args, kwargs, terms, terms.id, None)
-    limit = ledger.settings.max_pending
-    loop = asyncio.get_running_loop()
-    line = ledger.lines.get(loop)
-    if (line and line.locked()) or not ledger.accept(job, limit):
-        if not terms.block:
-            raise ledger.full()
-        # Tasks queue up for room, so that thousands of them do not all look for it.
-        async with ledger.lines.setdefault(loop, asyncio.Lock()):
-            await _until(ledger, lambda: ledger.accept(job, limit))
-    ended = asyncio.Event()
+async def run(
+    engine: Engine, options: JobOptions, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Any:
+    offered: list[tuple[Job, Callable[[], bool]]] = []
+    future = engine.submit(fn, args, kwargs, options, offer=lambda *offer: offered.append(offer))
+    [(job, add)] = offered
+    line = _lines.setdefault(engine, weakref.WeakKeyDictionary()).get(loop := asyncio.get_running_loop())
+    if (line and line.locked()) or not add():
+        if not options.block:
+            raise engine.channel.full()
+        async with _lines[engine].setdefault(loop, asyncio.Lock()):
+            await _until(engine, add)
     try:
-        if ledger.inline:
-            ledger.poke()
-        with ledger.mutex:
-            if job._status:
-                ended.set()
-            else:
-                job._sinks += (_waker(ended),)
-                ledger.attend(job)
-        await ended.wait()
+        _work_off(engine)
+        if engine.on_end(job, _waker(ended := asyncio.Event())):
+            await ended.wait()
     except asyncio.CancelledError:
-        job.kill()
+        future.kill()
         raise
-    if job.cancelled():
-        raise asyncio.CancelledError(f"{job._label()} was cancelled")
-    if (error := job.exception()) is not None:
+    if future.cancelled():
+        raise asyncio.CancelledError(f"{job.label} was cancelled")
+    if (error := future.exception()) is not None:
         raise raisable(error)
-    return job.result()
+    return future.result()
 
 
-async def leave(ledger: Ledger, error: BaseException | None) -> None:
+async def leave(engine: Engine, error: BaseException | None) -> None:
     try:
         if isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
-            lifetime.begin_stop(ledger, ledger.settings.grace)
+            engine.advance(State.STOPPING, engine.settings.grace)
         else:
             if error is not None:
-                lifetime.cancel_maps(ledger)
-            with lifetime.draining(ledger):
-                lifetime.begin_closing(ledger)
-                await _until(ledger, lambda: lifetime.drain_step(ledger, 0.002))
-            ledger.note_drain()
-        await _until(ledger, ledger.is_closed)
+                engine.cancel_maps()
+            with engine.draining() as step:
+                engine.advance(State.DRAINING)
+                await _until(engine, lambda: step(0.002) or _work_off(engine))
+        await _until(engine, lambda: engine.closed or _work_off(engine))
     except (KeyboardInterrupt, asyncio.CancelledError):
-        lifetime.begin_stop(ledger, ledger.settings.grace)
+        engine.advance(State.STOPPING, engine.settings.grace)
         raise
-    ledger.await_closed(None)
+    engine.await_closed(None)
+
+
+def _work_off(engine: Engine) -> bool:
+    """An inline pool has no thread that would."""
+    while engine.work_here():
+        pass
+    return False
 
 
 class AsyncResults(Generic[T]):
@@ -103,7 +109,7 @@ class AsyncResults(Generic[T]):
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        self._lists = reader.lists()
+        self._parts = reader.parts()
         self._values: deque[T] = deque()
         self._news = asyncio.Event()
         reader.start(0.002)
@@ -115,8 +121,8 @@ class AsyncResults(Generic[T]):
         reader = self._reader
         try:
             while not self._values:
-                reader.map.wake = _waker(self._news)
-                values = next(self._lists, _END)
+                reader.map.wake_reader = _waker(self._news)
+                values = next(self._parts, _END)
                 if values is _END:
                     raise StopAsyncIteration
                 if values is None:
@@ -132,7 +138,7 @@ class AsyncResults(Generic[T]):
 
     async def aclose(self) -> None:
         """Cancel the items that have not started."""
-        self._lists = iter(())
+        self._parts = iter(())
         self._values.clear()
         self._reader.close()
 
@@ -143,4 +149,4 @@ class AsyncResults(Generic[T]):
             self._reader.map.abandon()
 
 
-_END: list[Any] = []
+_END: Iterator[Any] = iter(())

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
-import pickle
 import reprlib
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from .._codec.exceptions import add_note
+from .._engine.batch import Batch, Loaded
+from .._engine.engine import Engine
+from .._engine.job import FAILED, JobOptions
+from .._engine.records import Failure
+from .._engine.wakeup import LOOK_AGAIN, Wakeup
 from .._policy import checks
 from ..errors import StillRunning
-from ..events import logger
-from .batches import BatchedMap
-from .items import ChunkedMap, ItemMap
-from .ledger import Ledger
-from .map import AHEAD_ITEMS, Map, Piece
 from .progress import Progress
-from .records import Failure
-from .settings import Terms
-from .source import Source
-from .wakeup import LOOK_AGAIN, Wakeup
 
 T = TypeVar("T")
 
@@ -44,52 +39,50 @@ class MapOptions(NamedTuple):
 
 
 class Reader:
-    """Makes a map, and turns its pieces into lists of what is yielded. It never blocks."""
+    """Makes a map, and turns its finished batches into iterators of what is yielded. It never blocks."""
 
     def __init__(
-        self, ledger: Ledger, terms: Terms, fn: Any, iterables: tuple[Iterable[Any], ...], options: MapOptions
+        self,
+        engine: Engine,
+        job: JobOptions,
+        fn: Any,
+        iterables: tuple[Iterable[Any], ...],
+        options: MapOptions,
     ) -> None:
-        _check(terms, fn, iterables, options)
-        ledger.refuse_when_closed()
-        self.options = options
-        self.map = _choose(ledger, terms, fn, Source(iterables), options)
+        _check(job, fn, iterables, options)
+        self.engine, self.options = engine, options
+        self.map = engine.new_map(fn, iterables, job, options.chunksize, options.buffersize)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
-        self._early: dict[int, Piece] = {}
+        self._early: dict[int, Batch] = {}
         self._next = 0
         if options.progress:
             length = self.map.source.length
-            self.map.progress = Progress(self.map.name, None if length == math.inf else int(length))
+            self.map.progress = Progress(self.map.plan.name, None if length == math.inf else int(length))
 
     def start(self, seconds: float) -> None:
-        """Enter the map in the ledger, and feed it for about that long."""
-        ledger = self.map.ledger
+        """Hand the map to the engine, and feed it for about that long."""
         try:
-            with ledger.mutex:
-                ledger.refuse_when_closed()
-                ledger.maps[self.map] = None
-            self.map.feed(seconds)
+            self.engine.run_map(self.map, seconds, eager=self.options.timeout is None)
         except BaseException:
             self.close()
             raise
 
-    def lists(self) -> Iterator[list[Any] | None]:
-        """Yields `None` where the reader has to wait for the map's `wake`."""
+    def parts(self) -> Iterator[Iterator[Any] | None]:
+        """Yields `None` where the reader has to wait for the map's `wake_reader`."""
         each = self.map
         each.seen, each.owner = True, threading.current_thread()
         while True:
-            over = each.over  # before the last look for pieces, so that none comes after it
-            if piece := self._next_piece():
-                yield from self._present(piece)
-                del piece
+            over = each.over  # before the last look for batches, so that none comes after it
+            if batch := self._next_batch():
+                yield from self._present(batch)
+                del batch
             elif over:
                 break
-            elif time.monotonic() >= self.deadline:
-                raise StillRunning(f"a map of {each.name!r} has not ended within {self.options.timeout} s")
-            elif not each.feed(0):
+            elif not (self._work_here() or each.feed(0)):
                 yield None
         if each.taken < each.fed or not each.exhausted:
-            raise CancelledError(f"a map of {each.name!r} was cancelled")
-        if each.source.error:
+            raise CancelledError(f"a map of {each.plan.name!r} was cancelled")
+        if each.source.error is not None:
             raise each.source.error
 
     def close(self) -> None:
@@ -98,49 +91,65 @@ class Reader:
         self._early.clear()
         self.map.source.let_go()
 
-    def _next_piece(self) -> Piece | None:
-        pieces = self.map.pieces
+    def _work_here(self) -> bool:
+        """An inline pool runs items now. One that ends past the timeout is too late, as it would be in a worker."""
+        worked = time.monotonic() < self.deadline and self.engine.work_here()
+        if time.monotonic() >= self.deadline:
+            raise StillRunning(
+                f"a map of {self.map.plan.name!r} has not ended within {self.options.timeout} s"
+            )
+        return worked or bool(self.map.finished) or self.map.over
+
+    def _next_batch(self) -> Batch | None:
         if not self.options.ordered:
-            return pieces.popleft() if pieces else None
-        while pieces:
-            piece = pieces.popleft()
-            self._early[piece.start] = piece
+            return next(self.map.take_finished(), None)
+        self._early.update({batch.start: batch for batch in self.map.take_finished()})
         if found := self._early.pop(self._next, None):
-            self._next += len(found.items)
+            self._next += found.weight
         return found
 
-    def _present(self, piece: Piece) -> Iterator[list[Any]]:
+    def _present(self, batch: Batch) -> Iterator[Iterator[Any]]:
         options, each = self.options, self.map
-        each.ledger.note_wait()
-        values, faults = piece.open()
-        error = None
-        for index in sorted(faults):
+        self.engine.note_wait()
+        self.engine.channel.unpack(batch)
+        (values, errors, plain), batch.value = _outcomes_of(batch), None
+        nbytes, error = batch.nbytes + batch.weight * batch.captured.item_bytes, None
+        items = batch.items if errors or options.with_input else ()
+        for index in sorted(errors):
             if error is not None:
-                faults[index].dismiss()
+                errors[index].dismiss()
             elif options.errors == "return":
-                values[index] = Failure(
-                    piece.start + index, piece.items[index], raisable(faults[index].error())
-                )
+                values[index] = Failure(batch.start + index, items[index], raisable(errors[index].error()))
             else:
-                error = raisable(faults[index].error())
-                add_note(
-                    error, f"raised by item {piece.start + index} of a map: {_brief.repr(piece.items[index])}"
-                )
+                error = raisable(errors[index].error())
+                add_note(error, f"raised by item {batch.start + index} of a map: {_brief.repr(items[index])}")
                 del values[index:]
                 each.cancel()
         if options.with_input:
-            values = list(zip(piece.items, values, strict=False))
-        # Under a `buffersize`, the reader's pace must show before it has been through the whole piece.
+            values[:] = zip(items, values, strict=False)
+        # Under a `buffersize`, the reader's pace must show before it has been through the whole batch.
         step = max(1, each.ahead // 8 if options.buffersize else len(values))
-        for first in range(0, len(values), step):
-            part = values[first : first + step] if step < len(values) else values
-            count = len(part)
-            each.took(1, 0 if first else piece.nbytes)
+        left = iter(values) if plain and not (errors or options.with_input) else _consuming(values)
+        for first in range(0, total := len(values), step):
+            count = min(step, total - first)
+            each.took(1, 0 if first else nbytes)
             each.feed(0.002)
-            yield part
+            yield left if count == total else itertools.islice(left, count)
             each.took(count - 1, 0)
         if error is not None:
             raise error
+
+
+def _outcomes_of(batch: Batch) -> Loaded:
+    if batch.status != FAILED:
+        return batch.value  # type: ignore[no-any-return]
+    return Loaded([None] * batch.weight, dict.fromkeys(range(batch.weight), batch.value), False)
+
+
+def _consuming(values: list[Any]) -> Iterator[Any]:
+    """Lets go of each value as it yields it."""
+    values.reverse()
+    return map(list.pop, itertools.repeat(values, len(values)))
 
 
 if TYPE_CHECKING:
@@ -152,26 +161,26 @@ else:
 
 
 class Results(_Chain[T]):
-    """The iterator that `map` returns. As a `chain` of lists, it runs no Python code for most items."""
+    """The iterator that `map` returns. As a `chain`, it runs no Python code for most items."""
 
     _reader: Reader | None = None
-    _lists: Any
-    _current: list[list[Any]]
+    _parts: Any
+    _current: list[Iterator[Any]]
 
     @classmethod
     def of(cls, reader: Reader) -> Results[Any]:
-        current: list[list[Any]] = [[]]
-        lists = _blocking(reader, current)
-        results: Any = cls.from_iterable(lists)
-        results._reader, results._lists, results._current = reader, lists, current
+        current: list[Iterator[Any]] = [iter(())]
+        parts = _blocking(reader, current)
+        results: Any = cls.from_iterable(parts)
+        vars(results).update(_reader=reader, _parts=parts, _current=current)
         reader.start(0.02)
         return results  # type: ignore[no-any-return]
 
     def close(self) -> None:
         """Cancel the items that have not started."""
-        if not self._lists.gi_running:  # else another thread is reading, and finds the map cancelled
-            self._lists.close()
-        self._current[0].clear()
+        if not self._parts.gi_running:  # else another thread is reading, and finds the map cancelled
+            self._parts.close()
+        deque(self._current[0], maxlen=0)
         if self._reader:
             self._reader.close()
 
@@ -180,16 +189,15 @@ class Results(_Chain[T]):
             self._reader.map.abandon()  # it runs on; one that was read is cancelled by its generator's end
 
 
-def _blocking(reader: Reader, current: list[list[Any]]) -> Iterator[list[Any]]:
-    ledger = reader.map.ledger
-    reader.map.wake = news = Wakeup()
+def _blocking(reader: Reader, current: list[Iterator[Any]]) -> Iterator[Iterator[Any]]:
+    reader.map.wake_reader = news = Wakeup()
     try:
-        for values in reader.lists():
-            if values is not None:
-                current[0] = values
-                yield values
-            elif not ledger.work_here():
-                ledger.refuse_to_deadlock()
+        for part in reader.parts():
+            if part is not None:
+                current[0] = part
+                yield part
+            else:
+                reader.engine.refuse_to_deadlock()
                 news.wait(min(LOOK_AGAIN, reader.deadline - time.monotonic()))
     except KeyboardInterrupt:  # in a notebook the pool lives on, and must be free for the next cell
         reader.map.killing = True
@@ -207,11 +215,11 @@ def raisable(error: BaseException) -> BaseException:
     return wrapper
 
 
-def _check(terms: Terms, fn: Any, iterables: tuple[Any, ...], options: MapOptions) -> None:
+def _check(job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOptions) -> None:
     checks.function("fn", fn)
     checks.choice("errors", options.errors, ("raise", "return"))
-    if terms.id is not None and not callable(terms.id):
-        raise TypeError(f"with map, id must be a function of the item, got {terms.id!r}")
+    if job.id is not None and not callable(job.id):
+        raise TypeError(f"with map, id must be a function of the item, got {job.id!r}")
     if options.timeout is not None and not isinstance(options.timeout, int | float):
         raise TypeError(f"timeout must be a number of seconds or None, got {options.timeout!r}")
     if options.chunksize is not None and checks.count("chunksize", options.chunksize, least=-(1 << 63)) < 1:
@@ -221,21 +229,3 @@ def _check(terms: Terms, fn: Any, iterables: tuple[Any, ...], options: MapOption
     for each in iterables:
         if not hasattr(each, "__iter__") and not hasattr(each, "__getitem__"):
             raise TypeError(f"map takes iterables, got {type(each).__name__!r}, which is not iterable")
-
-
-def _choose(ledger: Ledger, terms: Terms, fn: Any, source: Source, options: MapOptions) -> Map:
-    settings = ledger.settings
-    policies = terms.reviewed or terms.id or settings.setup.middleware or logger.isEnabledFor(logging.DEBUG)
-    singly = policies or ledger.inline
-    size = None if singly else options.chunksize
-    ahead = options.buffersize or AHEAD_ITEMS
-    try:
-        scope = ledger.freeze(fn)
-    except pickle.PicklingError:
-        return ItemMap(ledger, terms, source, fn, None, ahead)
-    if size:
-        ahead = ahead * size if options.buffersize else max(ahead, 4 * settings.workers * size)
-        return ChunkedMap(ledger, terms, source, fn, scope, ahead, chunksize=size)
-    return (ItemMap if singly or settings.max_pending else BatchedMap)(
-        ledger, terms, source, fn, scope, ahead
-    )

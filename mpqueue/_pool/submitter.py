@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable, Iterable
+from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, overload
 
+from .._engine.engine import Engine
+from .._engine.future import Future
+from .._engine.job import JobOptions
+from .._engine.records import Failure
 from .._policy.retry import ErrorTypes
-from .future import Future
-from .ledger import Ledger
-from .records import Failure
 from .results import MapOptions, Reader, Results
-from .settings import Terms
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,13 +42,13 @@ class _Pace(TypedDict, total=False):
 
 
 class Submitter(concurrent.futures.Executor):
-    _ledger: Ledger
-    _terms: Terms
+    def __init__(self, engine: Engine, options: JobOptions | None = None) -> None:
+        self._engine, self._options = engine, options or engine.options
 
     @property
     def _max_workers(self) -> int:
         """Dask and others read this of the standard executors."""
-        return self._ledger.settings.workers
+        return self._engine.settings.workers
 
     def options(
         self,
@@ -62,26 +63,26 @@ class Submitter(concurrent.futures.Executor):
     ) -> Options:
         """A view of the pool whose jobs have these options. With `map`, `id` is a function of the item."""
         given = {name: value for name, value in locals().items() if value is not None and name != "self"}
-        return Options(self, Terms(self._ledger.settings, {**self._terms.given, **given}))
+        return Options(self, self._engine, JobOptions(self._engine.settings, given, self._options))
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Run `fn(*args, **kwargs)` in a worker."""
-        if not callable(fn) or callable(self._terms.id):
+        if not callable(fn) or callable(self._options.id):
             self._refuse(fn)
-        return self._ledger.submit(fn, args, kwargs, self._terms)
+        return self._engine.submit(fn, args, kwargs, self._options)
 
     async def arun(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Run `fn(*args, **kwargs)` in a worker, and return its result. Cancelling the task kills the job."""
         from . import aio
 
-        if not callable(fn) or callable(self._terms.id):
+        if not callable(fn) or callable(self._options.id):
             self._refuse(fn)
-        return await aio.run(self._ledger, self._terms, fn, args, kwargs)  # type: ignore[no-any-return]
+        return await aio.run(self._engine, self._options, fn, args, kwargs)  # type: ignore[no-any-return]
 
     def _refuse(self, fn: object) -> None:
         if callable(fn):
             raise TypeError(
-                f"id can be a function only with map; for one job it is a value, got {self._terms.id!r}"
+                f"id can be a function only with map; for one job it is a value, got {self._options.id!r}"
             )
         raise TypeError(f"fn must be a callable, got {fn!r}")
 
@@ -129,7 +130,7 @@ class Submitter(concurrent.futures.Executor):
         `errors="return"` yields a `Failure` for an item that fails, and `with_input` yields `(item, result)`.
         """
         options = MapOptions(timeout, chunksize, buffersize, ordered, errors, with_input, progress)
-        return Results.of(Reader(self._ledger, self._terms, fn, iterables, options))
+        return Results.of(Reader(self._engine, self._options, fn, iterables, options))
 
     # fmt: off
     @overload
@@ -161,12 +162,26 @@ class Submitter(concurrent.futures.Executor):
         """`map` for `async for`. Cancelling the task that waits for a result kills the running items."""
         from .aio import AsyncResults
 
-        return AsyncResults(Reader(self._ledger, self._terms, fn, iterables, MapOptions(**options)))
+        return AsyncResults(Reader(self._engine, self._options, fn, iterables, MapOptions(**options)))
 
 
 class Options(Submitter):
-    """A view of a pool. Closing it is the pool's business, so `shutdown` does nothing here."""
+    """A view of a pool. `shutdown`, or leaving its `with` block, deals with its own jobs, and leaves the pool open."""
 
-    def __init__(self, pool: Submitter, terms: Terms) -> None:
+    def __init__(self, pool: Submitter, engine: Engine, options: JobOptions) -> None:
+        super().__init__(engine, options)
         self._pool = pool  # which would begin to close if it were dropped
-        self._ledger, self._terms = pool._ledger, terms
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if cancel_futures:
+            self._engine.cancel_view(self._options, maps_only=False)
+        if wait and self._engine.may_await_closing():
+            self._engine.drain(None, self._options)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        interrupted = isinstance(error, KeyboardInterrupt)
+        if error is not None:
+            self._engine.cancel_view(self._options, maps_only=not interrupted)
+        self.shutdown(wait=not interrupted)

@@ -47,7 +47,8 @@ class _State:
 
 
 state = _State()
-inline_job: contextvars.ContextVar[CurrentJob | None] = contextvars.ContextVar("inline_job", default=None)
+inline_job = contextvars.ContextVar[Callable[[], CurrentJob | None] | None]("inline_job", default=None)
+"""Describes the job that an inline pool is running in this thread."""
 _inside = contextvars.ContextVar("inside_a_critical_section", default=False)
 
 
@@ -59,13 +60,14 @@ def enter_worker(ring: WorkerEnd) -> None:
     _inside.set(False)
 
 
-def generated_id(ticket: int) -> str:
-    return f"job-{ticket}"
+def generated_id(ticket: int, item: int | None = None) -> str:
+    """For a job that was given no ID, or for an item of the map that has this ticket."""
+    return f"job-{ticket}" if item is None else f"job-{ticket}.{item}"
 
 
 def current_job() -> CurrentJob | None:
     """The job that is running in this process, or `None` outside a job."""
-    return inline_job.get() or state.describe()
+    return (inline_job.get() or state.describe)()
 
 
 def stopping() -> bool:

@@ -8,16 +8,20 @@ import resource
 import signal
 import sys
 import time
+from collections import deque
 from functools import partial
 from typing import Any
 
 from .._channel.arena import FIRST_WORKER, Arena
+from .._channel.layout import INLINE, NO_JOB, REPORT_HEAD, START_FAILED
+from .._channel.messages import Sender
 from .._channel.ring import WorkerEnd
-from .._channel.scoreboard import DONE, INITIALIZING, LEAVING, READY
+from .._channel.scoreboard import DONE, INITIALIZING, LEAVING, NOT_YET, READY, STARTED
 from .._channel.segment import LINUX
 from .._codec.arrays import WorkerArrays
 from .._codec.exceptions import pack_error
 from .._codec.naming import script_globals
+from .._codec.values import Packed
 from .._state import files
 from .._state.randomness import Streams
 from .._state.worker import WorkerState
@@ -25,7 +29,7 @@ from ..errors import Interrupted
 from . import imports, inheritance, process, relay, stacks, threads, tree
 from .context import in_critical_section, state
 from .idling import Idler
-from .plan import Fresh, Plan, Setup
+from .plan import Fresh, Plan, Setup, fresh_notice
 from .runner import Runner
 
 
@@ -33,22 +37,28 @@ def main(plan: Plan, index: int, serial: int, template: int, limiter: threads.Li
     ring = WorkerEnd(plan.layout, plan.fds, index)
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
     arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
+    sender = Sender(plan.fds.messages_write, ring.row)
     streams = Streams(plan.seed, plan.serial, serial)
     streams.seed_modules()
-    warn = partial(relay.warn, ring)
-    codec = WorkerState(plan.key, arena, plan.inherited, plan.settings, streams, warn)
+    codec = WorkerState(plan.key, arena, plan.inherited, plan.settings, streams, partial(relay.warn, sender))
     writers = plan.forked.writers if plan.forked else []
     try:
         try:
-            setup = _get_ready(plan, ring, codec, limiter)
+            setup = _get_ready(plan, ring, sender, codec, limiter)
         except BaseException as error:
-            relay.tell(ring, relay.START_FAILED, pack_error(codec, error, 1 << 62).packet)
+            packed = pack_error(codec, error, INLINE)
+            ring.exchange(NO_JOB, START_FAILED, packed.packet, claim=False)
             sys.exit(1)
-        runner = Runner(plan, ring, codec, setup.middleware)
+        results = _Results(ring)
+        note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
+        runner = Runner(
+            ring.row, codec, codec.enter, setup.middleware, plan.queues, plan.cwd, note, results.reclaim
+        )
+        runner.allowance = plan.max_tasks or runner.allowance
         state.describe = runner.describe
         ring.row.state = READY
         codec.arrays.borrowed.clear()
-        _serve(ring, runner, codec.arrays, plan.max_memory, writers)
+        _serve(ring, runner, results, sender, codec.arrays, plan.max_memory, writers)
         ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:
@@ -61,14 +71,16 @@ def main(plan: Plan, index: int, serial: int, template: int, limiter: threads.Li
         files.flush([*files.writers_made_here(), *writers])
 
 
-def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerState, limiter: threads.Limiter) -> Setup:
+def _get_ready(
+    plan: Plan, ring: WorkerEnd, sender: Sender, codec: WorkerState, limiter: threads.Limiter
+) -> Setup:
     if plan.forked and LINUX:
         stacks.offer()
         inheritance.own_positions(plan.forked.positions)
     multiprocessing.set_start_method(plan.start_method, force=True)
-    relay.relay_streams(ring, plan)
-    relay.relay_logs(ring, plan)
-    relay.relay_tracker(ring)
+    relay.relay_streams(sender, plan)
+    relay.relay_logs(sender, plan)
+    relay.relay_tracker(sender)
     limiter.apply()
     imports.install(codec.files)
     state.loading = True
@@ -87,8 +99,31 @@ def _get_ready(plan: Plan, ring: WorkerEnd, codec: WorkerState, limiter: threads
     return setup
 
 
+class _Results:
+    """Keeps the blocks of this worker's results until the caller has read their reports."""
+
+    def __init__(self, ring: WorkerEnd) -> None:
+        self._ring = ring
+        self._unread: deque[tuple[int, list[Packed]]] = deque()
+
+    def keep(self, results: list[Packed]) -> None:
+        if sum(packed.size for packed in results) > 1 << 20:
+            self._ring.ring_bell()  # the sooner they are read, the fewer there are
+        self._unread.append((self._ring.reported, results))
+
+    def reclaim(self) -> None:
+        while self._unread and self._unread[0][0] <= self._ring.words[REPORT_HEAD]:
+            self._unread.popleft()
+
+
 def _serve(
-    ring: WorkerEnd, runner: Runner, arrays: WorkerArrays, max_memory: int | None, writers: list[Any]
+    ring: WorkerEnd,
+    runner: Runner,
+    results: _Results,
+    sender: Sender,
+    arrays: WorkerArrays,
+    max_memory: int | None,
+    writers: list[Any],
 ) -> None:
     row, run, exchange = ring.row.words, runner.run, ring.exchange
     idler, claim = Idler(ring), None
@@ -98,11 +133,17 @@ def _serve(
             arrays.borrowed.clear()
         if writers:  # before the report, so that a later crash cannot lose what a finished job wrote
             inheritance.flush_writers(writers)
+        if sender.pending:  # what a job has logged or printed is out before its result, but is not its time
+            started, row[STARTED] = row[STARTED], NOT_YET
+            sender.flush()
+        else:
+            started = 0
         row[DONE] = runner.done
         fit = runner.done < runner.allowance and not (max_memory and _bloated(max_memory))
-        claim = exchange(claim[0], kind, payload, fit)
-        if runner.pins:
-            runner.lend()
+        claim = exchange(claim[0], kind, payload, fit, started)
+        if runner.results:
+            results.keep(runner.results)
+            runner.results = []
         if not fit:
             return
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,8 +15,14 @@ from .._state.randomness import Seed
 from .._state.settings import Values
 from .._state.signals import Handler
 
-SPAWNED, EXITED, UNBORN = range(3)
-"""What the template says of a seat, with a pid, an exit code, or the reason why it could not fork."""
+REQUEST = struct.Struct("ii")
+"""From the caller: the pid of the template that is meant, and the index of a worker to fork."""
+NEWS = struct.Struct("iii")
+"""From the template: one of the kinds below, a worker's index, and a number."""
+SPAWNED = 0  # with the pid
+EXITED = 1  # with the exit code
+NOT_FORKED = 2  # with the errno
+REPLACED = 3  # with the new template's pid. The old one has died, and its workers with it
 
 
 class Setup(NamedTuple):

@@ -5,49 +5,40 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
-import marshal
 import sys
-import threading
 from collections.abc import Iterator
 from multiprocessing import resource_tracker
 from typing import Any
 
-from .._channel.layout import INLINE, NOTE_END, NOTE_MORE, NOTE_START
-from .._channel.ring import WorkerEnd
+from .._channel.messages import Sender
 from .plan import Plan
 
-LOG, WARNING, TRACKER, START_FAILED = "log", "warning", "tracker", "start failed"
-"""Topics of notes, beside "stdout" and "stderr"."""
+LOG, WARNING, TRACKER = "log", "warning", "tracker"
+"""Topics of messages, beside "stdout" and "stderr"."""
 
 _PLAIN = (str, int, float, bool, type(None))
 
 _retired: list[list[logging.Handler]] = []  # dropped, they would flush or close what is the caller's
 
 
-def tell(ring: WorkerEnd, topic: str, body: Any) -> None:
-    """Send a note. It stays clear of the arena, so any thread of a worker, or a child of one, may."""
-    data, sender = marshal.dumps((topic, body)), threading.get_native_id()
-    for at in range(0, len(data), INLINE):
-        kind = NOTE_END if at + INLINE >= len(data) else NOTE_MORE
-        ring.post(sender, kind | (0 if at else NOTE_START), data[at : at + INLINE])
+def warn(sender: Sender, subject: str, text: str) -> None:
+    sender.send(WARNING, (subject, text))
 
 
-def warn(ring: WorkerEnd, subject: str, text: str) -> None:
-    tell(ring, WARNING, (subject, text))
-
-
-def relay_streams(ring: WorkerEnd, plan: Plan) -> None:
+def relay_streams(sender: Sender, plan: Plan) -> None:
     for name in plan.relayed_streams:
         setattr(
-            sys, name, io.TextIOWrapper(_Stream(ring, name), "utf-8", "backslashreplace", line_buffering=True)
+            sys,
+            name,
+            io.TextIOWrapper(_Stream(sender, name), "utf-8", "backslashreplace", line_buffering=True),
         )
 
 
-def relay_tracker(ring: WorkerEnd) -> None:
+def relay_tracker(sender: Sender) -> None:
     """A resource tracker of the worker's own would unlink, when the worker exits, what the caller still uses."""
-    tracker = resource_tracker._resource_tracker
-    if tracker._fd is None:  # type: ignore[attr-defined]
-        tracker._send = lambda *message: tell(ring, TRACKER, message)  # type: ignore[attr-defined]
+    tracker = resource_tracker._resource_tracker  # noqa: SLF001
+    if tracker._fd is None:  # type: ignore[attr-defined]  # noqa: SLF001
+        tracker._send = lambda *message: sender.send(TRACKER, message)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
 def all_loggers() -> list[logging.Logger]:
@@ -55,12 +46,12 @@ def all_loggers() -> list[logging.Logger]:
     return [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
 
 
-def relay_logs(ring: WorkerEnd, plan: Plan) -> None:
+def relay_logs(sender: Sender, plan: Plan) -> None:
     """Leave handling, filtering and propagation to the caller's loggers."""
     for logger in all_loggers():
         _retired.append(logger.handlers)
         logger.handlers, logger.filters, logger.propagate = [], [], True
-    logging.root.addHandler(_Handler(ring))
+    logging.root.addHandler(_Handler(sender))
     logging.basicConfig = own_logging_allowed(plan)(logging.basicConfig)
 
 
@@ -94,8 +85,8 @@ def logging_kept() -> Iterator[None]:
 
 
 class _Stream(io.RawIOBase):
-    def __init__(self, ring: WorkerEnd, name: str) -> None:
-        self._ring, self.name = ring, name
+    def __init__(self, sender: Sender, name: str) -> None:
+        self._sender, self.name = sender, name
 
     def writable(self) -> bool:
         return True
@@ -104,21 +95,21 @@ class _Stream(io.RawIOBase):
         return 1 if self.name == "stdout" else 2
 
     def write(self, data: Any) -> int:
-        tell(self._ring, self.name, str(data, "utf-8", "replace"))
+        self._sender.send(self.name, str(data, "utf-8", "replace"))
         return len(data)
 
 
 class _Handler(logging.Handler):
-    def __init__(self, ring: WorkerEnd) -> None:
+    def __init__(self, sender: Sender) -> None:
         super().__init__()
-        self._ring = ring
+        self._sender = sender
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
             fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
             if record.exc_info:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            tell(self._ring, LOG, (_portable(fields), self._has_company(record.name)))
+            self._sender.send(LOG, (_portable(fields), self._has_company(record.name)))
         except Exception:
             self.handleError(record)
 

@@ -1,71 +1,106 @@
-"""Runs one claimed job, and packs its outcome."""
+"""Runs one claimed job, and packs its outcome. An inline pool uses this in the caller."""
 
 from __future__ import annotations
 
 import marshal
 import os
 import pickle
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import length_hint
 from time import monotonic_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._channel.layout import (
     ARGS,
     BATCH,
     CHUNK,
+    ENTRY,
     ERROR,
     INLINE,
     OUTCOMES,
-    REPORT_HEAD,
+    OVERRUN,
+    STRETCHES,
     TRAY,
     VALUE,
 )
-from .._channel.ring import Claim, WorkerEnd
+from .._channel.ring import Claim
 from .._channel.scoreboard import BATCH as BATCH_OF
-from .._channel.scoreboard import ITEMS, NOT_YET, QUEUE, STARTED
+from .._channel.scoreboard import ITEMS, NOT_YET, STARTED, Row
 from .._codec.exceptions import pack_error, untravelled
 from .._codec.functions import Recipe
 from .._codec.naming import name_of
 from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
-from .._state.worker import Entered, WorkerState
+from .._state.worker import Entered
 from ..errors import Interrupted
 from ..validators import JobInfo
 from .context import CurrentJob, generated_id, state
-from .plan import Plan, fresh_notice
-
-ENTRY = 4096
-"""The largest packet inside a batch or on a tray."""
-OVERRUN = 30_000_000
-"""Nanoseconds after which a batch hands its unstarted items back."""
 
 _IMPORT_ALLOWANCE = 60_000_000_000  # imports in a new worker are not the job's time, but they must end too
 _TRAY_FULL = TRAY - ENTRY - 64
 
 
+class Identity(NamedTuple):
+    """What a job is called, where that differs from what the pool would call it. It travels as a plain tuple."""
+
+    id: Any = None
+    name: str | None = None
+    queue: str | None = None
+    attempt: int | None = None
+    shown_id: Any = None
+    """What logs and errors show in place of an ID that they must not."""
+
+
+class Items(NamedTuple):
+    """The payload of a batch or a chunk. It travels as a plain tuple."""
+
+    entries: Any
+    """For a batch, an atom or a `(packet,)` of arguments for each item. For a chunk, a packet and a range of it."""
+    map: int
+    start: int
+    """The index of the first item in its map."""
+    ids: Sequence[Any] | None
+    sizes: Sequence[int] | None
+    """For middleware: the bytes of each item's arguments."""
+    timed: bool
+    """Whether the caller wants to know when the first item started, and when each ended."""
+    careful: bool
+    """For a batch, whether it ends at its first error. For a chunk, whether each item has a time limit."""
+
+
 class Runner:
     def __init__(
-        self, plan: Plan, ring: WorkerEnd, codec: WorkerState, middleware: Sequence[Middleware]
+        self,
+        row: Row,
+        codec: Codec,
+        enter: Callable[[bytes], Entered],
+        middleware: Sequence[Middleware],
+        queues: Sequence[str],
+        cwd: bytes | None = None,
+        note: str | None = None,
+        reclaim: Callable[[], object] = tuple,
     ) -> None:
+        """`cwd` is the caller's at the start, `note` goes on errors, and `reclaim` frees room for a result."""
         self.done = 0
-        self.allowance = plan.max_tasks or 1 << 62
-        self.pins: list[Packed] = []
-        """Blocks that the next report will refer to."""
-        self._plan, self._ring, self._codec, self._middleware = plan, ring, codec, middleware
-        self._note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
-        self._row = ring.row.words
-        self._lent: deque[tuple[int, list[Packed]]] = deque()
-        self._home = self._cwd = _getcwd()  # the initializer may have moved, and that stands
+        self.allowance = 1 << 62
+        """How many jobs and items it may run in all."""
+        self.fatal: tuple[type[BaseException], ...] = ()
+        """Exceptions that are not a job's outcome, but end the process."""
+        self.results: list[Packed] = []
+        """What the next report refers to."""
+        self._row, self._words, self._codec, self._enter_scope = row, row.words, codec, enter
+        self._middleware, self._queues, self._note, self._reclaim = middleware, queues, note, reclaim
+        self._callers_cwd, self._own_cwd = cwd, _getcwd()  # the initializer may have moved, and that stands
+        self._cwd: bytes | None = None
         self._key = b""
         self._scope = Entered(None, "", None)
         self._claim: Claim | None = None
-        self._labels: tuple[Claim, Any, str] | None = None
-        self._described: tuple[Claim, int, CurrentJob] | None = None
+        self._identity: tuple[Claim, Identity] | None = None
+        self._items: tuple[Claim, Items, Callable[[], int]] | None = None
 
     def run(self, claim: Claim) -> tuple[int, bytes]:
         """The kind and payload of the job's report."""
-        ticket, mode, _, key, payload = self._claim = claim
+        _, mode, _, key, payload = self._claim = claim
         self.done += 1
         try:
             if key != self._key:
@@ -75,11 +110,11 @@ class Runner:
             if mode == ARGS and not self._middleware:
                 value = self._scope.function(*marshal.loads(payload))
             elif mode == BATCH:
-                return OUTCOMES, self._run_batch(ticket, payload)
+                return OUTCOMES, self._run_batch(claim, Items(*self._load(payload)))
             elif mode == CHUNK:
-                return VALUE, self._run_chunk(payload)
+                return STRETCHES, self._run_chunk(claim, Items(*self._load(payload)))
             else:
-                value = self._call(claim, mode)
+                value = self._call(claim)
             if state.leaving:
                 raise Interrupted
             if type(value) in NUMBERS and len(packet := marshal.dumps(value, MARSHAL_VERSION)) <= INLINE:
@@ -88,70 +123,84 @@ class Runner:
         except BaseException as error:
             return ERROR, self._pack_error(error, INLINE)
 
-    def lend(self) -> None:
-        """Keep the last report's blocks until the caller has read it."""
-        if sum(packed.size for packed in self.pins) > 1 << 20:
-            self._ring.ring_bell()  # the sooner they are read, the fewer there are
-        self._lent.append((self._ring.reported, self.pins))
-        self.pins = []
-
     def describe(self) -> CurrentJob | None:
-        claim, row = self._claim, self._ring.row
-        if claim is None or claim[0] != row.ticket:
+        claim = self._claim
+        if claim is None or claim[0] != self._row.ticket:
             return None
-        if self._described is None or self._described[0] is not claim or self._described[1] != row.items:
-            ticket, mode, attempt, *_ = claim
-            _, job_id, name = self._labels if self._labels and self._labels[0] is claim else (claim, None, "")
-            if job_id is None:
-                job_id = generated_id(ticket) + (f".{row.items}" if mode == BATCH else "")
-            job = CurrentJob(
-                job_id, name or self._scope.name, self._plan.queues[row.queue], attempt, row.index
-            )
-            self._described = claim, row.items, job
-        return self._described[2]
+        job_id, name, queue, attempt, _ = (
+            self._identity[1] if self._identity and self._identity[0] is claim else Identity()
+        )
+        if self._items and self._items[0] is claim:
+            _, items, running = self._items
+            job_id = items.ids[running()] if items.ids else generated_id(items.map, items.start + running())
+        return CurrentJob(
+            generated_id(claim[0]) if job_id is None else job_id,
+            name or self._scope.name,
+            queue or self._queues[self._row.queue],
+            attempt or claim[2],
+            self._row.index,
+        )
 
     def _enter(self, key: bytes) -> None:
         self._key = b""
-        self._row[STARTED] += _IMPORT_ALLOWANCE
+        self._words[STARTED] += _IMPORT_ALLOWANCE
         state.loading = True
         try:
-            self._scope = self._codec.enter(key)
+            self._scope = self._enter_scope(key)
         finally:
             state.loading = False
-            self._row[STARTED] = monotonic_ns()
-        self._key = key
-        self._cwd = self._home if self._scope.cwd == self._plan.cwd else self._scope.cwd
+            self._words[STARTED] = monotonic_ns()
+        self._key, cwd = key, self._scope.cwd
+        self._cwd = self._own_cwd if cwd and cwd == self._callers_cwd else cwd
 
-    def _call(self, claim: Claim, mode: int) -> Any:
-        state.loading = True
-        try:
-            fn, args, kwargs, job_id, nbytes = load_call(self._codec, self._scope, mode, claim[4])
-        finally:
-            state.loading = False
-        name = self._scope.name or name_of(fn)
-        self._labels = claim, job_id, name
-        if not self._middleware:
-            return fn(*args, **kwargs)
-        if job_id is None:
-            job_id = generated_id(claim[0])
-        info = JobInfo(job_id, name, self._plan.queues[self._row[QUEUE]], claim[2], args, kwargs, nbytes)
-        return call_through(self._middleware, info, fn)
+    def _call(self, claim: Claim) -> Any:
+        fn, payload = self._scope.function, claim[4]
+        if claim[1] == ARGS:
+            args, kwargs, nbytes = marshal.loads(payload), {}, len(payload)
+            if type(fn) is Recipe:
+                fn, args = fn.split(args)
+        else:
+            packet = self._codec.detach(payload, borrow=True)
+            sent, args, kwargs, identity = self._load(packet)
+            fn, nbytes = fn if sent is None else sent, size_of(packet)
+            if identity or not self._scope.name:
+                job_id, name, *rest = identity or Identity()
+                self._identity = claim, Identity(job_id, name or self._scope.name or name_of(fn), *rest)
+        return self._through_middleware(fn, args, kwargs, nbytes) if self._middleware else fn(*args, **kwargs)
 
-    def _run_batch(self, ticket: int, payload: bytes) -> bytes:
+    def _through_middleware(self, fn: Any, args: Any, kwargs: Any, nbytes: int) -> Any:
+        job = self.describe()
+        assert job
+        return call_through(
+            self._middleware, JobInfo(job.id, job.name, job.queue, job.attempt, args, kwargs, nbytes), fn
+        )
+
+    def _begin_items(self, claim: Claim, items: Items, running: Callable[[], int]) -> Any:
+        """Returns what to call for each item. `running` says which one that is."""
+        self._items = claim, items._replace(entries=None), running
+        fn, sizes = self._scope.function, items.sizes
+        if not (self._middleware and sizes):
+            return fn
+        return lambda *args: self._through_middleware(fn, args, {}, sizes[running()])
+
+    def _run_batch(self, claim: Claim, items: Items) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
 
-        An entry, like an outcome, is an atom or `(packet,)`. An error is `(packet, None)`.
+        An outcome, like an entry, is an atom or `(packet,)`. An error is `(packet, None)`.
         """
-        entries = self._codec.unpack(payload)[: self.allowance - self.done + 1]
-        fn, row, tray, dumps = self._scope.function, self._row, self._ring.row.tray, marshal.dumps
+        entries = items.entries[: self.allowance - self.done + 1]
+        row, tray, dumps = self._words, self._row.tray, marshal.dumps
+        times = self._row.times if items.timed else None
+        fn = self._begin_items(claim, items, lambda: row[ITEMS])
         at = count = 0
         plain = True
         row[STARTED] = now = began = monotonic_ns()
-        row[BATCH_OF] = ticket
+        self._row.times[0] = began
+        row[BATCH_OF] = claim[0]
         deadline = began + OVERRUN
         for entry in entries:
             try:
-                value = fn(*self._unpack(entry[0])) if type(entry) is tuple else fn(entry)
+                value = fn(*self._load(entry[0])) if type(entry) is tuple else fn(entry)
                 if state.leaving:
                     raise Interrupted
                 small = type(value) in NUMBERS or (type(value) in ATOMS and len(value) < ENTRY)
@@ -159,86 +208,83 @@ class Runner:
                     outcome, plain = dumps((self._pack(value, ENTRY),), MARSHAL_VERSION), False
             except BaseException as error:
                 outcome, plain = dumps((self._pack_error(error, ENTRY), None), MARSHAL_VERSION), False
+                deadline = 0 if items.careful else deadline
             end = at + len(outcome)
             tray[at:end] = outcome
             at = end
-            # In this order, an item that the caller has seen overrun is the last: see `Batch.relieve`.
+            if times is not None:
+                times[count + 1] = monotonic_ns()
+            # In this order, an item that the caller has seen overrun is the last: see `RingChannel.overrun`.
             row[STARTED] = NOT_YET
             row[ITEMS] = count = count + 1
             row[STARTED] = now = monotonic_ns()
             if now > deadline or at > _TRAY_FULL:
                 break
         self.done += count - 1
-        return self._pack((count, now - began, plain, at > _TRAY_FULL, tray[:at].tobytes()), INLINE)
+        ends = times[: count + 1].tolist() if times is not None else None
+        return self._pack((count, now - began, plain, at > _TRAY_FULL, tray[:at].tobytes(), ends), INLINE)
 
-    def _run_chunk(self, payload: bytes) -> bytes:
-        """A packet of the results, with `None` where there is an error, and of the errors by index."""
-        items, star, timed = self._unpack(payload)
-        fn, row = self._scope.function, self._row
+    def _run_chunk(self, claim: Claim, items: Items) -> bytes:
+        """Returns stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
+        packet, star, first, end = items.entries
+        whole = self._load(packet)
+        left: Iterator[Any] = iter(whole if end - first == len(whole) else whole[first:end])
+        fn, row = self._begin_items(claim, items, lambda: end - first - length_hint(left) - 1), self._words
+        stretches: list[tuple[int, bool, bytes]] = []
         results: list[Any] = []
-        errors: dict[int, bytes] = {}
-        for item in items:
+        times = [monotonic_ns()]
+        clocked = items.timed or items.careful
+        for item in left:
             try:
                 results.append(fn(*item) if star else fn(item))
             except BaseException as error:
-                errors[len(results)] = self._pack_error(error, 1 << 62)
-                results.append(None)
-            if timed:
-                row[STARTED] = monotonic_ns()
+                stretches += *self._stretch_of(results), (1, True, self._pack_error(error, ENTRY))
+                results = []
+            if clocked:
+                row[STARTED] = now = monotonic_ns()
+                times.append(now)
             if state.leaving:
                 raise Interrupted
-        return self._pack((results, errors), INLINE)
+        return self._pack(([*stretches, *self._stretch_of(results)], times if items.timed else None), INLINE)
 
-    def _unpack(self, packet: Any) -> Any:
+    def _stretch_of(self, results: list[Any]) -> list[tuple[int, bool, bytes]]:
+        try:
+            plain = NUMBERS.issuperset(map(type, results))
+            return [(len(results), False, self._pack((results, plain), ENTRY))] if results else []
+        except pickle.PicklingError as error:
+            return [(len(results), True, self._pack_error(error, ENTRY))]
+
+    def _load(self, packet: Detached) -> Any:
         state.loading = True
         try:
-            return _unpack_arguments(self._codec, packet, self._scope.name)
+            return self._codec.unpack(packet)
+        except Exception as error:
+            name = self._scope.name
+            what = f"an argument of job {name!r}" if name else "the job's function or an argument"
+            raise untravelled(pickle.UnpicklingError, what, error) from error
         finally:
             state.loading = False
 
     def _pack(self, value: Any, inline: int) -> bytes:
-        while self._lent and self._lent[0][0] <= self._ring.words[REPORT_HEAD]:
-            self._lent.popleft()
-        name = self._scope.name or (self._labels[2] if self._labels else "")
-        return self._pinned(pack_result(self._codec, value, inline, name))
+        self._reclaim()
+        try:
+            return self._kept(self._codec.pack(value, inline))
+        except Exception as error:
+            job = self.describe()
+            what = f"the result (a {type(value).__name__}) of job {job and job.name!r}"
+            raise untravelled(pickle.PicklingError, what, error) from error
 
     def _pack_error(self, error: BaseException, inline: int) -> bytes:
+        if isinstance(error, self.fatal):
+            raise error
         if state.leaving:
             raise error if isinstance(error, SystemExit) else Interrupted
-        return self._pinned(pack_error(self._codec, error, inline, self._note))
+        return self._kept(pack_error(self._codec, error, inline, self._note))
 
-    def _pinned(self, packed: Packed) -> bytes:
+    def _kept(self, packed: Packed) -> bytes:
         if packed.pins:
-            self.pins.append(packed)
+            self.results.append(packed)
         return packed.packet
-
-
-def load_call(codec: Codec, scope: Entered, mode: int, payload: bytes) -> tuple[Any, Any, Any, Any, int]:
-    """The function, arguments, keywords, ID and size of a job."""
-    if mode == ARGS:
-        fn, args = scope.function, marshal.loads(payload)
-        if type(fn) is Recipe:
-            fn, args = fn.split(args)
-        return fn, args, {}, None, len(payload)
-    packet = codec.detach(payload, borrow=True)
-    fn, args, kwargs, job_id = _unpack_arguments(codec, packet, scope.name)
-    return scope.function if fn is None else fn, args, kwargs, job_id, size_of(packet)
-
-
-def _unpack_arguments(codec: Codec, packet: Detached, name: str) -> Any:
-    try:
-        return codec.unpack(packet)
-    except Exception as error:
-        what = f"an argument of job {name!r}" if name else "the job's function or an argument"
-        raise untravelled(pickle.UnpicklingError, what, error) from error
-
-
-def pack_result(codec: Codec, value: Any, inline: int, name: str) -> Packed:
-    try:
-        return codec.pack(value, inline)
-    except Exception as error:
-        what = f"the result (a {type(value).__name__}) of job {name!r}"
-        raise untravelled(pickle.PicklingError, what, error) from error
 
 
 def _getcwd() -> bytes | None:

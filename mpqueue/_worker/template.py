@@ -1,4 +1,8 @@
-"""The template: one single-threaded process that forks every worker, reaps it, and cleans up after the caller."""
+"""The template: one single-threaded process that forks every worker, reaps it, and cleans up after the caller.
+
+It keeps an idle copy of itself, the spare, which takes over if it is killed. Only a copy can: a new fork of the caller
+would not have the state that waiting jobs were promised.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,7 @@ import os
 import select
 import signal
 import sys
+import time
 import traceback
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
@@ -19,7 +24,7 @@ from typing import NoReturn
 
 from .._state import baseline
 from . import inheritance, loop, measuring, process, threads, tree
-from .plan import EXITED, SPAWNED, UNBORN, Fresh, Plan, Setup
+from .plan import EXITED, NEWS, NOT_FORKED, REPLACED, REQUEST, SPAWNED, Fresh, Plan, Setup
 
 _CALLER_CHECK_MS = 1000
 
@@ -34,7 +39,7 @@ def run_fresh(fd: int) -> NoReturn:
     assert isinstance(plan.setup, Fresh)
     sys.modules["__main__"].__package__ = plan.setup.package
     multiprocessing.current_process().authkey = plan.setup.authkey
-    resource_tracker._resource_tracker._fd = plan.setup.tracker  # type: ignore[attr-defined]
+    resource_tracker._resource_tracker._fd = plan.setup.tracker  # type: ignore[attr-defined]  # noqa: SLF001
     for each in fd, *plan.fds:
         if each >= 0:
             os.set_inheritable(each, False)
@@ -63,9 +68,11 @@ class _Template:
     def __init__(self, plan: Plan, link: Connection) -> None:
         self._plan, self._link = plan, link
         self._pid = os.getpid()
+        self._generation = 0
         self._workers: dict[int, ForkProcess] = {}
         self._serials = itertools.count()
-        self._answering: list[int] = []
+        self._helpers: list[int] = []  # the children that answer the caller's questions
+        self._spare: tuple[int, int] | None = None  # its pid, and a pipe whose closing wakes it
         self._limiter = threads.Limiter(plan.threads, plan.threads_are_explicit)
         self._signalled = os.pipe()
         os.set_blocking(self._signalled[1], False)
@@ -73,62 +80,105 @@ class _Template:
         multiprocessing.current_process().daemon = False  # or it could have no children
 
     def serve(self) -> None:
-        poller = select.poll()
-        for fd in self._link.fileno(), self._signalled[0]:
+        poller, forked = select.poll(), self._plan.forked
+        for fd in self._link.fileno(), self._signalled[0], *([forked.questions.fileno()] if forked else ()):
             poller.register(fd, select.POLLIN)
-        if forked := self._plan.forked:
-            poller.register(forked.questions, select.POLLIN)
         # The link closes with the caller, unless a child of the caller holds it too: hence the second test.
         with contextlib.suppress(EOFError, ConnectionError):
-            while os.getppid() == self._plan.caller:
-                for fd, _ in poller.poll(_CALLER_CHECK_MS):
+            while self._caller_lives():
+                for fd, _ in poller.poll(_CALLER_CHECK_MS)[
+                    :1
+                ]:  # one, since a spare takes over inside this loop
                     if fd == self._signalled[0]:
                         os.read(fd, 4096)
                         self._reap()
                     elif forked and fd == forked.questions.fileno():
-                        self._answering += baseline.answer(forked.questions, self._plan.inherited)
+                        self._helpers += baseline.answer(forked.questions, self._plan.inherited)
                     else:
-                        for seat in self._link.recv():
-                            self._spawn(seat)
-                            os.sched_yield()  # a worker that shares this core gets to its first job sooner
+                        self._take_requests()
         self._kill_all()
 
-    def _spawn(self, seat: int) -> None:
-        worker = ForkProcess(
-            target=self._become_worker,
-            args=(seat, next(self._serials)),
-            name=f"{self._plan.name}-worker-{seat}",
-        )
+    def _caller_lives(self) -> bool:
+        return tree.exists(self._plan.caller) if self._generation else os.getppid() == self._plan.caller
+
+    def _take_requests(self) -> None:
+        if not (data := os.read(self._link.fileno(), REQUEST.size << 12)):
+            raise EOFError
+        requests = list(REQUEST.iter_unpack(data))
+        for number, (template, index) in enumerate(requests, 1):
+            if number == min(2, len(requests)):  # while the first worker gets ready
+                self._keep_spare()
+            if template == self._pid:
+                self._spawn(index)
+                os.sched_yield()  # a worker that shares this core gets to its first job sooner
+
+    def _tell(self, kind: int, index: int, number: int) -> None:
+        os.write(self._link.fileno(), NEWS.pack(kind, index, number))
+
+    def _spawn(self, index: int) -> None:
+        serial = self._generation << 32 | next(self._serials)
+        name = f"{self._plan.name}-worker-{index}"
+        worker = ForkProcess(target=self._become_worker, args=(index, serial), name=name)
         try:
             worker.start()
         except OSError as error:
-            self._link.send((UNBORN, seat, str(error)))
+            self._tell(NOT_FORKED, index, error.errno or 0)
         else:
-            self._workers[seat] = worker
-            self._link.send((SPAWNED, seat, worker.pid))
+            self._workers[index] = worker
+            self._tell(SPAWNED, index, worker.pid or 0)
 
-    def _become_worker(self, seat: int, serial: int) -> None:
+    def _become_worker(self, index: int, serial: int) -> None:
         signal.set_wakeup_fd(-1)
         self._link.close()
         if self._plan.forked:
             self._plan.forked.questions.close()
-        for fd in self._signalled:
+        for fd in *self._signalled, *(self._spare or ())[1:]:
             os.close(fd)
         with measuring.measured(self._plan.coverage):
-            loop.main(self._plan, seat, serial, self._pid, self._limiter)
+            loop.main(self._plan, index, serial, self._pid, self._limiter)
+
+    def _keep_spare(self) -> None:
+        """In the spare, this returns once it has become the template, and has a spare of its own."""
+        while self._spare is None:
+            try:
+                asleep, alarm = os.pipe()
+                pid = os.fork()
+            except OSError:  # the workers need the last descriptors and processes more
+                return
+            os.close(asleep if pid else alarm)
+            if pid:
+                self._spare = pid, alarm
+            else:
+                self._take_over(asleep)
+
+    def _take_over(self, asleep: int) -> None:
+        os.read(asleep, 1)
+        os.close(asleep)
+        while os.getppid() == self._pid:  # its workers are killed as its children get a new parent
+            time.sleep(0.001)
+        self._pid, self._workers, self._helpers = os.getpid(), {}, []
+        self._generation += 1
+        self._tell(REPLACED, 0, self._pid)
 
     def _reap(self) -> None:
-        self._answering = [pid for pid in self._answering if not os.waitpid(pid, os.WNOHANG)[0]]
-        for seat, worker in list(self._workers.items()):
+        self._helpers = [pid for pid in self._helpers if not os.waitpid(pid, os.WNOHANG)[0]]
+        for index, worker in list(self._workers.items()):
             if (code := worker.exitcode) is not None:
                 if code and worker.pid:
                     tree.kill_group(worker.pid)
-                del self._workers[seat]
+                del self._workers[index]
                 worker.close()
-                self._link.send((EXITED, seat, code))
+                self._tell(EXITED, index, code)
+        if self._spare and os.waitpid(self._spare[0], os.WNOHANG)[0]:
+            os.close(self._spare[1])
+            self._spare = None
+            self._keep_spare()
 
     def _kill_all(self) -> None:
+        others = [*self._helpers, *(self._spare or ())[:1]]
         strays = tree.descendants(self._pid) if self._workers else []
+        for pid in others:
+            tree.send(pid, signal.SIGKILL)
         for worker in self._workers.values():
             worker.kill()
             assert worker.pid
@@ -136,3 +186,5 @@ class _Template:
         tree.kill_each(strays)
         for worker in self._workers.values():
             worker.join()
+        for pid in others:
+            os.waitpid(pid, 0)

@@ -58,3 +58,21 @@ def memory_past(pid: int, limit: int) -> int | None:
         if process.memory_info().rss > limit and (own := process.memory_full_info().uss) > limit:
             return own
     return None
+
+
+def exists(pid: int) -> bool:
+    """Whether the process runs, or could run again. A zombie cannot."""
+    return state_of(pid) not in (None, "zombie")
+
+
+def is_stopped(pid: int) -> bool:
+    return state_of(pid) in ("stopped", "tracing-stop")
+
+
+def state_of(pid: int) -> str | None:
+    import psutil
+
+    try:
+        return psutil.Process(pid).status()
+    except psutil.Error:
+        return None

@@ -11,8 +11,8 @@ from contextlib import ExitStack, closing
 from itertools import islice, takewhile
 from typing import Any
 
+from .._engine.records import Failure
 from .._pool.progress import Progress
-from .._pool.records import Failure
 from ..errors import JobFailed, JobKilled, StoreError
 from ..events import logger
 from .consumer import Consumer

@@ -199,12 +199,12 @@ class Dispatcher:
         record, future = submission.record, submission.future
         if future.cancelled():
             return None
-        error = self._workers.error_of(submission)
+        error = submission.future.exception()
         if isinstance(error, JobKilled) and self._workers.stopping:
             return None
         if isinstance(error, WorkerCrashed) and self._workers.broken:
             self.breakdown = error
-            if self._workers.had_started(submission):
+            if error.started:
                 self._lost.add(record.id)
             return None
         value, seconds = future.result() if error is None else (None, now - submission.since)

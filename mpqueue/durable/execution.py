@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from .._policy.middleware import Middleware, call_through
+from .._worker.context import current_job
 from ..validators import JobInfo
 from .payload import Unfit, decode_call, encode
 
@@ -27,14 +28,13 @@ def install(calls: Mapping[str, Call], initializer: Callable[[], object] | None)
         initializer()
 
 
-def execute(
-    job_id: str, name: str, queue: str, attempt: int, payload: str, call: Call | None
-) -> tuple[Any, float]:
+def execute(payload: str, call: Call | None) -> tuple[Any, float]:
     """Return the handler's value and the seconds it took. `call` replaces the installed handler."""
-    start = perf_counter()
+    start, job = perf_counter(), current_job()
+    assert job
     args, kwargs = decode_call(payload)
-    handler = _calls[name] if call is None else call
-    value = handler(JobInfo(job_id, name, queue, attempt, args, kwargs, len(payload)))
+    handler = _calls[job.name] if call is None else call
+    value = handler(JobInfo(job.id, job.name, job.queue, job.attempt, args, kwargs, len(payload)))
     return value, perf_counter() - start
 
 

@@ -33,7 +33,7 @@ class JobEvents:
     ) -> None:
         if not self.wants(kind):
             return
-        job_id = digest(job.id) if job.name == SHELL else job.id  # a shell job's ID shows its arguments
+        job_id = shown_id(job)
         args, kwargs = self._redact(*decode_call(job.payload))
         attempt = job.attempts if isinstance(job, Record) else 1
         self.reporter.send(
@@ -41,6 +41,11 @@ class JobEvents:
                 kind, job_id, job.name, args, kwargs, job.queue, attempt, worker, time.time(), duration, error
             )
         )
+
+
+def shown_id(job: NewJob | Record) -> str:
+    """A shell job's ID has its arguments in it."""
+    return digest(job.id) if job.name == SHELL else job.id
 
 
 def _level(event: Event) -> int:

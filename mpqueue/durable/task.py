@@ -13,7 +13,7 @@ from .consumer import Consumer
 from .job import Job
 
 if TYPE_CHECKING:
-    from .._pool.records import Failure
+    from .._engine.records import Failure
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from .._pool.courier import OwnThread
-from .._pool.future import Future
-from .._pool.pool import Pool
-from .._worker.context import current_job
-from ..errors import JobTimeout, WorkerCrashed
+from .._engine.callbacks import OwnThread
+from .._engine.future import Future
+from .._engine.job import JobOptions
+from .._engine.lifecycle import State
+from .._engine.process_engine import ProcessEngine
+from .._engine.settings import Settings
+from .._worker.runner import Identity
 from ..events import Event
-from .execution import Call, execute, install
-from .job_events import JobEvents
+from .execution import execute, install
+from .job_events import JobEvents, shown_id
 from .store import Record
 from .work import Handler, Work
 
@@ -42,51 +43,51 @@ class Workers:
     def __init__(self, max_workers: int | None, grace: float, work: Work, events: JobEvents) -> None:
         self._events = events
         self._installed = dict(work.handlers())
-        self._by_seq: dict[int, Submission] = {}
-        self._pool = pool = Pool(
+        self._by_id: dict[str, Submission] = {}
+        settings = Settings.checked(
             max_workers,
             initializer=install,
             initargs=({name: handler.call for name, handler in self._installed.items()}, work.initializer),
             grace=grace,
             on_event=self._forward_event if events.wants("started") else None,
-            redact=lambda args, kwargs: (args[:1], {}),  # leaves the job's `seq`, by which events are matched
         )
-        self._with_limit = cache(lambda time_limit: pool.options(time_limit=time_limit))
-        self.count: int = pool._max_workers
+        self._engine = ProcessEngine(settings._replace(endless=True))
+        self._options = cache(lambda limit: JobOptions(settings, {"time_limit": limit} if limit else {}))
+        self.count = settings.workers
 
     def start(self) -> None:
-        self._pool.start()
-        self._pool._ledger.endless = True  # jobs keep coming, so the program's end must not wait for a drain
+        self._engine.start()
 
     def stop(self, grace: float | None = None) -> None:
         """Interrupt the running jobs. Those inside a critical section get the grace."""
-        self._pool.stop(grace)
+        self._engine.stop(self._engine.settings.grace if grace is None else grace)
 
     @property
     def stopping(self) -> bool:
         """Whether a stop has begun, by `stop` or by a Ctrl-C that ended the program."""
-        return self._pool._ledger.cancelling
+        return self._engine.lifecycle.state >= State.STOPPING
 
     @property
     def broken(self) -> bool:
         """Whether no worker will ever run a job again."""
-        return self._pool._ledger.broken is not None
+        return self._engine.lifecycle.broken
 
     def pids(self) -> list[int | None]:
         """`None` stands for a worker that has no process yet."""
-        return [worker.pid for worker in self._pool.workers()]
+        return [worker.pid for worker in self._engine.workers()]
 
     def restarts(self) -> int:
-        return self._pool.stats().restarts
+        return self._engine.stats().restarts
 
     def submit(self, record: Record, handler: Handler, now: float) -> Submission | None:
         """Return `None` if a stop has begun."""
         # Workers got the handlers that existed at their start. A newer one travels with each job.
         call = None if self._installed.get(record.name) is handler else handler.call
-        submission = self._by_seq[record.seq] = Submission(record, handler, now)
-        job = record.seq, record.id, record.name, record.queue, record.attempts, record.payload
+        identity = Identity(record.id, record.name, record.queue, record.attempts, shown_id(record))
+        submission = self._by_id[identity.shown_id] = Submission(record, handler, now)
         try:
-            submission.future = self._with_limit(handler.time_limit).submit(_execute, *job, call)
+            options = self._options(handler.time_limit)
+            submission.future = self._engine.submit(execute, (record.payload, call), {}, options, identity)
         except RuntimeError:
             if self.stopping:
                 return None
@@ -95,30 +96,14 @@ class Workers:
 
     def forget(self, submission: Submission) -> None:
         """Send no more events for this job."""
-        self._by_seq.pop(submission.record.seq, None)
-
-    def error_of(self, submission: Submission) -> BaseException | None:
-        """The error of a job that has ended and was not cancelled."""
-        error = submission.future.exception()
-        if isinstance(error, WorkerCrashed | JobTimeout):  # the pool knows every job as a call of `_execute`
-            error.args = (re.sub(r"^job '_execute' \(.*?\)", "the job", str(error)),)
-        return error
-
-    def had_started(self, submission: Submission) -> bool:
-        """Whether a worker had begun a job that ended with `WorkerCrashed` in a pool that is broken."""
-        if " cannot run: " not in str(submission.future.exception()):
-            return True  # its own worker died before the pool broke
-        ledger: Any = self._pool._ledger
-        with ledger.mutex:
-            return not ledger.sealed and any(
-                row.ticket == submission.future._ticket for row in ledger.ring.rows
-            )
+        if self._by_id.get(key := shown_id(submission.record)) is submission:
+            del self._by_id[key]
 
     def _forward_event(self, event: Event) -> None:
         """Runs in one of the pool's threads."""
         if event.kind.startswith("worker_"):
             self._events.reporter.send(event)
-        elif event.kind == "started" and (submission := self._by_seq.get(event.args[0])) is not None:
+        elif event.kind == "started" and (submission := self._by_id.get(event.job_id)) is not None:
             submission.worker = event.worker
             self._events.send("started", submission.record, worker=event.worker)
 
@@ -133,12 +118,3 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
 def in_own_thread() -> bool:
     """Whether the caller runs in one of mpqueue's threads, as a listener does."""
     return isinstance(threading.current_thread(), OwnThread)
-
-
-def _execute(
-    seq: int, job_id: str, name: str, queue: str, attempt: int, payload: str, call: Call | None
-) -> tuple[Any, float]:
-    """Runs in a worker, and makes `current_job()` describe the stored job."""
-    if (job := current_job()) is not None:
-        job.id, job.name, job.queue, job.attempt = job_id, name, queue, attempt
-    return execute(job_id, name, queue, attempt, payload, call)

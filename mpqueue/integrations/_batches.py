@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from mpqueue import Pool
 from mpqueue._codec.arrays import goes_by_reference
+from mpqueue._codec.caller import CallerCodec
 from mpqueue._codec.pickler import REDUCERS, Pickler, Reduction
 from mpqueue._codec.values import codecs, embedded
 
@@ -20,8 +20,8 @@ from mpqueue._codec.values import codecs, embedded
 class SharedCopies:
     """The shared copies of large arrays. Each lasts as long as its original, or this object."""
 
-    def __init__(self, pool: Pool, max_nbytes: int | None) -> None:
-        self._pool, self._max_nbytes = pool, max_nbytes
+    def __init__(self, codec: CallerCodec, max_nbytes: int | None) -> None:
+        self._codec, self._max_nbytes = codec, max_nbytes
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def suits(self, array: Any) -> bool:
@@ -31,7 +31,7 @@ class SharedCopies:
         copies, key = self._copies, id(array)
         if key not in copies:
             original = weakref.ref(array, lambda _: copies.pop(key, None))
-            copies[key] = original, self._pool.share(array.ravel(order).view("uint8"))
+            copies[key] = original, self._codec.share(array.ravel(order).view("uint8"), None, None)
         return copies[key][1]
 
     def clear(self) -> None:

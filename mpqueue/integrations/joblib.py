@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from mpqueue import Pool
+from mpqueue._engine.engine import Engine
+from mpqueue._engine.lifecycle import State
+from mpqueue._pool.pool import open_engine
 from mpqueue.integrations import _missing
 from mpqueue.integrations._batches import Batch, SharedCopies
 
@@ -32,7 +35,7 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         super().__init__(**keywords)
         # Every `Parallel` under one `parallel_config` has this same backend, and several may be under way.
         # joblib does not say which one a hook is called for, so the hooks ask each about its state.
-        self._open: dict[joblib.Parallel, tuple[Pool, SharedCopies]] = {}
+        self._open: dict[joblib.Parallel, tuple[_Pool, SharedCopies]] = {}
         self._scopes: dict[joblib.Parallel, Any] = {}
         self._unfinished: dict[Any, joblib.Parallel] = {}
 
@@ -51,7 +54,7 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             pool = _reused_pool(workers, settings)
             # With any other mode a call may write to its arrays, so each batch needs its own.
             max_nbytes = keywords.get("max_nbytes") if keywords.get("mmap_mode") == "r" else None
-            self._open[parallel] = pool, SharedCopies(pool, max_nbytes)
+            self._open[parallel] = pool, SharedCopies(pool.engine.codec, max_nbytes)
         return workers
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
@@ -59,9 +62,11 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             pool, copies = self._open[callback.parallel]
             # As in a map, all batches see the state of the call's start, from whichever thread they are sent.
             if callback.parallel not in self._scopes:
-                self._scopes[callback.parallel] = pool._ledger.freeze(_run)
+                self._scopes[callback.parallel] = pool.engine.freeze(_run)
             scope = self._scopes[callback.parallel]
-            future: Future[Any] = pool._ledger.submit_in(scope, _run, (Batch(func, copies),), {}, pool._terms)
+            future: Future[Any] = pool.engine.submit(
+                _run, (Batch(func, copies),), {}, pool.engine.options, scope=scope
+            )
         except Exception as error:  # joblib submits from callbacks too, where an error would be lost
             future = Future()
             future.set_exception(error)
@@ -75,34 +80,42 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
 
     def abort_everything(self, ensure_ready: bool = True) -> None:
         for future, parallel in reversed(self._unfinished.copy().items()):
-            if parallel._aborting and not future.done():
+            if parallel._aborting and not future.done():  # noqa: SLF001
                 future.kill()
 
     def stop_call(self) -> None:
         for parallel, (pool, copies) in self._open.copy().items():
-            if not parallel._running:  # the caller may change its state before the next call
+            if not parallel._running:  # the caller may change its state before the next call  # noqa: SLF001
                 copies.clear()
                 if scope := self._scopes.pop(parallel, None):
-                    pool._ledger.codec.end_map(scope)
+                    pool.engine.thaw(scope)
 
     def terminate(self) -> None:
         self.reset_batch_stats()
         for parallel in self._open.copy():
-            if not (parallel._running or parallel._managed_backend):
+            if not (parallel._running or parallel._managed_backend):  # noqa: SLF001
                 self._open.pop(parallel, None)
 
 
-_latest: tuple[object, object, Pool] | None = None
+class _Pool:
+    """Closes its engine when it is dropped."""
+
+    def __init__(self, workers: int, settings: dict[str, Any]) -> None:
+        self.engine: Engine = open_engine(workers, **settings)
+        weakref.finalize(self, self.engine.advance, State.DRAINING).atexit = False
 
 
-def _reused_pool(workers: int, settings: dict[str, Any]) -> Pool:
-    """The next call finds its workers started and its libraries imported. A dropped pool closes itself."""
+_latest: tuple[object, object, _Pool] | None = None
+
+
+def _reused_pool(workers: int, settings: dict[str, Any]) -> _Pool:
+    """The next call finds its workers started and its libraries imported."""
     global _latest
     # Settings are compared by identity, as they may hold arrays; keeping them keeps their identities.
     key = os.getpid(), workers, {name: id(value) for name, value in settings.items()}
     latest = _latest
     if latest is None or latest[0] != key:
-        latest = _latest = key, settings, Pool(workers, **settings)
+        latest = _latest = key, settings, _Pool(workers, settings)
     return latest[2]
 
 

@@ -236,4 +236,4 @@ def test_pushing_loads_neither_the_pool_nor_optional_libraries():
     script = "import sys, mpqueue; mpqueue.JobQueue(':memory:').push('t'); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "sqlite3" in loaded
-    assert not {"mpqueue._pool.pool", "click", "rich", "yaml", "redis", "cloudpickle"} & set(loaded)
+    assert not {"mpqueue._engine.engine", "click", "rich", "yaml", "redis", "cloudpickle"} & set(loaded)

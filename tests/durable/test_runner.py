@@ -78,7 +78,7 @@ def test_a_waiting_retry_is_in_the_retry_set_and_holds_no_worker(memory):
             lambda: os.kill(os.getpid(), signal.SIGKILL),
             {"retries": 2},
             3,
-            "WorkerCrashed: the job crashed.*SIGKILL",
+            "WorkerCrashed: job 'bad' .* crashed.*SIGKILL",
         ),
         (lambda: time.sleep(60), {"retries": 1, "time_limit": 0.1}, 2, "JobTimeout"),
         (lambda: {}[0], {"retry_on": OSError}, 1, "KeyError"),
@@ -285,7 +285,7 @@ def test_a_job_that_breaks_every_pool_fails_at_the_limit_and_harms_no_other(memo
     @memory.task(retries=0)
     def breaks_pool():
         (tmp_path / "broken").touch()
-        os.kill(os.getppid(), signal.SIGKILL)
+        os.killpg(os.getpgid(os.getppid()), signal.SIGKILL)  # the template and its spare
         time.sleep(60)
 
     monkeypatch.setattr(memory.consumer, "_make_initializer", lambda client: initializer)

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mpqueue
+from mpqueue._policy.attempts import Attempts, Verdict
 from mpqueue._policy.batching import BatchSizer
-from mpqueue._policy.breaker import CircuitBreaker, Verdict
+from mpqueue._policy.breaker import CircuitBreaker
 from mpqueue._policy.redaction import MASK, redactor
 from mpqueue._policy.retry import JITTER, LONGEST_DELAY, Retry
 from mpqueue._policy.weights import pick
@@ -59,12 +60,14 @@ def test_what_is_retried(retries, attempt):
 
 @given(st.integers(1, 4), st.lists(st.tuples(st.booleans(), st.integers(0, 8)), max_size=60))
 def test_the_breaker_follows_its_model(failures, history):
-    breaker = CircuitBreaker(failures, window=10, cooldown=5)
+    attempts = Attempts(CircuitBreaker(failures, window=10, cooldown=5))
     now, streak, opened = 0, [], None
     for succeeds, pause in history:
         now += pause
-        verdict = breaker.admit("f", now)
-        assert breaker.admit("other", now) is Verdict.PASS
+        verdict = attempts.verdict("f", now)
+        assert attempts.admit("f", "job", now) == (verdict is not Verdict.REFUSE) and attempts.admit(
+            "other", 0, now
+        )
         if opened is None:
             assert verdict is Verdict.PASS
             streak = [] if succeeds else [*streak, now][-failures:]
@@ -74,19 +77,19 @@ def test_the_breaker_follows_its_model(failures, history):
             assert verdict is Verdict.REFUSE
             continue
         else:
-            assert verdict is Verdict.PROBE and breaker.admit("f", now + 100) is Verdict.REFUSE
+            assert verdict is Verdict.PROBE and not attempts.admit("f", "another", now + 100)
             opened = None if succeeds else now
-        breaker.record("f", succeeds, now, probe=verdict is Verdict.PROBE)
+        attempts.conclude("f", "job", None if succeeds else OSError(), 1, Retry(), now)
 
 
 def test_a_straggler_does_not_close_the_breaker_and_a_lost_probe_does_not_jam_it():
-    breaker = CircuitBreaker(1, cooldown=5)
-    breaker.record("f", False, 0)
-    breaker.record("f", True, 1)
-    assert breaker.admit("f", 2) is Verdict.REFUSE
-    assert breaker.admit("f", 6) is Verdict.PROBE
-    breaker.abandon("f", 7)
-    assert breaker.admit("f", 7) is Verdict.PROBE
+    attempts = Attempts(CircuitBreaker(1, cooldown=5))
+    attempts.conclude("f", 1, OSError(), 1, Retry(), 0)
+    attempts.conclude("f", 2, None, 1, Retry(), 1)
+    assert not attempts.admit("f", 3, 2)
+    assert attempts.admit("f", 4, 6) and not attempts.admit("f", 5, 6)
+    attempts.abandon("f", 4)
+    assert attempts.admit("f", 5, 7)
 
 
 @given(st.lists(st.floats(1e-9, 10), min_size=1, max_size=30))

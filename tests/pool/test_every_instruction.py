@@ -177,12 +177,12 @@ def test_ctrl_c_at_any_point_of_submit_leaves_a_working_pool(lock, tmp_path, gat
 @pytest.mark.parametrize("size", [0, 9000])
 def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
     with mpqueue.Pool(1) as pool, pytest.MonkeyPatch.context() as patch:
-        ring = pool._ledger.ring
-        patch.setattr(pool._ledger, "harvest", lambda _: 0)  # or the monitor would get there first
-        patch.setattr("mpqueue._pool.dispatch._HARVEST_EVERY", 10**9)  # or `submit` would
+        ring = pool._engine._ring
+        patch.setattr(pool._engine.channel, "collect", tuple)  # or the scheduler would get there first
+        patch.setattr("mpqueue._engine.engine._POLL_EVERY", 10**9)  # or `submit` would
 
         def finished_but_not_harvested():
-            assert not pool.stats().running and not pool._ledger.jobs
+            assert not pool.stats().running and not pool._engine.channel.jobs
             futures[:] = [pool.submit(jobs.echo, "x" * size or n) for n in range(2)]
             eventually(lambda: not ring.waiting() and not ring.rows[0].ticket)
 

@@ -230,7 +230,12 @@ def test_an_idle_pool_sleeps_and_gives_its_memory_back(pool):
         return sum(sum(each.num_ctx_switches()) for each in threads + me.children(recursive=True))
 
     pool.submit(jobs.echo, bytes(20 << 20)).result()
-    eventually(lambda: pool._ledger.parked and os.fstat(pool._ledger.ring.fds.arena).st_blocks < 200)
+    eventually(
+        lambda: (
+            pool._engine.channel.tick == float("inf")
+            and os.fstat(pool._engine.codec.arena.files[0]).st_blocks < 200
+        )
+    )
     before = switches()
     time.sleep(0.3)
     assert switches() - before < 8

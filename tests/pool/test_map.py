@@ -8,7 +8,7 @@ import time
 import pytest
 
 import mpqueue
-from mpqueue._pool.map import AHEAD_ITEMS
+from mpqueue._engine.map import AHEAD_ITEMS
 from tests import jobs
 from tests.jobs import eventually
 

@@ -156,7 +156,7 @@ def test_the_breaker_opens_for_one_name_and_closes_after_a_probe(make_either):
         return [type(pool.submit(int, item).exception()).__name__ for item in items]
 
     def cool_down():
-        breaker.abandon("int", 0)
+        pool._engine._scheduler._attempts._open_until["int"] = 0
 
     assert outcomes("x", "1", "x", "x", "1") == [
         "ValueError",

@@ -14,12 +14,7 @@ import pytest
 import mpqueue
 from tests import jobs
 from tests.jobs import eventually
-
-
-def is_gone(pid):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    return True
+from tests.programs import is_gone
 
 
 @pytest.mark.parametrize(
@@ -148,11 +143,11 @@ def test_a_failing_initializer_fails_jobs_with_the_cause_and_is_not_tried_for_ev
     assert 2 <= len(jobs.notes(tmp_path / "ran")) <= 6
 
 
-def test_the_templates_death_fails_jobs_with_the_cause(pool, gate):
+def test_the_death_of_the_template_and_its_spare_fails_jobs_with_the_cause(pool, gate):
     futures = [*gate.block(pool), *(pool.submit(abs, n) for n in range(2000))]
     results = pool.map(abs, range(100))
     pids = gate.await_jobs(2)
-    psutil.Process(pids[0]).parent().kill()
+    os.killpg(psutil.Process(pids[0]).ppid(), signal.SIGKILL)
     assert all("template process was killed by SIGKILL" in str(future.exception()) for future in futures)
     with pytest.raises(mpqueue.WorkerCrashed):
         list(results)
@@ -170,7 +165,7 @@ def test_a_job_that_forks_is_reported_once(pool):
 
 def test_a_thread_that_a_job_leaves_does_not_hang_the_shutdown(programs):
     source = """
-        mpqueue._pool.supervisor._LINGER = 0.2
+        mpqueue._engine.workers._LINGER = 0.2
         with Pool(1, max_tasks_per_child=2) as pool:
             for _ in range(3):
                 pool.submit(lambda: threading.Thread(target=time.sleep, args=(1000,)).start()).result()
@@ -181,7 +176,7 @@ def test_a_thread_that_a_job_leaves_does_not_hang_the_shutdown(programs):
 def test_a_retired_worker_may_take_its_time_to_flush_a_queue(programs):
     programs.run("""
         import multiprocessing
-        mpqueue._pool.supervisor._LINGER = 0.1
+        mpqueue._engine.workers._LINGER = 0.1
         queue = multiprocessing.get_context("fork").Queue()
         with Pool(1, None, lambda q: globals().update(OUT=q), (queue,), max_tasks_per_child=1) as pool:
             pool.submit(lambda: [OUT.put(bytes(50_000)) for _ in range(9)]).result()

@@ -7,7 +7,7 @@ import subprocess
 import psutil
 import pytest
 
-from mpqueue._pool.cpus import usable_cpus
+from mpqueue._engine.cpus import usable_cpus
 from tests import jobs
 
 
@@ -111,7 +111,7 @@ def test_a_global_queue_file_or_socket_works_or_fails_but_loses_nothing(programs
             ]
         for future, read in outcomes:
             assert future.exception() or read() == "x"
-        assert not mpqueue._pool.launch.CAN_FORK or [bool(f.exception()) for f, _ in outcomes] == [0, 0, 1, 0]
+        assert not mpqueue._engine.launch.CAN_FORK or [bool(f.exception()) for f, _ in outcomes] == [0, 0, 1, 0]
         OURS.close(), THEIRS.close(), FILE.close()
         if sharer := sys.modules.get("multiprocessing.resource_sharer"):
             sharer.stop()
@@ -236,7 +236,7 @@ def test_waiting_arguments_spill_to_disk(programs):
             gate.block(pool, 1)
             before = psutil.Process().memory_info().rss
             futures = [pool.submit(lambda data: data[-1], bytes([n]) * (1 << 20)) for n in range(200)]
-            in_memory = os.fstat(pool._ledger.ring.fds.arena).st_blocks * 512
+            in_memory = os.fstat(pool._engine.codec.arena.files[0]).st_blocks * 512
             assert in_memory + psutil.Process().memory_info().rss - before < 40 << 20
             gate.open()
             assert [future.result() for future in futures] == list(range(200))

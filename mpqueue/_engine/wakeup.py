@@ -1,4 +1,4 @@
-"""A way to wake one sleeping thread."""
+"""Ways for one thread to sleep until another wakes it."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from multiprocessing import context
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
@@ -30,13 +30,14 @@ from .._state.randomness import caller_seed
 from .._state.scope import Scope
 from .._state.threads import module_that_needs_a_thread, other_threads
 from .._worker import inheritance, locks, measuring, template, tree
-from .._worker.plan import Forked, Fresh, Plan, Setup, fresh_notice
+from .._worker.plan import NEWS, REQUEST, Forked, Fresh, Plan, Setup, fresh_notice
 from ..events import logger
 from .settings import Settings
 
 CAN_FORK = LINUX
 """macOS's system libraries do not survive a fork."""
 
+_LAST_MOMENT = 0.25
 _serials = itertools.count()
 
 _BOOT = (
@@ -46,7 +47,7 @@ _BOOT = (
 
 
 class Template:
-    """The caller's handle on the template process."""
+    """The caller's handle on the template process, and on the spares that replace it."""
 
     def __init__(
         self,
@@ -56,24 +57,50 @@ class Template:
         pins: object,
         left_behind: Sequence[str] = (),
     ) -> None:
-        self.pid, self.link, self._fresh, self._pins = pid, link, fresh, pins
+        self.link = link
         self.left_behind = left_behind
         """The names of the caller's threads that the fork did not copy."""
+        self._pid = self._group = pid
+        self._fresh, self._pins = fresh, pins
 
-    def reap(self) -> int | None:
-        """Wait for its end, and return its exit code if that is still to be had."""
-        self.link.close()
-        if self._fresh:
+    def ask_for(self, indexes: Iterable[int]) -> None:
+        """Have these workers forked."""
+        with contextlib.suppress(OSError):  # its death is the next news
+            os.write(self.link.fileno(), b"".join(REQUEST.pack(self._pid, index) for index in indexes))
+
+    def news(self) -> list[tuple[int, int, int]]:
+        """Call it when the link is readable. It is empty once the template is gone, and no spare is left."""
+        try:
+            return list(NEWS.iter_unpack(os.read(self.link.fileno(), NEWS.size << 10)))
+        except ConnectionError:
+            return []
+
+    def reap(self, successor: int = 0) -> int | None:
+        """The exit code of the template that has died, if it was this process's child."""
+        dead, self._pid = self._pid, successor
+        if self._fresh and self._fresh.pid == dead:
             return self._fresh.wait()
         try:
-            return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
-        except ChildProcessError:  # the program ignores SIGCHLD, or reaps children itself
+            return os.waitstatus_to_exitcode(os.waitpid(dead, 0)[1]) if dead else None
+        except ChildProcessError:  # it was a spare, or the program ignores SIGCHLD or reaps children itself
             return None
 
     def end(self) -> None:
-        if not self.link.closed:
-            tree.send(self.pid, signal.SIGKILL)
-            self.reap()
+        """It gets a moment in which to reap its spare, which might otherwise stay a zombie."""
+        if self.link.closed:
+            return
+        with self.link, socket.socket(fileno=os.dup(self.link.fileno())) as link:
+            try:
+                link.settimeout(_LAST_MOMENT)
+                link.shutdown(socket.SHUT_WR)
+                while link.recv(4096):
+                    pass
+            except TimeoutError:
+                tree.kill_group(self._group)
+                tree.send(self._pid, signal.SIGKILL)
+            except OSError:  # it is gone
+                pass
+        self.reap()
 
 
 def why_fresh(settings: Settings, codec: CallerCodec) -> str | None:
@@ -94,7 +121,7 @@ def why_fresh(settings: Settings, codec: CallerCodec) -> str | None:
 def launch(
     settings: Settings, codec: CallerState, layout: Layout, fds: Descriptors, first_job: Any
 ) -> Template:
-    """Called with `signals_held`, so that none reaches the template before it has its own handlers."""
+    """Called with signals held, so that none reaches the template before it has its own handlers."""
     handlers = signals.for_workers()
     reached = settings.setup.given, [*filter(signals.is_portable, handlers.values())]
     if CAN_FORK if settings.start_method is None else settings.start_method == "fork":
@@ -226,7 +253,7 @@ class _Handover:
 
 def _can_only_be_inherited(setup: Setup, codec: CallerCodec) -> bool:
     for held in held_by([("", setup.given)]):
-        if is_instance(held.obj, "multiprocessing.synchronize", "SemLock") and held.obj._semlock.name is None:
+        if is_instance(held.obj, "multiprocessing.synchronize", "SemLock") and held.obj._semlock.name is None:  # noqa: SLF001
             return True  # it was made for a fork
     with _Handover():
         return not codec.can_pickle(setup.given)
@@ -243,7 +270,7 @@ def _start_fresh(
     )
     ours, theirs = Pipe()
     with theirs:
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
         child = subprocess.Popen(
             [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *codec.surroundings.now()[1]],
             pass_fds=[

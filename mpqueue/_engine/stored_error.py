@@ -1,4 +1,4 @@
-"""A job's failure: unpickled when it is first looked at, and logged if it never is."""
+"""A job's error: unpickled when it is first looked at, and logged if it never is."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from ..errors import JobKilled
 from ..events import logger
 
 
-class Fault:
+class StoredError:
     def __init__(self, load: Callable[[], BaseException], *, quiet: bool = False) -> None:
         self._quiet = quiet  # the user knows of it anyway, so it is never logged
         self._load = load
         self._loaded: list[BaseException] = []
-        self._alarm: weakref.finalize[Any, Any] | None = None
+        self._logger: weakref.finalize[Any, Any] | None = None
 
     @classmethod
-    def of(cls, error: BaseException, *, quiet: bool = False) -> Fault:
+    def of(cls, error: BaseException, *, quiet: bool = False) -> StoredError:
         # The caller's frames would keep the job's arguments, and the job itself, alive.
         link: BaseException | None = error
         while link is not None and link.__traceback__ is not None:
@@ -30,12 +30,12 @@ class Fault:
         return cls(lambda: error, quiet=quiet or isinstance(error, JobKilled))
 
     @classmethod
-    def packed(cls, codec: Codec, packet: Detached, pins: object) -> Fault:
+    def packed(cls, codec: Codec, packet: Detached, pins: object) -> StoredError:
         """`pins` keep the classes alive that the packet names."""
         return cls(lambda _=pins: unpack_error(codec, packet))  # type: ignore[misc]
 
     @classmethod
-    def unloadable(cls, name: str, cause: BaseException) -> Fault:
+    def unloadable(cls, name: str, cause: BaseException) -> StoredError:
         return cls.of(untravelled(pickle.UnpicklingError, f"the result of job {name!r}", cause))
 
     def peek(self) -> BaseException:
@@ -50,11 +50,11 @@ class Fault:
     def log_unless_seen(self, label: str) -> None:
         """When this is dropped, or when the program ends."""
         if not self._quiet:
-            self._alarm = weakref.finalize(self, _log_unseen, os.getpid(), label, self._load)
+            self._logger = weakref.finalize(self, _log_unseen, os.getpid(), label, self._load)
 
     def dismiss(self) -> None:
-        if self._alarm is not None:
-            self._alarm.detach()
+        if self._logger is not None:
+            self._logger.detach()
 
 
 def _log_unseen(pid: int, label: str, load: Callable[[], BaseException]) -> None:

@@ -1,0 +1,1 @@
+"""Runs in the caller: takes each job from its acceptance to its one end. `engine.py` is the way in."""

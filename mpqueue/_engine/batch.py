@@ -1,0 +1,198 @@
+"""Neighbouring items of a map as one job. It is split wherever its items part ways, so each part has one outcome."""
+
+from __future__ import annotations
+
+import itertools
+import marshal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._channel.layout import BATCH, CHUNK, INLINE, JOB
+from .._codec.values import Codec, Detached, size_of
+from .._policy.redaction import digest
+from .._state.scope import Scope
+from .._worker.context import generated_id
+from .._worker.runner import Items
+from .job import Job, JobOptions
+from .stored_error import StoredError
+
+
+class Plan(NamedTuple):
+    """What all batches of one map have in common."""
+
+    map: int
+    """The map's ticket."""
+    options: JobOptions
+    name: str
+    star: bool
+    """Whether an item is a tuple of arguments."""
+    stop_at_error: bool
+    shows_ids: bool
+
+
+class Captured(NamedTuple):
+    """Items as they were handed over. A list that no policy needs is `None`."""
+
+    items: Sequence[Any]
+    entries: Sequence[Any]
+    """What the worker gets for each: an atom, or a packet of arguments as `(packet,)`. Empty for a `chunk`."""
+    ids: Sequence[Any] | None
+    sizes: Sequence[int] | None
+    chunk: bytes | None
+    """A packet of all the items of a `chunksize`."""
+    blocks: list[Any]
+    item_bytes: float
+
+
+class Results(NamedTuple):
+    """The outcomes of items that succeeded, off a tray: atoms, and packets to take the places of some."""
+
+    values: list[Any]
+    packets: dict[int, Detached]
+
+
+class Loaded(NamedTuple):
+    values: list[Any]
+    errors: dict[int, StoredError]
+    """For those that cannot be unpickled."""
+    plain: bool
+    """Whether they are all atoms, which nobody can see being kept alive."""
+
+
+class Stretch(NamedTuple):
+    """Neighbouring items with the same kind of outcome."""
+
+    length: int
+    outcome: Results | Detached | StoredError
+    nbytes: int
+
+
+class Batch(Job):
+    """Items `first` to `first + weight` of `captured`. `start` is the index of the first in the map."""
+
+    __slots__ = ("captured", "done", "first", "nbytes", "plan", "start")
+
+    def __init__(
+        self, ticket: int, plan: Plan, start: int, captured: Captured, scope: Scope | None, pins: Any
+    ) -> None:
+        super().__init__(ticket, plan.options, plan.name, scope, b"", pins)
+        self.plan, self.start, self.captured = plan, start, captured
+        self.first, self.weight, self.attended = 0, len(captured.items), True
+        self.done = 0
+        """How many items have been split off its front since it was sent."""
+        self.nbytes = 0
+        """Of its results."""
+
+    @property
+    def items(self) -> Sequence[Any]:
+        return self._own(self.captured.items)  # type: ignore[no-any-return]
+
+    @property
+    def ids(self) -> Sequence[Any]:
+        return self._own(self.captured.ids) or ()
+
+    @property
+    def shown_id(self) -> Any:
+        job_id = self.id_at(self.done)
+        return digest(job_id) if self.captured.ids and not self.plan.shows_ids else job_id
+
+    def id_at(self, item: int) -> Any:
+        index, ids = min(max(0, item - self.done), self.weight - 1), self.captured.ids
+        return ids[self.first + index] if ids else generated_id(self.plan.map, self.start + index)
+
+    def part(self, ticket: int, first: int, end: int) -> Batch:
+        """A new batch of some of its items."""
+        part = Batch(ticket, self.plan, self.start, self.captured, self.scope, self.pins)
+        part.first, part.weight, part.attempt = self.first, self.weight, self.attempt
+        part.number, part.sinks = self.number, self.sinks
+        part.refusal = (
+            None if self.record else self.refusal
+        )  # to kill a running batch is not to kill what it has done
+        part.narrow(first, end)
+        part.done = 0
+        return part
+
+    def narrow(self, first: int, end: int) -> None:
+        self.first, self.start, self.done = self.first + first, self.start + first, self.done + first
+        self.weight = end - first
+        if attempt := self.attempt:
+            told = attempt.start_told and not first
+            self.attempt = attempt._replace(subjects=attempt.subjects[first:end], start_told=told)
+
+    def encode(self, codec: Codec) -> None:
+        assert self.scope
+        captured, plan, self.done = self.captured, self.plan, 0
+        if captured.chunk:
+            mode, careful = CHUNK, bool(plan.options.time_limit)
+            entries: Any = captured.chunk, plan.star, self.first, self.first + self.weight
+        else:
+            mode, careful, entries = BATCH, plan.stop_at_error, self._own(captured.entries)
+        ids, sizes = self._own(captured.ids), self._own(captured.sizes)
+        items = Items(entries, plan.map, self.start, ids, sizes, self.attempt is not None, careful)
+        packed = codec.pack(tuple(items), INLINE)
+        self.packet = packed.pins  # the place is free until there is a result
+        self.record = (
+            JOB.pack(self.ticket, len(packed.packet), mode, self.number, self.scope.key) + packed.packet
+        )
+
+    def _own(self, whole: Sequence[Any] | None) -> Any:
+        return (
+            whole if not whole or len(whole) == self.weight else whole[self.first : self.first + self.weight]
+        )
+
+    def load(self, codec: Codec, packet: Any) -> tuple[Loaded, Mapping[int, StoredError]]:
+        if not isinstance(packet, Results):
+            values, plain = codec.unpack(packet)
+            return Loaded(values, {}, plain), {}
+        values, errors = list(packet.values), {}
+        for index, each in packet.packets.items():
+            try:
+                values[index] = codec.unpack(each)
+            except Exception as error:
+                errors[index] = StoredError.unloadable(self.name, error)
+        return Loaded(values, errors, not packet.packets), errors
+
+    def kept_for_result(self) -> object:
+        return self.scope, self.pins
+
+    def drop_payload(self) -> None:
+        super().drop_payload()
+        self.captured = self.captured._replace(entries=(), chunk=None, blocks=[])
+
+    def stretches_on(
+        self, codec: Codec, tray: bytes | memoryview, count: int, plain: bool
+    ) -> Iterator[Stretch]:
+        """What is new among the first `count` outcomes on a worker's tray."""
+        outcomes = marshal.loads(b"".join([b"[", count.to_bytes(4, "little"), tray]))[self.done :]
+        if plain and outcomes:
+            yield Stretch(len(outcomes), Results(outcomes, {}), len(tray))
+            return
+        for failed, group in itertools.groupby(outcomes, lambda each: type(each) is tuple and len(each) == 2):
+            if failed:
+                yield from (self.stretch_of(codec, 1, True, each[0]) for each in group)
+                continue
+            values = list(group)
+            try:
+                packets = {
+                    index: codec.detach(each[0]) for index, each in enumerate(values) if type(each) is tuple
+                }
+            except (MemoryError, OSError) as error:
+                yield Stretch(len(values), StoredError.unloadable(self.name, error), 0)
+            else:
+                atoms = sum(len(each) if type(each) in (str, bytes) else 8 for each in values)
+                yield Stretch(
+                    len(values), Results(values, packets), atoms + sum(map(size_of, packets.values()))
+                )
+
+    def stretch_of(self, codec: Codec, length: int, failed: bool, packet: bytes) -> Stretch:
+        outcome = self.outcome_of(codec, failed, packet)
+        return Stretch(length, outcome, 0 if isinstance(outcome, StoredError) else size_of(outcome))
+
+
+class Item(Job):
+    """Stands for one item of a map, for the future that a `DuplicateJob` carries. It cannot be cancelled alone."""
+
+    __slots__ = ()
+
+    def load(self, codec: Codec, packet: Callable[[], Any]) -> tuple[Any, Mapping[int, StoredError]]:
+        return packet(), {}

@@ -1,0 +1,234 @@
+"""Reads a map's items and pickles them, so that each job sees its item as it was when it was handed over."""
+
+from __future__ import annotations
+
+import marshal
+import pickle
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from .._channel.arena import Block
+from .._channel.layout import ENTRY, LARGEST_BATCH
+from .._codec import values
+from .._codec.arrays import weight_of
+from .._codec.exceptions import untravelled
+from .._codec.naming import is_named
+from .._codec.values import ATOMS, NUMBERS, Packed
+from .._policy import checks
+from .._policy.redaction import digest
+from .._state.caller import CallerState
+from .._state.scope import Scope
+from .._worker.context import generated_id
+from ..validators import JobInfo
+from .batch import Batch, Captured, Plan
+from .job import Attempt, Subject
+from .settings import Settings
+from .source import Source
+
+_MOST_BYTES = 1 << 20
+_MOST_SECONDS = 0.001
+
+
+class Rejected(Exception):
+    """A validator, or the function that makes IDs, has raised this one's cause. The item never becomes a job."""
+
+
+class _Buffer:
+    """Items that have been captured, and are not yet part of a batch. One counts once it is in `items`."""
+
+    def __init__(self, start: int) -> None:
+        self.start = self.first = start
+        self.items: list[Any] = []
+        self.entries: list[Any] = []
+        self.ids: list[Any] = []
+        self.sizes: list[int] = []
+        self.subjects: list[Subject] = []
+        self.errors: dict[int, BaseException] = {}  # by the index in the map
+        self.pins: list[Any] = []
+        self.nbytes = 0
+
+
+class Capturer:
+    """One thread at a time calls `capture`. Any may call `take`, under the channel's mutex."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        codec: CallerState,
+        plan: Plan,
+        source: Source,
+        fn: Any,
+        scope: Scope,
+        observed: bool,
+    ) -> None:
+        """`fn` is the function if it has to travel with each item, and else `None`."""
+        self.count = 0
+        """How many items have been read."""
+        self._settings, self._codec, self._plan, self._source = settings, codec, plan, source
+        self._fn, self._scope, self._observed = fn, scope, observed
+        self._sized = bool(settings.validators or settings.setup.middleware)
+        self._screened = self._sized or observed or plan.options.id is not None
+        self._function_bytes = 0
+        self._buffer: _Buffer | None = None
+        self._whole: tuple[Captured, _Buffer] | None = None
+
+    def count_function(self, fn: Any) -> None:
+        """A function with state is a part of each item's size, as it is of a submitted job's."""
+        self._function_bytes = self._scope.function.size if self._scope.function and not is_named(fn) else 0
+
+    def capture(self, most: int, on_first: Callable[[], object]) -> None:
+        """Read up to `most` items, for about a millisecond. `on_first` is called before the input can block again."""
+        source, buffer = self._source, _Buffer(self.count)
+        read = source.read(self.count, min(most, LARGEST_BATCH))
+        numbers = type(read) is range or (source.is_sequence and NUMBERS.issuperset(map(type, read)))
+        if numbers and not self._screened and self._fn is None:
+            assert isinstance(read, Sequence)
+            self._whole, self.count = (
+                (Captured(read, read, None, None, None, [], 8), buffer),
+                self.count + len(read),
+            )
+            return
+        self._buffer, items, entries = buffer, buffer.items, buffer.entries
+        deadline, atoms = time.monotonic() + _MOST_SECONDS, NUMBERS if self._fn is None else ()
+        for item in read:
+            size = 0
+            if type(item) in atoms or (atoms and type(item) in ATOMS and (size := len(item)) < ENTRY):
+                entries.append(item)
+            else:
+                size = self._pack(item, buffer)
+            if self._screened:
+                self._screen(item, size, buffer)
+            buffer.nbytes += size
+            items.append(item)
+            self.count += 1
+            if len(items) == 1:
+                on_first()
+            if buffer.nbytes > _MOST_BYTES or time.monotonic() > deadline:
+                break
+
+    def capture_chunk(self, size: int) -> None:
+        """Read that many items, and pickle them as one."""
+        source, codec, buffer = self._source, self._codec, _Buffer(self.count)
+        items: Any = source.read(self.count, size)
+        sent = items
+        if self._screened or not source.is_sequence:
+            for item in items:  # a generator may hand out the same buffer again, filled anew
+                buffer.entries.append(
+                    item if source.is_sequence or type(item) in ATOMS else values.Captured(codec, item)
+                )
+                if self._screened:
+                    self._screen(item, self._size_of(item) if self._sized else 0, buffer)
+                buffer.items.append(item)
+                self.count += 1
+            items, sent = buffer.items, buffer.entries
+        self.count = buffer.start + len(items)
+        try:
+            packed = self._note(codec.pack(sent, 256), buffer)
+        except Exception as error:
+            what = f"one of items {buffer.start} to {self.count - 1} of a map of {self._plan.name!r}"
+            unsent = untravelled(pickle.PicklingError, what, error)
+            buffer.errors = dict.fromkeys(range(buffer.start, self.count), unsent) | buffer.errors
+            packed = Packed(b"", [], frozenset(), 0)
+        each = (packed.size + weight_of(packed.pins)) / max(1, len(items))
+        ids, sizes = buffer.ids or None, buffer.sizes or None
+        self._whole = Captured(items, (), ids, sizes, packed.packet, [], each), buffer
+
+    def take(self, tickets: Iterator[int]) -> tuple[Batch, dict[int, BaseException]] | None:
+        """All that has been captured since the last call, and the errors of those items that cannot run."""
+        if self._whole:
+            (captured, buffer), self._whole = self._whole, None
+            subjects = buffer.subjects
+        elif self._buffer and (count := len(self._buffer.items)):
+            buffer = self._buffer
+            lists: tuple[list[Any], ...] = (
+                buffer.items,
+                buffer.entries,
+                buffer.ids,
+                buffer.sizes,
+                buffer.subjects,
+            )
+            items, entries, ids, sizes, subjects = (each[:count] for each in lists)
+            for each in lists:
+                del each[:count]
+            item_bytes = 8 + buffer.nbytes / (buffer.start + count - buffer.first)
+            captured = Captured(items, entries, ids or None, sizes or None, None, [], item_bytes)
+        else:
+            return None
+        start, buffer.start = buffer.start, buffer.start + len(captured.items)
+        errors = {index: buffer.errors.pop(index) for index in sorted(buffer.errors) if index < buffer.start}
+        pins = buffer.pins[:]
+        captured = captured._replace(blocks=pins)
+        batch = Batch(
+            next(tickets),
+            self._plan,
+            start,
+            captured,
+            self._scope,
+            [pin for pin in pins if type(pin) is not Block],
+        )
+        if self._observed:
+            batch.attempt = Attempt(batch.name, batch.options.queue, subjects, 1)
+        return (batch, errors) if captured.items else None
+
+    def end(self) -> None:
+        self._codec.end_map(self._scope)
+
+    def release(self) -> None:
+        """All that was captured has been taken, and from now on only its batches keep its blocks."""
+        self._buffer = None
+
+    def _pack(self, item: Any, buffer: _Buffer) -> int:
+        args = item if self._plan.star else (item,)
+        try:
+            packed = self._note(
+                self._codec.pack(args if self._fn is None else (self._fn, *args), ENTRY), buffer
+            )
+        except Exception as error:
+            what = f"item {self.count} (a {type(item).__name__}) of a map of {self._plan.name!r}"
+            blamed = self._fn is not None and self._codec.blame(self._fn, args, {}, error)
+            buffer.errors[self.count] = blamed or untravelled(pickle.PicklingError, what, error)
+            buffer.entries.append(None)
+            return 0
+        buffer.entries.append((packed.packet,))
+        return packed.size + weight_of(packed.pins)
+
+    def _note(self, packed: Packed, buffer: _Buffer) -> Packed:
+        if packed.names:
+            self._scope = self._codec.widen(self._scope, packed.names)
+        buffer.pins += packed.pins
+        return packed
+
+    def _size_of(self, item: Any) -> int:
+        try:
+            return self._codec.pack(item, ENTRY).size
+        except Exception:  # its chunk fails, and says why
+            return 0
+
+    def _screen(self, item: Any, size: int, buffer: _Buffer) -> None:
+        """Apply the policies that have a say before an item becomes a job."""
+        settings, plan, job_id = self._settings, self._plan, None
+        make_id, args = plan.options.id, item if plan.star else (item,)
+        if self._sized:
+            size = (size or len(marshal.dumps(item if type(item) in ATOMS else None))) + self._function_bytes
+            buffer.sizes.append(size)
+        try:
+            if make_id is not None:
+                job_id = checks.job_id(make_id(item))
+            for validator in settings.validators:
+                named = generated_id(plan.map, self.count) if job_id is None else job_id
+                validator(JobInfo(named, plan.name, plan.options.queue, 1, args, {}, size))
+        except Exception as error:
+            rejected = buffer.errors[self.count] = Rejected()
+            rejected.__cause__ = error
+        if make_id is not None:
+            buffer.ids.append(job_id)
+        if self._observed:
+            shown = (
+                generated_id(plan.map, self.count)
+                if job_id is None
+                else job_id
+                if plan.shows_ids
+                else digest(job_id)
+            )
+            buffer.subjects.append((shown, *settings.redact(args, {})))

@@ -1,0 +1,479 @@
+"""What front ends call: `Pool`, `Service`, the durable runner and the integrations.
+
+Everything here runs in the thread that calls it. It makes one call on the channel, advances the lifecycle, or queues a
+command for the scheduler; and then it may wait. A subclass says where jobs run.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from .._channel.layout import JOB
+from .._channel.mutex import held_here
+from .._codec.naming import name_of
+from .._codec.values import STORED
+from .._state.caller import CallerState
+from .._state.scope import Scope
+from .._worker.runner import Identity
+from ..errors import DuplicateJob, StillRunning
+from ..events import logger
+from ..validators import JobInfo
+from .announcer import Announcer
+from .batch import Batch, Plan
+from .callbacks import TaskThread
+from .capture import Capturer
+from .channel import Channel, IdTaken
+from .future import Future
+from .job import CANCELLED, FAILED, Attempt, Job, JobOptions
+from .lifecycle import Lifecycle, State
+from .map import Map
+from .records import Stats, WorkerInfo
+from .scheduler import Scheduler
+from .settings import Settings
+from .source import Source
+from .stored_error import StoredError
+from .wakeup import LOOK_AGAIN, Wakeup
+
+_POLL_EVERY = 512
+_OWNER_PATIENCE = 1.0
+_KILL_WAIT = 1.0
+
+_pack_job, _is_logged = JOB.pack, logger.isEnabledFor
+
+
+class Engine:
+    def __init__(self, settings: Settings, codec: CallerState, make_channel: Callable[..., Channel]) -> None:
+        self.settings, self.codec = settings, codec
+        self.lifecycle = Lifecycle(settings.name)
+        self.options = JobOptions(settings, {})
+        """The default ones."""
+        self.submitted = False
+        """Whether there has been a job since the caller last waited for one."""
+        self.closed = False
+        """Whether all that the pool had has been given back."""
+        self.watchers: list[Callable[[None], object]] = []
+        """Called whenever jobs may have ended."""
+        self.on_close: list[Callable[[], object]] = []
+        listeners = settings.listeners
+        if settings.trace is not None:
+            from .trace import Trace
+
+            listeners += (trace := Trace(settings.trace, settings.name),)
+            self.on_close.append(trace.close)
+        self._events, self._callbacks = TaskThread(), TaskThread()
+        self._announcer, self._listened_to = Announcer(settings.name, listeners), bool(listeners)
+        self._screened = bool(listeners or settings.validators or settings.breaker)
+        self.channel = make_channel(settings, codec, self.lifecycle, self._events, self._callbacks)
+        threads = self._events, self._callbacks
+        self._scheduler = Scheduler(settings, codec, self.lifecycle, self.channel, self._announcer, threads)
+
+    # Jobs.
+
+    def submit(
+        self,
+        fn: Any,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        options: JobOptions,
+        identity: Identity | None = None,
+        scope: Scope | None = None,
+        offer: Callable[[Job, Callable[[], bool]], None] | None = None,
+    ) -> Future[Any]:
+        """The one way in for a single job. One that cannot be pickled is accepted, and fails.
+
+        `identity` names the job, and `scope` comes from `freeze`. A thread that must not wait for room gives
+        `offer`, which gets the job and a function that tries to add it.
+        """
+        channel = self.channel
+        if not self.lifecycle.started:
+            self.start(fn)
+        if options.id is not None:
+            identity = Identity(options.id)
+        ticket = next(channel.tickets)
+        try:
+            scope, mode, payload, pins = self.codec.call(
+                fn, args, kwargs, identity and tuple(identity), scope
+            )
+            record = _pack_job(ticket, len(payload), mode, 1, scope.key) + payload
+            job, then = Job(ticket, options, scope.name or name_of(fn), scope, record, pins), None
+        except pickle.PicklingError as error:
+            job, then = Job(ticket, options, name_of(fn), None, b"", None), self._scheduler.take_over
+            job.refusal = error
+        future: Future[Any] = Future(self, job)
+        self.submitted = True
+        if self.codec.warnings:
+            self.codec.issue_warnings()
+        if identity:
+            job.id, job.name = identity.shown_id or identity.id, identity.name or job.name
+            job.future = None if options.id is None else future
+        if self._screened or _is_logged(logging.INFO if options.retry.retries else logging.DEBUG):
+            self._screen(job, args, kwargs)
+            then = self._scheduler.take_over
+        try:
+            if offer:
+                offer(job, partial(self._try_to_add, job, then, self.settings.max_pending))
+            elif held_here(channel.mutex):  # a signal handler has interrupted this very thread
+                self._scheduler.command(self._add_late, job, then)
+                channel.wake()
+            elif not channel.add(job, self.settings.max_pending, then):
+                self._add_when_room(job, then)
+        except IdTaken as taken:
+            raise self._duplicate(taken.holder, job.id, job.label) from None
+        if not ticket % _POLL_EVERY:
+            channel.poll()  # or the scheduler would have to, and would first wait for the GIL while workers stall
+        return future
+
+    def _screen(self, job: Job, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Raises what a validator raises."""
+        settings, queue = self.settings, job.options.queue
+        if settings.validators:
+            payload = job.record[JOB.size :]
+            nbytes = job.pins[-1].size if job.pins and payload[0] == STORED else len(payload)
+            info = JobInfo(job.shown_id, job.name, queue, 1, args, kwargs, nbytes)
+            for validator in settings.validators:
+                validator(info)
+        if self._is_observed(job.options):
+            job.attempt = Attempt(job.name, queue, [(job.shown_id, *settings.redact(args, kwargs))], 1)
+
+    def _is_observed(self, options: JobOptions) -> bool:
+        return self._listened_to or _is_logged(logging.INFO if options.retry.retries else logging.DEBUG)
+
+    def _try_to_add(self, job: Job, then: Any, limit: int | None) -> bool:
+        try:
+            return self.channel.add(job, limit, then)
+        except IdTaken as taken:
+            raise self._duplicate(taken.holder, job.id, job.label) from None
+
+    def _add_when_room(self, job: Job, then: Any) -> None:
+        if not job.options.block:
+            raise self.channel.full()
+        if self._may_wait_for_room():
+            self.await_progress(partial(self._try_to_add, job, then, self.settings.max_pending), None)
+        else:
+            self._try_to_add(job, then, None)
+
+    def _may_wait_for_room(self) -> bool:
+        """Not if that would stall the very jobs that it waits for, or an event loop."""
+        asyncio = sys.modules.get("asyncio")
+        return not (threading.get_ident() == self._events.ident or (asyncio and asyncio._get_running_loop()))  # noqa: SLF001
+
+    def _add_late(self, job: Job, then: Any) -> None:
+        try:
+            if not job.status:
+                self._try_to_add(job, then, None)
+        except (DuplicateJob, RuntimeError) as error:
+            with self.channel.mutex:
+                self.channel.settle(job, FAILED, StoredError.of(error))
+
+    def _duplicate(self, holder: Job, job_id: Any, label: str) -> DuplicateJob:
+        with self.channel.mutex:
+            if (
+                isinstance(holder, Batch)
+                and (each := self._scheduler.maps.get(holder.plan.map))
+                and not holder.status
+            ):
+                holder = each.item_with(job_id)
+                holder.future = holder.future or Future(self, holder)
+            future = holder.future or (None if isinstance(holder, Batch) else Future(self, holder))
+        return DuplicateJob(f"the ID of {label} is taken by a job that has not ended", future)
+
+    def cancel(self, job: Job) -> bool:
+        if job.status or self.lifecycle.inherited:
+            return job.status == CANCELLED
+        with self.channel.mutex:
+            callbacks, job.callbacks = job.callbacks, ()
+            try:
+                cancelled = self._scheduler.cancel(job)
+            finally:
+                job.callbacks = () if job.status else callbacks
+        if cancelled:
+            if job.attempt or self.watchers or job.options.retry.retries:
+                self.wake()
+            for callback in callbacks:  # here and now, as the standard futures do
+                callback()
+        return job.status == CANCELLED
+
+    def kill(self, job: Job) -> bool:
+        return not self.lifecycle.inherited and self._scheduler.kill(job)
+
+    # Maps.
+
+    def freeze(self, fn: Any) -> Scope:
+        """A scope for many calls of the function, which all see the caller's state as it is now. See `thaw`."""
+        self.start(fn)
+        scope = self.codec.freeze(fn)
+        self.codec.issue_warnings()
+        return scope
+
+    def thaw(self, scope: Scope) -> None:
+        """No more jobs will use it."""
+        self.codec.end_map(scope)
+
+    def new_map(
+        self,
+        fn: Any,
+        iterables: tuple[Iterable[Any], ...],
+        options: JobOptions,
+        chunksize: int | None,
+        ahead: int | None,
+    ) -> Map:
+        """It does nothing until `run_map`."""
+        self.lifecycle.refuse_if_closed()
+        source, settings, loose = Source(iterables), self.settings, None
+        try:
+            scope = self.freeze(fn)
+        except pickle.PicklingError:  # its pickle may load only once, so it is tried with each item
+            scope, loose, chunksize = self.freeze(_apply), fn, None
+        breaker = settings.breaker is not None
+        plan = Plan(
+            next(self.channel.tickets), options, name_of(fn), source.star, breaker, settings.shows_ids
+        )
+        capturer = Capturer(settings, self.codec, plan, source, loose, scope, self._is_observed(options))
+        capturer.count_function(fn)
+        on_accept = lambda batch: self._scheduler.announce("submitted", batch)  # noqa: E731
+        return Map(
+            settings,
+            self.channel,
+            self.codec,
+            plan,
+            source,
+            capturer,
+            chunksize,
+            ahead,
+            on_accept,
+            self._duplicate,
+        )
+
+    def run_map(self, each: Map, seconds: float, *, eager: bool) -> None:
+        """Feed it for about that long. Unless it is `eager`, an inline pool leaves its items to its reader."""
+        with self.channel.mutex:
+            self.lifecycle.refuse_if_closed()
+            self._scheduler.maps[each.plan.map] = each
+        each.feed(seconds)
+        if eager:
+            self.wake()
+
+    def cancel_maps(self) -> None:
+        for each in list(self._scheduler.maps.values()):
+            each.cancel()
+
+    # Waiting.
+
+    def wait(self, job: Job, timeout: float | None) -> None:
+        """Return once the job has ended. Raises `TimeoutError`."""
+        self.channel.spin_for(job, timeout != 0)
+        while not job.status and self.work_here():
+            pass
+        if not job.status and (timeout is None or timeout > 0):
+            self.refuse_to_deadlock()
+            if self.on_end(job, ended := Wakeup()) and not ended.wait(timeout):
+                with self.channel.mutex:
+                    job.sinks = tuple(sink for sink in job.sinks if sink is not ended)
+        if not job.status:
+            raise StillRunning(f"{job.label} has not ended within {timeout} s")
+
+    def on_end(self, job: Job, sink: Callable[[Any], object]) -> bool:
+        """Have a quick function called as the job ends. Returns False if it has ended already."""
+        with self.channel.mutex:
+            if not job.status:
+                job.sinks += (sink,)
+                self.channel.attend(job)
+            return not job.status
+
+    def await_progress(self, reached: Callable[[], bool], timeout: float | None) -> bool:
+        """Call `reached` whenever jobs have ended, until it says yes or the time is up."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        self.watchers.append(progress := Wakeup())
+        try:
+            self.wake()
+            while not reached():
+                if self.work_here():
+                    continue
+                pause = LOOK_AGAIN if deadline is None else min(LOOK_AGAIN, deadline - time.monotonic())
+                if pause <= 0:
+                    return False
+                progress.wait(pause)
+            return True
+        finally:
+            self.watchers.remove(progress)
+
+    def note_wait(self) -> None:
+        """The caller waits for results, after which it may edit what jobs read."""
+        self.submitted = False
+        self.codec.pacer.note_wait()
+        if self.codec.warnings:
+            self.codec.issue_warnings()
+
+    def cannot_wait_here(self) -> str | None:
+        """Why this thread would wait for ever, if it would."""
+        if self.lifecycle.inherited:
+            return "a forked child of the pool's process"
+        if threading.get_ident() == self._events.ident:
+            return "a listener"
+        if held_here(self.channel.mutex) or self.codec.in_use_here():
+            return "a signal handler that has interrupted the pool itself"
+        return None
+
+    def refuse_to_deadlock(self) -> None:
+        if place := self.cannot_wait_here():
+            raise RuntimeError(f"cannot wait for jobs of pool {self.settings.name!r} in {place}")
+
+    # Draining and closing.
+
+    @contextlib.contextmanager
+    def draining(self, view: JobOptions | None = None) -> Iterator[Callable[[float], bool]]:
+        """Gives a function that feeds maps for about so many seconds, and says whether all jobs have ended.
+
+        While this lasts, maps run past their readers, and this thread may submit although the pool is closing. With a
+        `view`, only its jobs count, and those of the views derived from it.
+        """
+        drained: set[Map] = set()
+        left: list[Job] = []
+
+        def step(seconds: float) -> bool:
+            maps = [
+                each
+                for each in list(self._scheduler.maps.values())
+                if not view or each.plan.options.derives_from(view)
+            ]
+            for each in maps:
+                if each not in drained:
+                    drained.add(each)
+                    each.drains.append(step)
+                    self.channel.wake()
+                # A source may be bound to the thread that reads the map, so that thread gets the first chance.
+                ours = each.owner is threading.current_thread() or not each.owner.is_alive()
+                if ours or time.monotonic() - each.fed_at > _OWNER_PATIENCE:
+                    each.owner = threading.current_thread()
+                    each.feed(seconds)
+            if view is None:
+                return self._scheduler.is_idle(in_callback=threading.get_ident() == self._callbacks.ident)
+            while left and left[-1].status:
+                left.pop()
+            left[:] = left or self._jobs_of(view)
+            return not (maps or left)
+
+        self.lifecycle.insiders.append(me := threading.get_ident())
+        try:
+            yield step
+        finally:
+            self.lifecycle.insiders.remove(me)
+            for each in drained:
+                each.drains = [drain for drain in each.drains if drain is not step]
+        self.note_wait()
+        self.codec.pacer.catch_up()
+        self.codec.issue_warnings()
+
+    def drain(self, timeout: float | None, view: JobOptions | None = None) -> None:
+        self.refuse_to_deadlock()
+        if self._is_feeding():
+            raise RuntimeError("cannot drain a pool from the input of one of its maps")
+        with self.draining(view) as step:
+            if not self.await_progress(lambda: step(0.02), timeout):
+                raise StillRunning(f"pool {self.settings.name!r} has not drained within {timeout} s")
+
+    def cancel_view(self, view: JobOptions, *, maps_only: bool) -> None:
+        for each in list(self._scheduler.maps.values()):
+            if each.plan.options.derives_from(view):
+                each.cancel()
+        for job in () if maps_only else reversed(self._jobs_of(view)):
+            if not isinstance(job, Batch):
+                self.cancel(job)
+
+    def advance(self, state: State, grace: float | None = None) -> None:
+        """Begin to close, without waiting. It takes no lock, since the garbage collector may call it anywhere."""
+        if not self.lifecycle.inherited:
+            self.lifecycle.advance(state, grace)
+            self.wake()
+
+    def shutdown(self, *, wait: bool, cancel: bool) -> None:
+        self.advance(State.STOPPING if cancel else State.DRAINING)
+        if cancel and not self.cannot_wait_here():
+            self.await_progress(lambda: self._scheduler.cancelled_all or self.closed, None)
+        if wait and self.may_await_closing():
+            try:
+                self.drain(None)
+            except Warning:  # of an edit that was found late, which a filter has made an exception
+                self.await_closed(None)
+                raise
+            self.await_closed(None)
+
+    def stop(self, grace: float) -> None:
+        try:
+            self.advance(State.STOPPING, grace)
+            if self.may_await_closing(feeding=True):
+                self.await_closed(None)
+        except KeyboardInterrupt:  # a second Ctrl-C does not wait for critical sections
+            self.advance(State.STOPPING, 0)
+            self.await_closed(_KILL_WAIT)
+            raise
+
+    def leave(self, error: BaseException | None, *, close: bool = True) -> None:
+        """The `with` block, or the program, is ending; because of `error`, if there is one."""
+        settings = self.settings
+        if isinstance(error, KeyboardInterrupt) or (settings.endless and close):
+            return self.stop(settings.grace)
+        try:
+            if error is not None:
+                self.cancel_maps()
+            if close:
+                self.shutdown(wait=True, cancel=False)
+            elif not settings.endless:
+                self.drain(None)
+        except KeyboardInterrupt:
+            self.stop(settings.grace)
+            raise
+
+    def may_await_closing(self, *, feeding: bool = False) -> bool:
+        """A callback, listener or signal handler may close the pool, but the closing waits for it to return."""
+        in_callback = threading.get_ident() == self._callbacks.ident
+        return not (self.cannot_wait_here() or in_callback or (self._is_feeding() and not feeding))
+
+    def await_closed(self, timeout: float | None) -> bool:
+        return self.lifecycle.inherited or self.await_progress(lambda: self.closed, timeout)
+
+    def stats(self) -> Stats:
+        return self.channel.stats(self._scheduler.retried, self._scheduler.workers.restarts)
+
+    def _jobs_of(self, view: JobOptions) -> list[Job]:
+        return [job for job in list(self.channel.jobs.values()) if job.options.derives_from(view)]
+
+    def _is_feeding(self) -> bool:
+        return any(each.feeder == threading.get_ident() for each in list(self._scheduler.maps.values()))
+
+    def _tell_watchers(self) -> None:
+        for tell in list(self.watchers):
+            tell(None)
+
+    # What depends on where jobs run.
+
+    def start(self, first_job: Any = None) -> None:
+        """Start the workers, unless that has been done or the pool is closing."""
+
+    def wake(self) -> None:
+        """Have the scheduler take a step."""
+        raise NotImplementedError
+
+    def work_here(self) -> bool:
+        """Take one step in this thread, if no other would. Returns whether there was one."""
+        return False
+
+    def workers(self) -> list[WorkerInfo]:
+        return []
+
+    def disown(self) -> None:
+        """Called in a forked child."""
+        self.lifecycle.advance(State.CLOSED)
+        self.channel.disown()
+
+
+def _apply(fn: Any, *args: Any) -> Any:
+    return fn(*args)

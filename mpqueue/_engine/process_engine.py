@@ -1,0 +1,195 @@
+"""The engine whose jobs run in worker processes. It starts and ends the pool's processes and threads."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import os
+import select
+import threading
+import time
+from functools import partial
+from typing import Any
+
+from .._channel import messages
+from .._channel.mutex import Mutex
+from .._state.caller import CallerState
+from .._worker import context
+from . import exits, output
+from .callbacks import OwnThread
+from .engine import Engine
+from .launch import launch
+from .lifecycle import State
+from .records import WorkerInfo
+from .ring_channel import RingChannel, open_ring
+from .settings import Settings
+from .stored_error import StoredError
+from .watchdog import Watchdog
+from .workers import Broken, Processes
+
+
+class ProcessEngine(Engine):
+    channel: RingChannel
+
+    def __init__(self, settings: Settings) -> None:
+        with exits.signals_held(), contextlib.ExitStack() as undo:
+            self._ring = ring = open_ring(settings)
+            undo.callback(ring.fds.close)
+            undo.callback(ring.close)
+            codec = CallerState((ring.fds.arena, ring.fds.spill), settings.workers)
+            super().__init__(settings, codec, partial(RingChannel, ring))
+            self._processes: Processes | None = None
+            self._thread: OwnThread | None = None
+            self._starting, self._starter = Mutex(), 0
+            exits.register(self)
+            undo.pop_all()
+
+    def start(self, first_job: Any = None) -> None:
+        if self.lifecycle.started:
+            return
+        try:
+            with self._starting:
+                if self.lifecycle.state is State.NEW and not self._starter:
+                    try:
+                        self._starter = threading.get_ident()
+                        self._launch(first_job)
+                    finally:
+                        self._starter = 0
+        finally:
+            self.wake()
+
+    def _launch(self, first_job: Any) -> None:
+        if context.state.loading and context.state.ring is not None:
+            raise RuntimeError(
+                "a module uses a Pool when it is imported, and a worker has to import it, which would never end. "
+                "Use the Pool in a function, or under `if __name__ == '__main__':`"
+            )
+        settings, ring, insiders = self.settings, self._ring, self.lifecycle.insiders
+        with exits.signals_held(), contextlib.ExitStack() as undo:
+            template = launch(settings, self.codec, ring.layout, ring.fds, first_job)
+            undo.callback(
+                self.lifecycle.advance, State.STOPPING
+            )  # the ring cannot serve a second set of workers
+            undo.callback(template.end)
+            left_behind = () if settings.may_wait_for_ever else template.left_behind
+            watchdog = Watchdog(settings.max_memory, left_behind, self.channel.running_item)
+            processes = Processes(settings, ring, template, watchdog)
+            deliver = partial(output.deliver_all, ring.fds.messages_read, ring.rows, self._warn)
+            (reader := OwnThread(f"{settings.name}-output", deliver)).start()
+            undo.callback(reader.join)
+            undo.callback(messages.end, ring.fds.messages_write)
+            for thread, name in (self._events, "events"), (self._callbacks, "callbacks"):
+                thread.start(f"{settings.name}-{name}", self._on_idle)
+                undo.callback(thread.stop)
+                insiders.append(thread.ident or 0)
+            scheduler = OwnThread(f"{settings.name}-scheduler", partial(self._run, processes, reader))
+            scheduler.start()
+            self._processes, self._thread = processes, scheduler
+            self.lifecycle.advance(State.OPEN)
+            undo.pop_all()
+
+    def _run(self, processes: Processes, reader: OwnThread) -> None:
+        self._scheduler.workers = processes
+        self.lifecycle.insiders.append(
+            threading.get_ident()
+        )  # it adds the jobs that signal handlers have submitted
+        try:
+            self._serve(processes)
+        except BaseException as error:  # a fault of mpqueue's own, or no memory: never a hang
+            processes.abandon()
+            self.lifecycle.advance(State.STOPPING)
+            self._scheduler.give_up(Broken("the pool's scheduler failed", None, StoredError.of(error)))
+            raise
+        finally:
+            self.lifecycle.advance(State.CLOSED)
+            try:
+                processes.template.end()
+                messages.end(self._ring.fds.messages_write)
+                reader.join()
+                for task in self.on_close:
+                    self._events.post(task)
+                self._events.stop()
+                self._callbacks.stop()
+            finally:
+                self._release()
+
+    def _serve(self, processes: Processes) -> None:
+        bell, link = self._ring.fds.bell_read, processes.template.link
+        poller, link_fd = select.poll(), link.fileno()
+        poller.register(bell, select.POLLIN)
+        poller.register(link_fd, select.POLLIN)
+        timeout = 0.0
+        while not (self.lifecycle.state is State.CLOSED and processes.are_gone()):
+            ready = dict(poller.poll(None if timeout == math.inf else timeout * 1000))
+            if bell in ready:
+                os.read(bell, 1 << 16)
+            timeout = self._scheduler.step(time.monotonic(), news=link_fd in ready, eager=bool(self.watchers))
+            if link_fd in ready and link.closed:
+                poller.unregister(link_fd)
+            self._events.wake()
+            self._callbacks.wake()
+            self._tell_watchers()
+
+    def _on_idle(self) -> None:
+        self._callbacks.wake()
+        if self.watchers or self._scheduler.maps or not self.lifecycle.accepting:
+            self.channel.wake()
+
+    def _warn(self, subject: str, text: str) -> None:
+        self.codec.warn(subject, text)
+        self.codec.issue_warnings()
+
+    def _release(self) -> None:
+        try:
+            self.codec.close()
+            self.codec.trim()  # shared arrays may keep the arena's files alive
+            self.codec.arena.trim_workers()
+        finally:
+            self.channel.close()
+            self.closed = True
+            self._tell_watchers()
+
+    def wake(self) -> None:
+        if (
+            not self.lifecycle.started
+            and not self.lifecycle.accepting
+            and self._starting.acquire(blocking=False)
+        ):
+            try:  # there is no scheduler to close it
+                if not (self.lifecycle.started or self._starter or self.lifecycle.state is State.CLOSED):
+                    self.lifecycle.advance(State.CLOSED)
+                    for task in self.on_close:
+                        task()
+                    self._release()
+            finally:
+                self._starting.release()
+        self.channel.wake()
+
+    def await_closed(self, timeout: float | None) -> bool:
+        # An interrupted `join` takes the thread for dead before Python 3.13, so it comes only after the wait.
+        if (closed := super().await_closed(timeout)) and self._thread and not self.lifecycle.inherited:
+            self._thread.join()
+        return closed
+
+    def workers(self) -> list[WorkerInfo]:
+        self.start()
+        indexes = range(self.settings.workers)
+        if (processes := self._processes) is None:
+            return [WorkerInfo(index, None, "stopped", "", None, 0, 0, 0.0) for index in indexes]
+        if not self.cannot_wait_here():
+            self.await_progress(processes.have_pids, 5)
+        with self.channel.mutex:
+            closed = self.channel.is_closed or self.lifecycle.inherited
+            found = [processes.describe(index, self.channel.jobs, closed=closed) for index in indexes]
+        measured = ((info, *processes.measure(info)) for info in found)
+        return [dataclasses.replace(info, rss=rss, cpu_percent=cpu) for info, rss, cpu in measured]
+
+    def disown(self) -> None:
+        super().disown()
+        self._starting = Mutex()
+        if self._processes:
+            self._processes.template.link.close()
+        self.channel.close(
+            release=self._starter != threading.get_ident()
+        )  # the pool's own template needs the ring

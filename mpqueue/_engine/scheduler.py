@@ -1,0 +1,447 @@
+"""Decides what happens to jobs and to the pool. It alone changes policy state, and all that it does is `step`.
+
+                 ┌────────────── retry ◀──────────────┐
+    commands ─▶ place ─▶ channel ─▶ report ─▶ finish ─▶ review ─▶ decide ─▶ settle
+    maps ───────┘        workers ─▶ exit ─────┘   └──── no policy has a say ──▶┘
+
+It never runs users' code, which could hold up deadlines: `_review` and the other tasks that it posts run on the events
+thread, and reach back only by queueing a command.
+"""
+
+from __future__ import annotations
+
+import heapq
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from .._channel.layout import ERROR, OUTCOMES, START_FAILED, STRETCHES
+from .._channel.scoreboard import Row
+from .._codec.exceptions import add_note, describe
+from .._policy.attempts import Attempts, Verdict
+from .._state.caller import CallerState
+from ..errors import CircuitOpen, JobKilled, WorkerCrashed
+from ..events import Kind, logger
+from .announcer import Announcer
+from .batch import Batch, Stretch
+from .callbacks import TaskThread
+from .channel import Channel, Report
+from .job import ENDED, FAILED, HELD, PACKED, SUCCEEDED, Job
+from .lifecycle import Lifecycle, State
+from .map import Map
+from .settings import Settings
+from .stored_error import StoredError
+from .workers import Broken, Exited, Notice, Started, WorkerEvent, Workers
+
+_PARK_AFTER = 1.0
+
+
+class Scheduler:
+    def __init__(
+        self,
+        settings: Settings,
+        codec: CallerState,
+        lifecycle: Lifecycle,
+        channel: Channel,
+        announcer: Announcer,
+        threads: tuple[TaskThread, TaskThread],
+    ) -> None:
+        self.workers = Workers()
+        self.maps: dict[int, Map] = {}
+        """By their tickets. Any thread may add one, under the channel's mutex."""
+        self.retried = 0
+        self.cancelled_all = False
+        self._settings, self._codec, self._lifecycle, self._channel = settings, codec, lifecycle, channel
+        self._announcer, (self._events, self._callbacks) = announcer, threads
+        self._attempts = Attempts(settings.breaker)
+        self._commands: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._retries: list[tuple[float, int, Job, BaseException]] = []
+        self._passed: deque[tuple[Job, Any, int]] = deque()
+        self._broken: Broken | None = None
+        self._logged_breakdown = self._woken = False
+        self._shown: dict[int, tuple[int, int]] = {}
+        self._busy_at = self._looked_at = self._look_at = 0.0
+
+    # Any thread may call these.
+
+    def command(self, step: Callable[..., object], *args: Any) -> None:
+        """Have a step taken on the scheduler's thread, the next time that it is awake."""
+        self._commands.append((step, args))
+
+    def take_over(self, job: Job) -> None:
+        """For an accepted job that cannot simply be sent. Call it under the channel's mutex."""
+        if job.attempt or self._settings.breaker:
+            self._channel.attend(job)
+            self.announce("submitted", job)
+        if job.refusal is None and not self._settings.breaker:
+            return self._channel.send(job)
+        self.command(self._place, job)
+        if not self._woken:
+            self._woken = True
+            self._channel.wake()
+
+    def announce(self, kind: Kind, job: Job) -> None:
+        if job.attempt:
+            self._events.post(self._announcer.job, kind, job.attempt, time.monotonic_ns())
+
+    def cancel(self, job: Job) -> bool:
+        with self._channel.mutex:  # so that the pool cannot close between the job's end and its event
+            if cancelled := self._channel.cancel(job):
+                self.announce("cancelled", job)
+        return cancelled
+
+    def kill(self, job: Job) -> bool:
+        with self._channel.mutex:
+            if job.ticket not in self._channel.jobs:
+                return False
+            if job.refusal is None:
+                job.refusal = JobKilled(f"{job.label} was killed")
+                self._channel.attend(job)
+                self._look_at = 0
+        self._channel.wake()
+        return True
+
+    def is_idle(self, *, in_callback: bool = False) -> bool:
+        with self._channel.mutex:
+            calling_back = self._callbacks.tasks and not in_callback
+            return not (self._channel.jobs or self.maps or self._events.tasks or calling_back)
+
+    # The step.
+
+    def step(self, now: float, *, news: bool, eager: bool) -> float:
+        """Do what is due, and return the seconds until more is. `eager` says that someone waits for progress."""
+        lifecycle, channel = self._lifecycle, self._channel
+        state, self._woken = lifecycle.state, False
+        for event in self.workers.events(news):
+            self._on_worker(event)
+        self._collect()
+        while self._commands:
+            step, args = self._commands.popleft()
+            step(*args)
+        if state >= State.STOPPING and not self.cancelled_all:
+            self._cancel_all()
+        self._release_retries(now)
+        if now >= min(self._look_at, self._looked_at + channel.tick) or state >= State.DRAINING:
+            self._supervise(now)
+        for each in list(self.maps.values()):
+            self._advance(each)
+        if self._broken:
+            self._fail_all(self._broken)
+        self._flush(now)
+        with channel.mutex:
+            if closes := State.DRAINING <= state < State.CLOSED and self.is_idle():
+                lifecycle.advance(State.CLOSED)
+        if closes:
+            self.workers.dismiss()
+        sleep = channel.listen(eager or bool(self.maps) or state >= State.DRAINING)
+        if self._commands or self._look_at == 0:
+            return 0
+        if state >= State.DRAINING or not self.is_idle():
+            self._busy_at = now
+        elif now - self._busy_at > _PARK_AFTER and self._park():
+            return math.inf
+        wake_at = min(
+            self._look_at, self._looked_at + channel.tick, self._retries[0][0] if self._retries else math.inf
+        )
+        return min(sleep, max(0, wake_at - now))
+
+    def break_down(self, broken: Broken) -> None:
+        self._collect()
+        self._broken = self._broken or broken
+        self._lifecycle.advance(State.BROKEN)
+
+    def give_up(self, broken: Broken) -> None:
+        """A step has raised. End all that anyone may be waiting for."""
+        for job in list(self._channel.jobs.values()):
+            with self._channel.mutex:
+                self._channel.settle(job, FAILED, StoredError(_breakdown(job.label, broken), quiet=True))
+        while self.maps:
+            self.maps.popitem()[1].end()
+
+    def awaits_retry(self) -> bool:
+        return bool(self._retries)
+
+    def _park(self) -> bool:
+        """An idle pool gives its memory back, and takes no CPU."""
+        was_awake = self._channel.tick < math.inf
+        with self._channel.mutex:
+            if (parked := self._channel.park()) and was_awake:
+                self._codec.arena.trim_workers()  # under the mutex, since no job may start meanwhile
+        if parked and was_awake:
+            self._events.post(self._codec.trim)
+        return parked
+
+    # Sending.
+
+    def _place(self, job: Job, earlier: BaseException | None = None) -> None:
+        """`earlier` is the error of the attempt before."""
+        if job.refusal is not None:
+            return self._finish(job, StoredError.of(job.refusal), ran=False)
+        if self._attempts.verdict(job.name, time.monotonic()) is Verdict.REFUSE:
+            return self._refuse(job, earlier)
+        try:
+            if not job.status and (job.number > 1 or not job.record):
+                job.encode(self._codec)
+        except Exception as error:  # there is no room for it, or an ID cannot be pickled
+            return self._finish(job, StoredError.of(error), ran=False)
+        self._channel.send(job)
+
+    def _flush(self, now: float) -> None:
+        attempts = self._attempts
+        for name, ticket in list(attempts.probes.items()):
+            if (
+                ticket not in self._channel.jobs and not self._commands
+            ):  # it was cancelled, or its worker never came
+                attempts.abandon(name, ticket)
+        admit = (lambda job: attempts.admit(job.name, job.ticket, now)) if self._settings.breaker else None
+        for job in self._channel.flush(admit):
+            self._refuse(job)
+
+    def _refuse(self, job: Job, earlier: BaseException | None = None) -> None:
+        assert self._settings.breaker
+        refusal = CircuitOpen(
+            f"{job.label} was not run: {self._settings.breaker.failures} jobs of that name failed in a row"
+        )
+        refusal.__cause__ = earlier
+        self._finish(job, StoredError.of(refusal), ran=False)
+
+    def _release_retries(self, now: float) -> None:
+        while self._retries and (self._retries[0][0] <= now or self._retries[0][2].status):
+            _, _, job, earlier = heapq.heappop(self._retries)
+            if not job.status and job.position == HELD:
+                self._place(job, earlier)
+
+    def _advance(self, each: Map) -> None:
+        channel, ticket = self._channel, each.plan.map
+        if each.cancelled:
+            for batch in list(each.batches):
+                if not self.cancel(batch) and each.killing:
+                    self.kill(batch)
+        each.accept_captured()
+        while not each.cancelled:
+            probing = self._attempts.verdict(each.plan.name, time.monotonic()) is Verdict.PROBE
+            with channel.mutex:
+                chosen = each.next_batch(1 if probing else math.inf)
+            if chosen is None:
+                break
+            self._place(chosen)
+        if each.wants_refill():
+            self._events.post(each.refill)
+        if each.unwanted and each.finished:
+            self._events.post(each.abandon)
+        ended, failed = self._shown.get(ticket, (0, 0))
+        if each.progress and each.ended != ended:
+            self._shown[ticket] = now = each.ended, each.failed
+            self._events.post(each.progress.advance, now[0] - ended, now[1] - failed)
+        with channel.mutex:
+            shown = not each.progress or self._shown.get(ticket, (0, 0))[0] == each.ended
+            if (each.cancelled or each.exhausted) and not each.batches and shown:
+                del self.maps[ticket]
+                self._shown.pop(ticket, None)
+                if each.progress or each.unwanted:
+                    self._events.post(each.end)
+                else:
+                    each.end()
+
+    # Hearing back.
+
+    def _collect(self) -> None:
+        for report in self._channel.collect():
+            job = report.job
+            if report.kind == START_FAILED:
+                self.workers.start_errors[report.worker] = StoredError.packed(
+                    self._codec, self._codec.detach(report.packet), None
+                )
+            elif job is None or job.position < 0:
+                pass
+            elif isinstance(job, Batch) and report.kind != ERROR:
+                self._take_items(job, report)
+            else:
+                if attempt := job.attempt:
+                    times = report.started, report.ended
+                    job.attempt = attempt._replace(worker=report.worker, times=times)
+                self._finish(job, job.outcome_of(self._codec, report.kind == ERROR, report.packet))
+
+    def _take_items(self, batch: Batch, report: Report) -> None:
+        codec, each = self._codec, self.maps[batch.plan.map]
+        try:
+            if report.kind == OUTCOMES:
+                count, nanoseconds, plain, full, tray, times = codec.unpack(report.packet)
+                stretches = list(batch.stretches_on(codec, tray, count, plain))
+                each.measured(count, nanoseconds / 1e9, sum(stretch.nbytes for stretch in stretches), full)
+            else:
+                assert report.kind == STRETCHES
+                reported, times = codec.unpack(report.packet)
+                stretches = [batch.stretch_of(codec, *stretch) for stretch in reported]
+        except (MemoryError, OSError) as error:
+            stretches, times = [Stretch(batch.weight, StoredError.unloadable(batch.name, error), 0)], None
+        self._divide(batch, stretches, times, report.worker)
+
+    def _divide(
+        self, batch: Batch, stretches: Iterable[Stretch], times: Any, worker: int, keep: int = 0
+    ) -> None:
+        with self._channel.mutex:
+            for part, outcome in self.maps[batch.plan.map].divide(batch, stretches, times, worker, keep=keep):
+                self._finish(part, outcome)
+
+    def _supervise(self, now: float) -> None:
+        for row, job in self._channel.running():
+            if isinstance(job, Batch) and job.weight > 1 and (seen := self._channel.overrun(row, job)):
+                # Take the outcomes before the slow item, and give the items behind it to other workers.
+                count, tray, times = seen
+                self.maps[job.plan.map].slow_down()
+                self._divide(
+                    job, list(job.stretches_on(self._codec, tray, count, False)), times, row.index, keep=1
+                )
+            self._tell_start(row, job, now)
+        self._looked_at, self._look_at = now, math.inf
+        due = now + self.workers.supervise(self._channel.jobs, self._lifecycle.stop_at)
+        self._look_at = min(self._look_at, due)  # another thread may have killed a job meanwhile
+
+    def _tell_start(self, row: Row, job: Job, now: float) -> None:
+        """A short job's start is told with its end. This is for the others."""
+        attempt, started = job.attempt, row.started
+        if not attempt or attempt.start_told or started >= now * 1e9 or job.position < 0:
+            return
+        first = row.items == (job.done if isinstance(job, Batch) else 0)
+        if first and self._channel.has_started(job) and row.ticket == job.ticket:
+            job.attempt = attempt._replace(worker=row.index, times=(started,))
+            self.announce("started", job)
+            job.attempt = job.attempt._replace(start_told=True)
+
+    def _on_worker(self, event: WorkerEvent) -> None:
+        if isinstance(event, Broken):
+            return self.break_down(event)
+        if isinstance(event, Notice):
+            level, text, cause = event
+            return self._events.post(
+                lambda: logger.log(level, "%s", text, exc_info=cause.peek() if cause else None)
+            )
+        if isinstance(event, Exited):
+            self._recover(event.row, event.explain)
+        if self._announcer.wants(logging.INFO):
+            kind, crash = (
+                ("worker_started", None) if isinstance(event, Started) else ("worker_exited", event.crash)
+            )
+            self._events.post(self._announcer.worker, kind, event.row.index, time.time(), crash)
+
+    def _recover(self, row: Row, explain: Callable[[Job], BaseException]) -> None:
+        """Fail the job that died with the row's worker, if one did."""
+        job = self._channel.vacate(row)
+        position = job and job.position
+        self._collect()
+        if job is None or job.status or job.position != position:
+            return
+        if isinstance(job, Batch) and not job.captured.chunk:
+            stretches = list(job.stretches_on(self._codec, row.tray, row.items, False))
+            keep = int(row.items - job.done < job.weight)
+            self._divide(job, stretches, row.times[: row.items + 1].tolist(), row.index, keep)
+            if not keep:
+                return
+        if attempt := job.attempt:
+            job.attempt = attempt._replace(worker=row.index, times=(min(row.started, time.monotonic_ns()),))
+        self._finish(job, StoredError.of(explain(job)))
+
+    # Ending.
+
+    def _finish(self, job: Job, outcome: Any, *, ran: bool = True) -> None:
+        """An attempt has ended, or will never start. The outcome is a `StoredError`, or what `job.load` takes."""
+        channel = self._channel
+        with channel.mutex:
+            if not channel.end_attempt(job):
+                return
+            if job.refusal is not None:
+                outcome = StoredError.of(job.refusal)
+            failed = isinstance(outcome, StoredError)
+            if job.attempt or self._settings.breaker or (failed and job.options.retry.retries):
+                self._events.post(self._review, job, outcome, ran)
+            else:
+                channel.settle(job, FAILED if failed else PACKED, outcome)
+
+    def _review(self, job: Job, outcome: Any, ran: bool) -> None:
+        """On the events thread: unpickle the outcome, which policies and listeners need to see."""
+        if not isinstance(outcome, StoredError):
+            try:
+                value, errors = job.load(self._codec, outcome)
+            except BaseException as error:
+                outcome = StoredError.unloadable(job.name, error)
+            else:
+                return self._pass(job, value, {index: error.peek() for index, error in errors.items()})
+        self.command(self._decide, job, outcome, outcome.peek(), ran)
+        self._channel.wake()
+
+    def _pass(self, job: Job, value: Any, unloadable: dict[int, BaseException]) -> None:
+        if self._settings.breaker:
+            self.command(
+                self._attempts.conclude, job.name, job.ticket, None, job.number, job.options.retry, 0
+            )
+        if job.attempt:
+            self._announcer.job("succeeded", job.attempt, time.monotonic_ns(), None, unloadable)
+        if not self._passed:
+            self._events.post(self._settle_passed)
+        self._passed.append((job, value, len(unloadable)))
+
+    def _settle_passed(self) -> None:
+        """All in one hold of the mutex: to take turns at it with a submitting thread doubles a job's cost."""
+        with self._channel.mutex:
+            while self._passed:
+                job, value, failures = self._passed.popleft()
+                self._channel.settle(job, SUCCEEDED, value)
+                if failures:
+                    self._channel.recount_as_failed(failures)
+
+    def _decide(self, job: Job, stored: StoredError, error: BaseException, ran: bool) -> None:
+        now, retry, kind, delay = time.monotonic(), job.options.retry, "failed", 0.0
+        if ran:
+            was = self._attempts.verdict(job.name, now)
+            kind, delay = self._attempts.conclude(job.name, job.ticket, error, job.number, retry, now)
+            if was is not Verdict.REFUSE and self._attempts.verdict(job.name, now) is Verdict.REFUSE:
+                for other in self._channel.backlog():
+                    if other.name == job.name:
+                        self._refuse(other)
+        if kind == "failed" or job.refusal is not None or self._lifecycle.state >= State.STOPPING:
+            return self._events.post(self._fail, job, stored, ran)
+        job.number += 1
+        if attempt := job.attempt:
+            self._events.post(self._announcer.job, kind, attempt, time.monotonic_ns(), error)
+            job.attempt = attempt._replace(number=job.number, worker=None, times=(), start_told=False)
+        self.retried += job.weight
+        self._channel.hold(job)
+        heapq.heappush(self._retries, (now + delay, job.ticket, job, error))
+
+    def _fail(self, job: Job, stored: StoredError, ran: bool) -> None:
+        """On the events thread, so that listeners hear of it before the future is done."""
+        if job.options.retry.retries and ran:
+            add_note(stored.peek(), f"{job.label} failed after {job.number} attempt{'s' * (job.number > 1)}")
+        if job.attempt:
+            self._announcer.job("failed", job.attempt, time.monotonic_ns(), stored.peek())
+        with self._channel.mutex:
+            self._channel.settle(job, FAILED, stored)
+
+    def _cancel_all(self) -> None:
+        for each in list(self.maps.values()):
+            each.cancelled = True
+        for job in list(self._channel.jobs.values()):
+            self.cancel(job)
+        self.cancelled_all = True
+
+    def _fail_all(self, broken: Broken) -> None:
+        """Only the first of these errors is logged if nobody looks."""
+        for job in [job for job in list(self._channel.jobs.values()) if job.position != ENDED]:
+            quiet, self._logged_breakdown = self._logged_breakdown, True
+            self._finish(job, StoredError(_breakdown(job.label, broken), quiet=quiet), ran=False)
+            self._look_at = 0
+
+
+def _breakdown(label: str, broken: Broken) -> Callable[[], BaseException]:
+    def load() -> BaseException:
+        cause = broken.cause.peek() if broken.cause else None
+        detail = "" if cause is None else f": {describe(cause)}"
+        error = WorkerCrashed(f"{label} cannot run: {broken.why}{detail}", broken.exitcode)
+        error.__cause__, error.started = cause, False
+        return error
+
+    return load

@@ -1,0 +1,119 @@
+"""A pool's settings, checked where they are given."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from .._policy import checks
+from .._policy.breaker import CircuitBreaker, check_breaker
+from .._policy.redaction import Redactor, redactor
+from .._policy.weights import check_queues
+from .._worker.plan import Setup
+from ..events import Listener
+from ..validators import Validator
+from .cpus import usable_cpus
+
+MOST_WORKERS = 4096
+MOST_SLOTS = 1 << 20
+
+_numbers = itertools.count(1)
+
+
+class Settings(NamedTuple):
+    name: str
+    workers: int
+    cpus: int
+    start_method: str | None
+    setup: Setup
+    slots: int
+    max_pending: int | None
+    dedup: str
+    max_tasks: int | None
+    max_memory: int | None
+    threads: int | None
+    grace: float
+    queues: dict[str, int]
+    validators: tuple[Validator, ...]
+    breaker: CircuitBreaker | None
+    listeners: tuple[Listener, ...]
+    redact: Redactor
+    shows_ids: bool
+    """Whether an ID that was made from arguments may be shown."""
+    trace: str | os.PathLike[str] | None
+    endless: bool = False
+    """Whether jobs keep coming, or never end, so that the program's end stops the pool instead of draining it."""
+    may_wait_for_ever: bool = False
+    """Whether a job that nothing can wake is left alone."""
+
+    @classmethod
+    def checked(
+        cls,
+        max_workers: Any = None,
+        mp_context: Any = None,
+        initializer: Any = None,
+        initargs: Any = (),
+        *,
+        name: Any = None,
+        slots: Any = 1024,
+        max_pending: Any = None,
+        dedup: Any = "active",
+        max_tasks_per_child: Any = None,
+        max_memory: Any = None,
+        threads_per_worker: Any = None,
+        grace: Any = 60,
+        queues: Any = None,
+        middleware: Any = None,
+        validators: Any = None,
+        breaker: Any = None,
+        on_event: Any = None,
+        redact: Any = True,
+        trace: Any = None,
+    ) -> Settings:
+        """From the parameters of `Pool`."""
+        if mp_context is not None and not hasattr(mp_context, "get_start_method"):
+            raise TypeError(f"mp_context must come from multiprocessing.get_context(), got {mp_context!r}")
+        if name is not None and not (isinstance(name, str) and name.strip()):
+            raise ValueError(f"name must be a string that is not blank, got {name!r}")
+        if not isinstance(initargs, Iterable):
+            raise TypeError(f"initargs must be a tuple, got {initargs!r}")
+        if trace is not None and not isinstance(trace, str | os.PathLike):
+            raise TypeError(f"trace must be a path, got {trace!r}")
+        cpus = usable_cpus()
+        return cls(
+            name=name or f"pool-{next(_numbers)}",
+            workers=cpus if max_workers is None else _bounded("max_workers", max_workers, MOST_WORKERS),
+            cpus=cpus,
+            start_method=None if mp_context is None else mp_context.get_start_method(),
+            setup=Setup(
+                None if initializer is None else checks.function("initializer", initializer),
+                tuple(initargs),
+                checks.functions("middleware", middleware),
+            ),
+            slots=_bounded("slots", slots, MOST_SLOTS),
+            max_pending=_count_or_none("max_pending", max_pending),
+            dedup=checks.choice("dedup", dedup, ("active", "waiting")),
+            max_tasks=_count_or_none("max_tasks_per_child", max_tasks_per_child),
+            max_memory=_count_or_none("max_memory", max_memory),
+            threads=_count_or_none("threads_per_worker", threads_per_worker),
+            grace=checks.seconds("grace", grace),
+            queues=check_queues(queues),
+            validators=checks.functions("validators", validators),
+            breaker=check_breaker(breaker),
+            listeners=checks.functions("on_event", on_event),
+            redact=redactor(redact),
+            shows_ids=redact is False,
+            trace=trace,
+        )
+
+
+def _bounded(name: str, value: Any, most: int) -> int:
+    if checks.count(name, value) > most:
+        raise ValueError(f"{name} must be at most {most}, got {value!r}")
+    return int(value)
+
+
+def _count_or_none(name: str, value: Any) -> int | None:
+    return None if value is None else checks.count(name, value)

@@ -1,0 +1,120 @@
+"""Deadlines and interrupts.
+
+A job is ended in one way only: its worker is told to raise `Interrupted` and exit, and is killed if it does not.
+The job fails when the worker is gone.
+"""
+
+from __future__ import annotations
+
+import math
+import signal
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._channel.scoreboard import ANY_ITEM, Row
+from .._worker import tree
+from .._worker.context import INTERRUPT
+from ..errors import JobKilled, JobTimeout, WorkerCrashed
+from .deadlock import DeadlockWatch
+from .job import Job
+
+PATIENCE = 0.25
+"""Seconds from an interrupt to the kill: the time that `finally` blocks have."""
+_PATIENCE_ON_STOP = 0.5
+RESEND = 0.02
+"""Seconds between interrupts, since a signal that comes just before a blocking call is not noticed."""
+
+
+class _Order:
+    """The decision to end what a worker is running. A `gentle` one waits for critical sections."""
+
+    def __init__(self, ticket: int, item: int, error: BaseException, *, gentle: bool = False) -> None:
+        self.ticket, self.item, self.error, self.gentle = ticket, item, error, gentle
+        self.since = time.monotonic()
+        self.programs: set[Any] = set()
+        """Those that the job has started."""
+
+    def applies(self, row: Row) -> bool:
+        return row.ticket == self.ticket and self.item in (ANY_ITEM, row.items)
+
+
+class Watchdog:
+    def __init__(
+        self,
+        max_memory: int | None,
+        left_behind: Sequence[str],
+        running_item: Callable[[Row], tuple[int, int, float]],
+    ) -> None:
+        """`left_behind` names the caller's threads that a worker might wait for in vain."""
+        self._max_memory, self._left_behind, self._running_item = max_memory, left_behind, running_item
+        self._orders: dict[int, _Order] = {}
+        self._deadlocks: dict[int, DeadlockWatch] = {}
+
+    def check(self, row: Row, pid: int, job: Job | None, stop_at: float) -> float:
+        """Returns the seconds until the next look at this worker is due."""
+        order = self._orders.get(row.index)
+        if order and not order.applies(row):
+            del self._orders[row.index]
+            order, row.order = None, 0
+        if job is None:
+            return math.inf
+        if order is None or order.gentle:
+            wanted = self._judge(job, row, pid, stop_at)
+            if not isinstance(wanted, _Order):
+                return wanted
+            if order is None or not wanted.gentle:
+                wanted.programs.update(order.programs if order else (), tree.descendants(pid))
+                order = self._orders[row.index] = wanted
+                row.order_item, row.gentle, row.order = order.item, order.gentle, order.ticket
+        now = time.monotonic()
+        if order.gentle and row.critical:
+            order.since = now
+        elif now - order.since < (_PATIENCE_ON_STOP if order.gentle else PATIENCE):
+            tree.send(pid, INTERRUPT)
+        else:
+            order.programs.update(tree.descendants(pid))
+            if order.applies(row):
+                tree.kill_group(pid)
+        return RESEND
+
+    def release(self, row: Row) -> BaseException | None:
+        """The worker has exited. Returns the error for its job, if that was to be ended."""
+        if order := self._orders.pop(row.index, None):
+            tree.kill_each(order.programs)
+        return order.error if order and order.applies(row) else None
+
+    def deadlock(self, row: Row, pid: int) -> str | None:
+        if not self._left_behind:
+            return None
+        now, watch = time.monotonic(), self._deadlocks.get(row.index)
+        if watch is None or watch.pid != pid:
+            watch = self._deadlocks[row.index] = DeadlockWatch(pid, self._left_behind, now)
+        return watch.check(now)
+
+    def _judge(self, job: Job, row: Row, pid: int, stop_at: float) -> _Order | float:
+        """An order, or the seconds for which the job may run on."""
+        limit, left = job.options.time_limit, math.inf
+        if job.refusal is not None:
+            return _Order(job.ticket, ANY_ITEM, job.refusal)
+        if limit and (left := limit - (time.monotonic_ns() - row.started) / 1e9) <= 0:
+            ticket, item, age = self._running_item(row)
+            if ticket == job.ticket and age >= limit:
+                return _Order(ticket, item, JobTimeout(f"{job.label} ran past its time limit of {limit:g} s"))
+        if (most := self._max_memory) and (used := tree.memory_past(pid, most)):
+            why = f"its worker's memory reached {used} bytes, past max_memory={most}, and it got SIGKILL"
+            order = _Order(
+                job.ticket, ANY_ITEM, WorkerCrashed(f"{job.label} crashed: {why}", -signal.SIGKILL)
+            )
+            order.since -= PATIENCE
+            return order
+        if stuck := self.deadlock(row, pid):
+            error = WorkerCrashed(f"{job.label} is stuck: its worker {stuck}", -signal.SIGKILL)
+            return _Order(job.ticket, row.items, error)
+        if stop_at < math.inf:
+            return _Order(job.ticket, ANY_ITEM, stopped(job), gentle=time.monotonic() < stop_at)
+        return max(left, 0)
+
+
+def stopped(job: Job) -> JobKilled:
+    return JobKilled(f"{job.label} was interrupted, because the pool was stopped")
