@@ -31,17 +31,20 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
-    """A test that takes `row` and `subject` runs for each in its module's `ROWS`."""
+    """A test that takes `target` and `subject` runs for each in its module's `TARGETS`."""
     if "subject" in metafunc.fixturenames:
         cases = [
             pytest.param(
-                row, subject, id=f"{row.name}-{subject.name}", marks=pytest.mark.benchmark(timer=CLOCK)
+                target,
+                subject,
+                id=f"{target.row.name}-{subject.name}",
+                marks=pytest.mark.benchmark(timer=CLOCK),
             )
-            for row in metafunc.module.ROWS
-            for subject in row.subjects
+            for target in metafunc.module.TARGETS
+            for subject in target.row.subjects
             if subject.installed()
         ]
-        metafunc.parametrize(("row", "subject"), cases)
+        metafunc.parametrize(("target", "subject"), cases)
 
 
 @pytest.fixture
@@ -53,7 +56,8 @@ def measure(request):
 def hold_to_target(benchmark, measure):
     """Tabulates a subject's time for one job; for mpqueue, fails if the row misses its target."""
 
-    def hold(row, subject):
+    def hold(target, subject):
+        row = target.row
         comparison = measure(row)
         if comparison.skipped:
             pytest.skip(comparison.skipped)
@@ -65,8 +69,8 @@ def hold_to_target(benchmark, measure):
         benchmark.extra_info[row.unit] = comparison.values[subject.name]
         benchmark.pedantic(lambda: CLOCK.advance(samples.pop()), rounds=len(samples))
         if subject is Mpqueue:
-            assert comparison.met is not False, (
-                f"{comparison.values} {row.unit}: a ratio of {comparison.ratio}"
+            assert not target.is_missed(comparison), (
+                f"{comparison.values} {row.unit}: a ratio of {comparison.ratio}, not {target.ratio}"
             )
 
     return hold

@@ -3,17 +3,20 @@
 import pytest
 
 from benchmarks import joblib_workloads as workloads
-from mpqueue._cli.bench.rows import LEVEL, Row
+from benchmarks.targets import LEVEL, Target
+from mpqueue._cli.bench.rows import Row
 from mpqueue._cli.bench.subjects import Joblib
 
 pytestmark = pytest.mark.timeout(0)  # each trial has a limit of its own
 
 
 def calls(name, title, workload, *needs):
-    return Row(name, f"joblib: {title}", "calls/s", workload, (Joblib,), LEVEL, needs=("joblib", *needs))
+    return Target(
+        Row(name, f"joblib: {title}", "calls/s", workload, (Joblib,), needs=("joblib", *needs)), LEVEL
+    )
 
 
-ROWS = [
+TARGETS = [
     calls("empty", "empty calls", workloads.empty_calls),
     calls("1ms", "1 ms calls", workloads.millisecond_calls),
     calls("new-arrays", "an 8 MB array for each call", workloads.new_arrays, "numpy"),
@@ -22,5 +25,5 @@ ROWS = [
 ]
 
 
-def test_row(row, subject, hold_to_target):
-    hold_to_target(row, subject)
+def test_row(target, subject, hold_to_target):
+    hold_to_target(target, subject)

@@ -1,15 +1,17 @@
 import json
 import math
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
+from rich.console import Console
 
 from mpqueue._cli.bench import workloads
 from mpqueue._cli.bench.chart import chart
 from mpqueue._cli.bench.comparison import Comparison, compare
-from mpqueue._cli.bench.report import figure
+from mpqueue._cli.bench.report import figure, table
 from mpqueue._cli.bench.rows import ROWS
 from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, StandardExecutor, Subject
 from mpqueue._cli.bench.timing import QUICK, Sample, WrongResult
@@ -28,34 +30,44 @@ def measured(row, **values):
 
 
 def test_mpqueue_is_measured_in_every_row():
-    names = list(ROW) if EXHAUSTIVE else ["round-trip", "map", "frames"]
+    names = list(ROW) if EXHAUSTIVE else ["array-1k", "map", "vectors"]
     done = bench("--json", "--subjects", "mpqueue", *(() if EXHAUSTIVE else ("--only", ",".join(names))))
     assert done.returncode == 0, done.stderr
     rows = {row["name"]: row["values"] for row in json.loads(done.stdout)["rows"]}
     assert list(rows) == names
-    rows.pop("shortest", None)  # has no figure on a busy machine
     assert all(values["mpqueue"] > 0 for values in rows.values())
 
 
 def test_every_installed_peer_is_measured_and_the_best_gives_the_ratio():
-    submit, *others = json.loads(
-        bench("--json", "--only", "submit", *["--only", "100us"] * EXHAUSTIVE).stdout
-    )["rows"]
+    (submit,) = json.loads(bench("--json", "--only", "submit").stdout)["rows"]
     installed = {subject.name for subject in SUBJECTS if subject.installed()}
     assert {"mpqueue", "ProcessPoolExecutor", "multiprocessing.Pool"} <= set(submit["values"]) <= installed
-    assert [set(mapped["values"]) for mapped in others] == [installed] * EXHAUSTIVE
     assert not submit["errors"]
     own = submit["values"].pop("mpqueue")
     assert submit["ratio"] == own / max(submit["values"].values())
 
 
-def test_it_draws_bars_and_writes_a_chart(tmp_path):
+def test_it_prints_a_table_and_on_request_bars_and_a_chart(tmp_path):
+    row = ROW["round-trip"]
     done = bench(
-        "--only", "start", "--subjects", "mpqueue,ProcessPoolExecutor", "--chart", "chart.svg", cwd=tmp_path
+        "--only",
+        row.name,
+        "--subjects",
+        "mpqueue,ProcessPoolExecutor",
+        "--bars",
+        "--chart",
+        "chart.svg",
+        cwd=tmp_path,
     )
     assert "█" in done.stdout
-    assert "x against ProcessPoolExecutor; target 0.67x" in done.stdout
-    assert ROW["start"].title in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+    assert re.search(rf"{row.title} +µs +\S+ +\S+ +\S+x ProcessPoolExecutor", done.stdout)
+    assert row.title in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
+
+
+def test_the_table_gives_each_row_one_line_of_a_narrow_terminal():
+    comparisons = [measured(name, mpqueue=1e6, **{"multiprocessing.Pool": 3e6}) for name in ROW]
+    console = Console(width=80)
+    assert len(console.render_lines(table(comparisons))) == 1 + len(ROWS)
 
 
 @pytest.mark.parametrize("option", ["--only", "--subjects", "--chart"])
@@ -66,24 +78,20 @@ def test_a_wrong_option_is_named_before_anything_is_measured(option):
 
 
 @pytest.mark.parametrize(
-    ("comparison", "ratio", "met"),
+    ("comparison", "ratio"),
     [
-        (measured("submit", mpqueue=70, loky=5, pebble=10), 7, True),
-        (measured("submit", mpqueue=50, loky=5, pebble=10), 5, False),
-        (measured("round-trip", mpqueue=10, loky=400, pebble=100), 10, True),
-        (measured("skewed", mpqueue=1.5, loky=1.0), 1.5, False),
-        (measured("memory", mpqueue=1.0), None, True),
-        (measured("memory", mpqueue=2.0), None, False),
-        (measured("map", mpqueue=1), None, None),
-        (measured("shortest", mpqueue=math.nan, loky=100), None, None),
+        (measured("submit", mpqueue=70, loky=5, pebble=10), 7),
+        (measured("round-trip", mpqueue=10, loky=400, pebble=100), 10),
+        (measured("map", mpqueue=1), None),
+        (measured("map", mpqueue=math.nan, loky=100), None),
     ],
 )
-def test_a_ratio_above_one_means_ahead_and_targets_are_judged(comparison, ratio, met):
-    assert (comparison.ratio, comparison.met) == (ratio, met)
+def test_a_ratio_above_one_means_ahead(comparison, ratio):
+    assert comparison.ratio == ratio
 
 
 def test_the_charts_bars_are_to_scale():
-    svg = chart([measured("submit", mpqueue=4, loky=1), measured("start", mpqueue=2, loky=1)])
+    svg = chart([measured("submit", mpqueue=4, loky=1), measured("script", mpqueue=2, loky=1)])
     _, ahead, behind = ElementTree.fromstring(svg).findall("{*}rect")
     assert float(ahead.get("width")) == pytest.approx(2 * float(behind.get("width")), abs=0.2)
     assert float(behind.get("x")) + float(behind.get("width")) == pytest.approx(
@@ -101,23 +109,24 @@ def test_figures_have_three_digits():
     ]
 
 
-class Idler(Subject):
-    """Hands the items back without running the job."""
+class Muddler(Subject):
+    """Hands the items back in reverse, without running the job."""
 
     def __init__(self, workers):
         self.pool = memoryview(b"")
 
-    def map(self, job, items, chunksize):
-        return list(items)
+    def stream(self, job, items, chunksize=None):
+        return list(items)[::-1]
 
-    def submit_all(self, job, items):
-        return list(items)
+    submit_all = call_each = stream
 
 
-@pytest.mark.parametrize("workload", [workloads.submit_closure, workloads.frames, workloads.photos])
-def test_a_wrong_result_is_caught(workload):
+@pytest.mark.parametrize(
+    "row", ["submit", "array-1k", "paths", "vectors", "views", "images", "frames", "photos"]
+)
+def test_a_wrong_result_is_caught(row):
     with pytest.raises(WrongResult):
-        workload(Idler, QUICK)
+        ROW[row].workload(Muddler, QUICK)
 
 
 def test_a_subject_that_fails_gets_its_error_and_no_figure():

@@ -2,7 +2,7 @@
 
 rows ── what to measure ──▶ comparison ── one clean process for each sample ──▶ trial
                                 │                                                 │
-                         report, chart                           workloads ─▶ subjects ─▶ jobs
+                         report, chart                           workloads ─▶ subjects ─▶ jobs, items
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ def _some_of(known: Mapping[str, T]) -> Callable[[click.Context, click.Parameter
 
 @click.command(epilog="\b\nExample:\n  mpqueue bench --quick --only submit,map")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@click.option("--bars", is_flag=True, help="Also draw a bar for every pool in each row.")
 @click.option(
     "--quick", is_flag=True, help="Take one short sample of each: rough figures, in under a minute."
 )
@@ -65,6 +66,7 @@ def _some_of(known: Mapping[str, T]) -> Callable[[click.Context, click.Parameter
 )
 def bench(
     as_json: bool,
+    bars: bool,
     quick: bool,
     rows: list[Row],
     subjects: list[type[Subject]],
@@ -92,7 +94,15 @@ def bench(
     comparisons = []
     for row in rows:  # no spinner, which would take time from the two cores being measured
         comparisons.append(compare(row, effort, subjects))
-        console.print(report.bars(comparisons[-1]))
+        if bars:
+            console.print(report.bars(comparisons[-1]))
+        elif console.is_terminal:
+            console.print(f"Measured {len(comparisons)} of {len(rows)} rows", end="\r")
+    console.print(report.table(comparisons))
+    console.print("\nA ratio above 1x means that mpqueue is ahead.")
+    for comparison in comparisons:
+        for name, trace in comparison.errors.items():
+            console.print(f"{name} failed in the row {comparison.row.name!r}: {trace.splitlines()[-1]}")
 
     if as_json:
         click.echo(json.dumps(report.as_data(comparisons, quick), indent=2))

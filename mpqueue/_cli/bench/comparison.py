@@ -68,21 +68,10 @@ class Comparison:
     def ratio(self) -> float | None:
         if self.best_peer is None or Mpqueue.name not in self.values:
             return None
-        return self._lead(self.values[self.best_peer])
+        return self.lead(self.values[self.best_peer])
 
-    @property
-    def met(self) -> bool | None:
-        """Whether mpqueue reached its target and its bound; `None` if that was not measured."""
-        target, bound = self.row.target, self.row.bound
-        if Mpqueue.name not in self.values:
-            return None
-        if bound is not None and self._lead(bound) < 1:
-            return False
-        if target is None:
-            return True
-        return None if self.ratio is None else self.ratio >= target
-
-    def _lead(self, other: float) -> float:
+    def lead(self, other: float) -> float:
+        """How many times better than that figure mpqueue's is."""
         own = self.values[Mpqueue.name]
         return own / other if self.row.higher_is_better else other / own
 

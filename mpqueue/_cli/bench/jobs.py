@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -11,14 +10,6 @@ T = TypeVar("T")
 
 def echo(value: T) -> T:
     return value
-
-
-def add(offset: int, value: int) -> int:
-    return value + offset
-
-
-def adder(offset: int) -> Callable[[int], int]:
-    return lambda value: value + offset
 
 
 def count(steps: int) -> int:
@@ -44,8 +35,3 @@ def thumbnail(path: str) -> bytes:
         photo.thumbnail((256, 256))
         photo.convert("RGB").save(output := io.BytesIO(), "JPEG")
     return output.getvalue()
-
-
-def pass_through(job: object, call_next: Callable[[], T]) -> T:
-    """A middleware that adds nothing but itself."""
-    return call_next()

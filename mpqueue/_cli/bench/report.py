@@ -1,4 +1,4 @@
-"""Comparisons as bars for the terminal, and as data."""
+"""Comparisons as a table or bars for the terminal, and as data."""
 
 from __future__ import annotations
 
@@ -29,19 +29,24 @@ def machine() -> str:
     return f"Python {platform.python_version()}, {system}, {os.cpu_count()} cores, {WORKERS} workers"
 
 
-def verdict(comparison: Comparison) -> Text:
-    row, parts = comparison.row, []
-    if comparison.ratio is not None:
-        parts.append(f"{figure(comparison.ratio)}x against {comparison.best_peer}")
-    elif comparison.best_peer is None:
-        parts.append("no peer measured")
-    goals = [f"{row.target:.2g}x"] if row.target else []
-    if row.bound:
-        goals.append(f"{'at least' if row.higher_is_better else 'at most'} {row.bound:g}")
-    if goals:
-        parts.append(f"target {' and '.join(goals)}")
-    outcome = {True: (": met", "green"), False: (": missed", "yellow"), None: ("", "")}[comparison.met]
-    return Text.assemble("  ", "; ".join(parts), outcome)
+def table(comparisons: Iterable[Comparison]) -> Table:
+    """A line for each row, within 80 columns."""
+    lines = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    for heading in ("", "", "mpqueue", "peer", "ratio", "best peer"):
+        lines.add_column(heading, justify="right" if heading in ("mpqueue", "peer", "ratio") else "left")
+    for comparison in comparisons:
+        row, peer, ratio = comparison.row, comparison.best_peer, comparison.ratio
+        figures = {name: figure(value) for name, value in comparison.values.items()}
+        figures |= dict.fromkeys(comparison.errors, "failed")
+        lines.add_row(
+            row.title,
+            Text(row.unit, "dim"),
+            figures.get(Mpqueue.name),
+            peer and figures[peer],
+            None if ratio is None else Text(f"{figure(ratio)}x", "bold"),
+            peer or comparison.skipped,
+        )
+    return lines
 
 
 def bars(comparison: Comparison) -> Group:
@@ -50,20 +55,20 @@ def bars(comparison: Comparison) -> Group:
     heading = Text.assemble((row.title, "bold"), (f"  {row.unit}, {direction} is better [{row.name}]", "dim"))
     if comparison.skipped:
         return Group(heading, Text(f"  skipped: {comparison.skipped}\n"))
-    table = Table.grid(padding=(0, 1), expand=True)
-    table.add_column(width=2 + max(len(subject.name) for subject in SUBJECTS))
-    table.add_column(width=7, justify="right")
-    table.add_column(ratio=1)
+    grid = Table.grid(padding=(0, 1), expand=True)
+    grid.add_column(width=2 + max(len(subject.name) for subject in SUBJECTS))
+    grid.add_column(width=7, justify="right")
+    grid.add_column(ratio=1)
     for name in comparison.samples:
         if name in values:
             colour = "cyan" if name == Mpqueue.name else "bright_black"
             bar = Bar(max(values.values()), 0, values[name], color=colour, width=50)
-            table.add_row(f"  {name}", figure(values[name]), bar)
+            grid.add_row(f"  {name}", figure(values[name]), bar)
         else:
-            table.add_row(f"  {name}", "none")
+            grid.add_row(f"  {name}", "none")
     for name, error in comparison.errors.items():
-        table.add_row(f"  {name}", "failed", Text(error.splitlines()[-1], "red"))
-    return Group(heading, table, verdict(comparison), Text())
+        grid.add_row(f"  {name}", "failed", Text(error.splitlines()[-1], "red"))
+    return Group(heading, grid, Text())
 
 
 def as_data(comparisons: Iterable[Comparison], quick: bool) -> dict[str, Any]:
@@ -83,9 +88,6 @@ def as_data(comparisons: Iterable[Comparison], quick: bool) -> dict[str, Any]:
             "values": comparison.values,
             "best_peer": comparison.best_peer,
             "ratio": comparison.ratio,
-            "target": comparison.row.target,
-            "bound": comparison.row.bound,
-            "met": comparison.met,
             "skipped": comparison.skipped,
             "errors": comparison.errors,
         }

@@ -1,4 +1,4 @@
-"""What is measured, against whom, and how far ahead mpqueue aims to be."""
+"""What is measured, and against whom."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from mpqueue._cli.bench import workloads
+from mpqueue._cli.bench import items, workloads
 from mpqueue._cli.bench.subjects import (
     SUBJECTS,
     Joblib,
@@ -16,9 +16,6 @@ from mpqueue._cli.bench.subjects import (
     StandardPool,
     Subject,
 )
-
-LEVEL = 0.97
-"""The ratio that counts as level: two samples of one subject differ by about this much."""
 
 EVERY_PEER = SUBJECTS[1:]
 SUBMITTERS = tuple(peer for peer in EVERY_PEER if peer is not Joblib)
@@ -31,10 +28,6 @@ class Row(NamedTuple):
     unit: str
     workload: workloads.Workload
     peers: tuple[type[Subject], ...]
-    target: float | None = None
-    """The least ratio to the best peer. A ratio above 1 always means that mpqueue is ahead."""
-    bound: float | None = None
-    """The worst that mpqueue's own figure may be."""
     higher_is_better: bool = True
     needs: tuple[str, ...] = ()
 
@@ -47,109 +40,50 @@ class Row(NamedTuple):
         return [_DISTRIBUTIONS.get(module, module) for module in self.needs if find_spec(module) is None]
 
 
-def _submit(name: str, title: str, workload: workloads.Workload, target: float) -> Row:
-    return Row(name, f"submit: {title}", "jobs/s", workload, SUBMITTERS, target)
+# A row leaves out the peers that are far behind in it, since they would only make the run longer.
+_MAPPERS = (StandardExecutor, StandardPool)
+_NUMPY = ("numpy",)
+
+
+def _round_trip(name: str, title: str, workload: workloads.Workload, needs: tuple[str, ...] = ()) -> Row:
+    return Row(name, f"round trip: {title}", "µs", workload, _MAPPERS, False, needs)
+
+
+def _array_round_trip(kilobytes: int) -> Row:
+    workload = partial(workloads.array_round_trip, nbytes=1024 * kilobytes)
+    return _round_trip(f"array-{kilobytes}k", f"a {kilobytes} KB array", workload, _NUMPY)
+
+
+def _map(name: str, title: str, make: items.Maker, count: int, needs: tuple[str, ...] = ()) -> Row:
+    workload = partial(workloads.map_real_items, make=make, count=count)
+    return Row(name, f"map: {title}", "items/s", workload, _MAPPERS, needs=needs)
 
 
 def _speed_up(name: str, title: str, workload: workloads.Workload, needs: tuple[str, ...] = ()) -> Row:
-    return Row(name, f"speed-up of map: {title}", "times", workload, EVERY_PEER, LEVEL, 1.85, needs=needs)
-
-
-def _cold_start(stage: str, title: str) -> Row:
-    workload = partial(workloads.cold_start, stage=stage)
-    return Row(stage, title, "ms", workload, (StandardExecutor,), 1 / 1.5, higher_is_better=False)
+    return Row(name, f"speed-up: {title}", "times", workload, _MAPPERS, needs=needs)
 
 
 ROWS = (
-    _submit("submit", "a module's function", workloads.submit, 6),
-    _submit("script", "a script's function", partial(workloads.submit_from_script, function="echo"), 6),
-    _submit("closure", "a closure (peers: a partial)", workloads.submit_closure, 3),
-    _submit(
-        "settings",
-        "a function that reads settings",
-        partial(workloads.submit_from_script, function="scale"),
-        3,
-    ),
-    _submit("policies", "all policies on (peers: none)", workloads.submit_with_policies, 2),
+    Row("submit", "submit: empty jobs", "jobs/s", workloads.submit, SUBMITTERS),
+    _round_trip("round-trip", "an empty job", workloads.round_trip),
+    _array_round_trip(1),
+    _array_round_trip(10),
+    Row("map", "map: integers", "items/s", workloads.map_items, (StandardPool, Mpire)),
+    _map("paths", "Paths", items.paths, 20_000),
+    _map("dicts", "small dicts", items.dicts, 40_000),
+    _map("dataclasses", "dataclasses", items.records, 20_000),
+    _map("rows", "512-byte array rows", items.array_rows, 10_000, _NUMPY),
+    _map("vectors", "dicts of 1 KB vectors", items.vectors, 10_000, _NUMPY),
+    _map("tiles", "12 KB tiles", items.tiles, 2000, _NUMPY),
+    _map("views", "12 KB tiles, as views", items.tile_views, 2000, _NUMPY),
+    _map("large-tiles", "200 KB tiles", partial(items.tiles, side=256), 300, _NUMPY),
+    _map("images", "1-megapixel images", items.images, 24, ("numpy", "PIL")),
     Row(
-        "round-trip",
-        "round trip of one job",
-        "µs",
-        workloads.round_trip,
-        SUBMITTERS,
-        6,
-        higher_is_better=False,
+        "frames", "map: 4K frames, streamed", "frames/s", workloads.frames, (*_MAPPERS, Joblib), needs=_NUMPY
     ),
-    _submit("package", "a function that reaches 200 others", workloads.submit_from_package, 1),
-    Row(
-        "large-burst",
-        "submit: a function that reads large globals",
-        "jobs/s",
-        workloads.burst_with_large_globals,
-        (StandardExecutor,),
-        4,
-        needs=("numpy",),
-    ),
-    Row(
-        "large-round-trip",
-        "round trip: a function that reads large globals",
-        "µs",
-        workloads.round_trip_with_large_globals,
-        (StandardExecutor,),
-        1,
-        higher_is_better=False,
-        needs=("numpy",),
-    ),
-    Row("map", "map: batches sized by the pool", "items/s", workloads.map_items, (Joblib, Mpire), 4),
-    Row(
-        "chunksize",
-        "map: with chunksize",
-        "items/s",
-        partial(workloads.map_items, chunks=8),
-        (StandardPool,),
-        1,
-    ),
-    Row("frames", "4K frames there and back", "frames/s", workloads.frames, EVERY_PEER, 4, needs=("numpy",)),
-    Row(
-        "shared",
-        "shared 4K frames (peers: copies)",
-        "frames/s",
-        workloads.shared_against_copies,
-        EVERY_PEER,
-        50,
-        needs=("numpy",),
-    ),
-    Row(
-        "memmap",
-        "shared 4K frames (joblib: a memmap)",
-        "frames/s",
-        workloads.shared_frames,
-        (Joblib,),
-        1,
-        needs=("numpy",),
-    ),
+    Row("shared", "map: shared 4K frames", "frames/s", workloads.shared_frames, (Joblib,), needs=_NUMPY),
     _speed_up("20us", "20 µs jobs", partial(workloads.even_jobs, microseconds=20)),
-    _speed_up("100us", "100 µs jobs", partial(workloads.even_jobs, microseconds=100)),
     _speed_up("skewed", "skewed jobs", workloads.skewed_jobs),
-    _speed_up("photos", "thumbnails of real photos", workloads.photos, needs=("PIL", "skimage")),
-    Row(
-        "shortest",
-        "shortest job that submit speeds up 1.5 times",
-        "µs",
-        workloads.shortest_job,
-        SUBMITTERS,
-        5,
-        higher_is_better=False,
-    ),
-    _cold_start("start", "from Pool() to the first result"),
-    _cold_start("import", "importing the pool"),
-    Row(
-        "memory",
-        "memory of map for ten times the input",
-        "times",
-        workloads.memory_growth,
-        (StandardExecutor, StandardPool),
-        bound=1.1,
-        higher_is_better=False,
-    ),
+    _speed_up("photos", "photo thumbnails", workloads.photos, needs=("PIL", "skimage")),
+    Row("script", "a whole script of one job", "ms", workloads.whole_script, (StandardExecutor,), False),
 )

@@ -120,13 +120,13 @@ class Joblib(Subject):
     def __init__(self, workers: int = WORKERS) -> None:
         from joblib import Parallel
 
-        self.pool = Parallel(workers)
+        self.pool = Parallel(workers, return_as="generator")
 
-    def map(self, job: Job, items: Iterable[Any], chunksize: int | None) -> list[Any]:
+    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
         self.pool.batch_size = chunksize or "auto"
         self.pool.pre_dispatch = "all" if chunksize else "2 * n_jobs"  # it sizes batches by early results
         # These triples are what `delayed` makes, at several times the cost.
-        results: list[Any] = self.pool((job, (item,), {}) for item in items)
+        results: Iterable[Any] = self.pool((job, (item,), {}) for item in items)
         return results
 
     def shared_zeros(self, shape: tuple[int, ...]) -> Any:
@@ -151,8 +151,9 @@ class Pebble(Subject):
         submit = self.pool.schedule
         return [submit(job, (item,)).result() for item in items]
 
-    def map(self, job: Job, items: Iterable[Any], chunksize: int | None) -> list[Any]:
-        return list(self.pool.map(job, items, chunksize=chunksize).result())
+    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
+        results: Iterable[Any] = self.pool.map(job, items, chunksize=chunksize).result()
+        return results
 
 
 class Mpire(StandardPool):
@@ -165,6 +166,10 @@ class Mpire(StandardPool):
 
     def map(self, job: Job, items: Iterable[Any], chunksize: int | None) -> list[Any]:
         results: list[Any] = self.pool.map(job, items, chunk_size=chunksize, concatenate_numpy_output=False)
+        return results
+
+    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
+        results: Iterable[Any] = self.pool.imap(job, items, chunk_size=chunksize)
         return results
 
 

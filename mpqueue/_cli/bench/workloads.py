@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import math
 import os
-import statistics
 import subprocess
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 from mpqueue._cli.bench import jobs
+from mpqueue._cli.bench.items import Maker, arrays, equal
 from mpqueue._cli.bench.subjects import WORKERS, Job, Mpqueue, StandardExecutor, Subject
 from mpqueue._cli.bench.timing import Effort, Sample, WrongResult, expect, median_time, rate
 
@@ -45,36 +42,6 @@ def submit(subject: type[Subject], effort: Effort, job: Job = jobs.echo, workers
         return rate(len(items), median_time(lambda: pool.submit_all(job, items), check, effort.seconds))
 
 
-def submit_from_script(subject: type[Subject], effort: Effort, function: str) -> Sample:
-    return submit(subject, effort, getattr(sys.modules["__main__"], function))
-
-
-def submit_closure(subject: type[Subject], effort: Effort) -> Sample:
-    """Peers get a `partial`: most cannot pickle a closure, and it is faster for those that can."""
-    return submit(subject, effort, jobs.adder(1) if subject is Mpqueue else partial(jobs.add, 1))
-
-
-def submit_with_policies(subject: type[Subject], effort: Effort) -> Sample:
-    if subject is not Mpqueue:
-        return submit(subject, effort)
-    items = range(effort.size(10_000))
-    queues = {"high": 4, "default": 2, "low": 1}
-    heard: Counter[str] = Counter()
-
-    def listen(event: Any) -> None:
-        heard[event.kind] += 1
-
-    def batch() -> list[int]:
-        return [future.result() for future in [submits[item % 3](jobs.echo, item) for item in items]]
-
-    with Mpqueue(queues=queues, middleware=[jobs.pass_through], on_event=listen) as opened:
-        submits = [opened.pool.options(queue=queue, retries=3).submit for queue in queues]
-        expect(list(items))(batch())
-        seconds = median_time(batch, expect(list(items)), effort.seconds)
-    expect(opened.pool.stats().submitted)(heard["succeeded"])
-    return rate(len(items), seconds)
-
-
 def round_trip(subject: type[Subject], effort: Effort, job: Job = jobs.echo) -> Sample:
     items = range(effort.size(1000))
     check = expect([job(item) for item in items])
@@ -91,62 +58,62 @@ def map_items(subject: type[Subject], effort: Effort, chunks: int | None = None)
         return rate(len(items), median_time(batch, expect(list(items)), effort.seconds))
 
 
-# Jobs that reach much of the program
+# Real items
 
 
-def _with_large_globals() -> Job:
-    """A job that reads an array of 100 MB and a dict of a million entries, which never change."""
-    import numpy as np
+def _expect_items(wanted: list[Any]) -> Callable[[list[Any]], None]:
+    def check(results: list[Any]) -> None:
+        if len(results) != len(wanted) or not all(map(equal, results, wanted)):
+            raise WrongResult(f"expected {wanted[:1]!r:.80} and so on, got {results[:1]!r:.80}")
 
-    script = vars(sys.modules["__main__"])
-    script.update(WEIGHTS=np.arange(12_500_000), TABLE={key: key for key in range(1_000_000)})
-    return script["look_up"]  # type: ignore[no-any-return]
-
-
-def burst_with_large_globals(subject: type[Subject], effort: Effort) -> Sample:
-    return submit(subject, effort._replace(scale=1), _with_large_globals())
+    return check
 
 
-def round_trip_with_large_globals(subject: type[Subject], effort: Effort) -> Sample:
-    """Long enough for a server's steady state: mpqueue spends up to its first second on checks."""
-    return round_trip(subject, effort._replace(seconds=max(effort.seconds, 1.5)), _with_large_globals())
+def map_real_items(subject: type[Subject], effort: Effort, make: Maker, count: int) -> Sample:
+    """Peers get the better of the chunks that `multiprocessing.Pool.map` chooses, and far smaller ones."""
+    items = make(effort.size(count, least=count // 4))
+    check, chunk = _expect_items(items), math.ceil(len(items) / (4 * WORKERS))
+    sizes = [None] if subject is Mpqueue else [chunk, math.ceil(chunk / 16)]
+    with warm(subject, item=items[0]) as pool:
+        batches = [partial(pool.map, jobs.echo, items, size) for size in sizes]
+        check(batches[0]())
+        seconds = min(median_time(batch, check, effort.seconds / len(batches)) for batch in batches)
+    return rate(len(items), seconds)
 
 
-def submit_from_package(subject: type[Subject], effort: Effort) -> Sample:
-    """The job can reach 200 functions in ten modules of the user's own, each of which has settings."""
-    os.mkdir("project")  # a trial works in a temporary folder
-    for module in range(10):
-        lines = [f"from . import part{module + 1}" if module < 9 else "", "LIMITS = {'least': 0}"]
-        for step in range(20):
-            onward = f"step{step + 1}" if step < 19 else f"part{module + 1}.step0" if module < 9 else "abs"
-            lines.append(f"def step{step}(n): return n if n >= LIMITS['least'] else {onward}(n)")
-        Path(f"project/part{module}.py").write_text("\n".join(lines))
-    Path("project/__init__.py").write_text("from . import part0\ndef job(n): return part0.step0(n)")
-    sys.path.insert(0, os.getcwd())
-    return submit(subject, effort, import_module("project").job)
+def array_round_trip(subject: type[Subject], effort: Effort, nbytes: int) -> Sample:
+    items = arrays(effort.size(500, least=100), nbytes)
+    with warm(subject, item=items[0]) as pool:
+        batch = partial(pool.call_each, jobs.echo, items)
+        seconds = median_time(batch, _expect_items(items), effort.seconds) / len(items)
+    return Sample(seconds * 1e6, seconds)
 
 
 # Large values
 
 
 def frames(subject: type[Subject], effort: Effort) -> Sample:
-    """4K frames go to a job, which writes to them, and come back."""
+    """4K frames go to a job, which writes to them, and are read and dropped one by one as they come back."""
     import numpy as np
 
     picture = np.resize(np.arange(251, dtype=np.uint8), FRAME_SHAPE)
-    sent = [picture + index for index in range(effort.size(8, least=WORKERS))]
+    sent = [picture, picture + 1]
     wanted = [jobs.stamp(frame.copy()) for frame in sent]
 
-    def batch() -> list[Any]:
+    def stream(count: int, step: int) -> list[bool]:
         # New views, or joblib would take them for arrays that it has sent already.
-        return pool.map(jobs.stamp, [frame[:] for frame in sent], None if subject is Mpqueue else 1)
+        source = (sent[index % 2][:] for index in range(count))
+        results = pool.stream(jobs.stamp, source, None if subject is Mpqueue else 1)
+        return [
+            np.array_equal(frame.ravel()[::step], wanted[index % 2].ravel()[::step])
+            for index, frame in enumerate(results)
+        ]
 
-    def check(results: list[Any]) -> None:
-        expect([True] * len(sent))(list(map(np.array_equal, results, wanted)))
-
+    count = effort.size(16, least=2 * WORKERS)
     with warm(subject, jobs.stamp, picture[:1]) as pool:
-        check(batch())
-        return rate(len(sent), median_time(batch, check, effort.seconds))
+        expect([True] * WORKERS)(stream(WORKERS, step=1))
+        # On the clock, one byte in each page is compared, since comparing all takes as long as sending.
+        return rate(count, median_time(partial(stream, count, 4096), expect([True] * count), effort.seconds))
 
 
 def shared_frames(subject: type[Subject], effort: Effort) -> Sample:
@@ -167,10 +134,6 @@ def shared_frames(subject: type[Subject], effort: Effort) -> Sample:
         views = [frame[line:] for line in range(effort.size(400, least=40))]
         check(batch())
         return rate(len(views), median_time(batch, check, effort.seconds / 2))
-
-
-def shared_against_copies(subject: type[Subject], effort: Effort) -> Sample:
-    return (shared_frames if subject is Mpqueue else frames)(subject, effort)
 
 
 # Speed-up over a plain loop
@@ -213,88 +176,35 @@ def photos(subject: type[Subject], effort: Effort) -> Sample:
     return speed_up(subject, effort, jobs.thumbnail, (paths * 4)[: effort.size(4 * len(paths), least=12)], 1)
 
 
-def shortest_job(subject: type[Subject], effort: Effort, gain: float = 1.5) -> Sample:
-    """Halve or double the job until the speed-up through `submit` crosses `gain`, then interpolate."""
+# A whole script
 
-    def gain_at(microseconds: float) -> float:
-        steps = steps_for(microseconds)
-        items = [steps] * max(round(effort.size(60_000, least=12_000) / microseconds), 4 * WORKERS)
-        check, seconds = expect(items), effort.seconds / 6
-        alone = median_time(lambda: list(map(jobs.count, items)), check, seconds)
-        return alone / median_time(lambda: pool.submit_all(jobs.count, items), check, seconds)
-
-    with warm(subject) as pool:
-        length = 256.0
-        here = gain_at(length)
-        factor = 0.5 if here >= gain else 2.0
-        while ((there := gain_at(length * factor)) >= gain) == (here >= gain):
-            length, here = length * factor, there
-            if not 0.25 < length < 10_000:
-                return Sample(math.nan, math.nan)  # the machine has no second core to spare
-    length *= factor ** ((gain - here) / (there - here))
-    return Sample(length, length * 1e-6)
-
-
-# Starting, in an interpreter that has loaded nothing else
-
-_START = """
-import time
-start = time.perf_counter()
+_SCRIPT = """
 {}
-imported = time.perf_counter()
 with {} as pool:
-    result = pool.submit(abs, -7).result()
-    print(result, imported - start, time.perf_counter() - imported)
+    print(pool.submit(abs, -7).result())
 """
-_STARTS = {
-    Mpqueue: _START.format("from mpqueue import Pool", f"Pool({WORKERS})"),
-    StandardExecutor: _START.format(
+OPENINGS = {
+    Mpqueue: ("from mpqueue import Pool", f"Pool({WORKERS})"),
+    StandardExecutor: (
         "from concurrent.futures import ProcessPoolExecutor; from multiprocessing import get_context",
         f"ProcessPoolExecutor({WORKERS}, get_context('fork'))",
     ),
 }
+"""How a script imports each pool, and how it opens one."""
 
 
-def cold_start(subject: type[Subject], effort: Effort, stage: str) -> Sample:
-    # Both get compiled bytecode, as after an install, even where Python is told to write none.
+def run_script(source: str) -> str:
+    """What it prints. Bytecode is kept, as after an install, even where Python is told to write none."""
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": os.getcwd()}
+    return subprocess.check_output([sys.executable, "-c", source], text=True, env=environment)
 
-    def start() -> float:
-        program = [sys.executable, "-c", _STARTS[subject]]
-        output = subprocess.check_output(program, text=True, env=environment)
-        result, importing, first_result = output.split()
-        expect("7")(result)
-        return float(importing if stage == "import" else first_result)
 
-    start()
-    seconds = statistics.median(start() for _ in range(effort.size(9, least=3)))
+def whole_script(subject: type[Subject], effort: Effort) -> Sample:
+    """Start Python, import the pool, run one job and exit."""
+    run, check = partial(run_script, _SCRIPT.format(*OPENINGS[subject])), expect("7\n")
+    check(run())
+    seconds = median_time(run, check, max(effort.seconds, 0.3))
     return Sample(seconds * 1e3, seconds)
-
-
-# Memory
-
-
-def memory_growth(subject: type[Subject], effort: Effort) -> Sample:
-    """The peak memory of the caller and its children while streaming, for ten times the input over one."""
-    import psutil
-
-    def peak(total: int) -> int:
-        items = (item for item in range(total))
-        most, index = 0, -1
-        for index, result in enumerate(pool.stream(jobs.echo, items, None if subject is Mpqueue else 1000)):
-            if result != index:
-                raise WrongResult(f"expected {index}, got {result!r}")
-            if index % 10_000 == 0:
-                most = max(most, sum(process.memory_info().rss for process in family))
-        expect(total)(index + 1)
-        return most
-
-    total = effort.size(500_000, least=100_000)
-    with warm(subject) as pool:
-        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        small = peak(total)
-        start = time.perf_counter()
-        return Sample(peak(10 * total) / small, (time.perf_counter() - start) / (10 * total))
 
 
 Workload = Callable[[type[Subject], Effort], Sample]

@@ -1,0 +1,209 @@
+"""Workloads that hold mpqueue's own mechanisms to their cost, and so are not in `mpqueue bench`."""
+
+import math
+import os
+import statistics
+import sys
+import time
+from collections import Counter
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+from mpqueue._cli.bench import jobs
+from mpqueue._cli.bench.subjects import WORKERS, Mpqueue
+from mpqueue._cli.bench.timing import Sample, WrongResult, expect, median_time, rate
+from mpqueue._cli.bench.workloads import (
+    OPENINGS,
+    frames,
+    round_trip,
+    run_script,
+    shared_frames,
+    steps_for,
+    submit,
+    warm,
+)
+
+_SCRIPT = """
+SETTINGS = {"scale": 3, "offset": 1, "format": "jpeg", "sizes": [64, 256]}
+def echo(value): return value
+def scale(value): return value * SETTINGS["scale"]
+def look_up(value): return TABLE[value] + WEIGHTS.item(value)
+"""
+
+
+def _script():
+    """The globals of `__main__`, with these functions, since a script's are sent differently from a module's."""
+    script = vars(sys.modules["__main__"])
+    exec(_SCRIPT, script)
+    return script
+
+
+def add(offset, value):
+    return value + offset
+
+
+def adder(offset):
+    return lambda value: value + offset
+
+
+def pass_through(job, call_next):
+    return call_next()
+
+
+# Empty jobs
+
+
+def submit_from_script(subject, effort, function):
+    return submit(subject, effort, _script()[function])
+
+
+def submit_closure(subject, effort):
+    """Peers get a `partial`: most cannot pickle a closure, and it is faster for those that can."""
+    return submit(subject, effort, adder(1) if subject is Mpqueue else partial(add, 1))
+
+
+def submit_with_policies(subject, effort):
+    if subject is not Mpqueue:
+        return submit(subject, effort)
+    items = range(effort.size(10_000))
+    queues = {"high": 4, "default": 2, "low": 1}
+    heard = Counter()
+
+    def listen(event):
+        heard[event.kind] += 1
+
+    def batch():
+        return [future.result() for future in [submits[item % 3](jobs.echo, item) for item in items]]
+
+    with Mpqueue(queues=queues, middleware=[pass_through], on_event=listen) as opened:
+        submits = [opened.pool.options(queue=queue, retries=3).submit for queue in queues]
+        expect(list(items))(batch())
+        seconds = median_time(batch, expect(list(items)), effort.seconds)
+    expect(opened.pool.stats().submitted)(heard["succeeded"])
+    return rate(len(items), seconds)
+
+
+def map_with_policies(subject, effort):
+    items = range(effort.size(400_000))
+    with warm(subject) as opened:
+        view = opened.pool.options(retries=3, time_limit=60, id=jobs.echo)
+        seconds = median_time(lambda: list(view.map(jobs.echo, items)), expect(list(items)), effort.seconds)
+    return rate(len(items), seconds)
+
+
+# Jobs that reach much of the program
+
+
+def _with_large_globals():
+    """A job that reads an array of 100 MB and a dict of a million entries, which never change."""
+    import numpy as np
+
+    script = _script()
+    script.update(WEIGHTS=np.arange(12_500_000), TABLE={key: key for key in range(1_000_000)})
+    return script["look_up"]
+
+
+def burst_with_large_globals(subject, effort):
+    return submit(subject, effort._replace(scale=1), _with_large_globals())
+
+
+def round_trip_with_large_globals(subject, effort):
+    """Long enough for a server's steady state: mpqueue spends up to its first second on checks."""
+    return round_trip(subject, effort._replace(seconds=max(effort.seconds, 1.5)), _with_large_globals())
+
+
+def submit_from_package(subject, effort):
+    """The job can reach 200 functions in ten modules of the user's own, each of which has settings."""
+    os.mkdir("project")  # a trial works in a temporary folder
+    for module in range(10):
+        lines = [f"from . import part{module + 1}" if module < 9 else "", "LIMITS = {'least': 0}"]
+        for step in range(20):
+            onward = f"step{step + 1}" if step < 19 else f"part{module + 1}.step0" if module < 9 else "abs"
+            lines.append(f"def step{step}(n): return n if n >= LIMITS['least'] else {onward}(n)")
+        Path(f"project/part{module}.py").write_text("\n".join(lines))
+    Path("project/__init__.py").write_text("from . import part0\ndef job(n): return part0.step0(n)")
+    sys.path.insert(0, os.getcwd())
+    return submit(subject, effort, import_module("project").job)
+
+
+# Large values
+
+
+def shared_against_copies(subject, effort):
+    return (shared_frames if subject is Mpqueue else frames)(subject, effort)
+
+
+# Short jobs
+
+
+def shortest_job(subject, effort, gain=1.5):
+    """Halve or double the job until the speed-up through `submit` crosses `gain`, then interpolate."""
+
+    def gain_at(microseconds):
+        steps = steps_for(microseconds)
+        items = [steps] * max(round(effort.size(60_000, least=12_000) / microseconds), 4 * WORKERS)
+        check, seconds = expect(items), effort.seconds / 6
+        alone = median_time(lambda: list(map(jobs.count, items)), check, seconds)
+        return alone / median_time(lambda: pool.submit_all(jobs.count, items), check, seconds)
+
+    with warm(subject) as pool:
+        length = 256.0
+        here = gain_at(length)
+        factor = 0.5 if here >= gain else 2.0
+        while ((there := gain_at(length * factor)) >= gain) == (here >= gain):
+            length, here = length * factor, there
+            if not 0.25 < length < 10_000:
+                return Sample(math.nan, math.nan)  # the machine has no second core to spare
+    length *= factor ** ((gain - here) / (there - here))
+    return Sample(length, length * 1e-6)
+
+
+# Starting, in an interpreter that has loaded nothing else
+
+_START = """
+import time
+start = time.perf_counter()
+{}
+imported = time.perf_counter()
+with {} as pool:
+    result = pool.submit(abs, -7).result()
+    print(result, imported - start, time.perf_counter() - imported)
+"""
+
+
+def cold_start(subject, effort, stage):
+    def start():
+        result, importing, first_result = run_script(_START.format(*OPENINGS[subject])).split()
+        expect("7")(result)
+        return float(importing if stage == "import" else first_result)
+
+    start()
+    seconds = statistics.median(start() for _ in range(effort.size(9, least=3)))
+    return Sample(seconds * 1e3, seconds)
+
+
+# Memory
+
+
+def memory_growth(subject, effort):
+    """The peak memory of the caller and its children while streaming, for ten times the input over one."""
+    import psutil
+
+    def peak(total):
+        items = (item for item in range(total))
+        most, index = 0, -1
+        for index, result in enumerate(pool.stream(jobs.echo, items, None if subject is Mpqueue else 1000)):
+            if result != index:
+                raise WrongResult(f"expected {index}, got {result!r}")
+            if index % 10_000 == 0:
+                most = max(most, sum(process.memory_info().rss for process in family))
+        expect(total)(index + 1)
+        return most
+
+    total = effort.size(500_000, least=100_000)
+    with warm(subject) as pool:
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        small = peak(total)
+        start = time.perf_counter()
+        return Sample(peak(10 * total) / small, (time.perf_counter() - start) / (10 * total))
