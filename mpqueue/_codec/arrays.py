@@ -75,7 +75,7 @@ class Arrays:
         if obj.base is not None and (view := self.refer(obj, pins)):
             if type(obj) is numpy.ndarray:
                 return _view, view
-            return _view_as, (type(obj), _without_mapping(getattr(obj, "__dict__", {})), *view)
+            return _view_as, (type(obj), memory.without_mapping(getattr(obj, "__dict__", {})), *view)
         if obj.base is not None and self.loses_writes(obj):
             return _read_only, (obj.copy(),)
         if type(obj) is not numpy.ndarray or ((flags := obj.flags).writeable and flags.forc):
@@ -261,15 +261,6 @@ def _pickles_itself(cls: Any) -> bool:
         and vars(base).keys() & {"__reduce__", "__reduce_ex__"}
         for base in cls.__mro__
     )
-
-
-def _without_mapping(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A masked array keeps further copies of a memmap's attributes, in two dictionaries."""
-    return {
-        name: _without_mapping(value) if name in ("_optinfo", "_basedict") else value
-        for name, value in attributes.items()
-        if name not in ("_mmap", "flush")
-    }
 
 
 def _map_privately(*file: Any) -> Mapping:

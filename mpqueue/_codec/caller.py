@@ -10,7 +10,7 @@ from typing import Any
 
 from .._channel.arena import CALLER, Arena
 from .._channel.mutex import Mutex
-from . import modules, naming
+from . import modules, naming, sharing
 from .arrays import CallerArrays
 from .catalog import Catalog, Holder, hold, inheritable
 from .exceptions import untravelled
@@ -55,8 +55,8 @@ class CallerCodec(Codec):
             return False
         return True
 
-    def share(self, array: Any, shape: Any, dtype: Any) -> Any:
-        return self.arrays.share(array, shape, dtype)
+    def share(self, value: Any, shape: Any, dtype: Any) -> Any:
+        return sharing.share(self.arrays, value, shape, dtype)
 
     def trim(self) -> None:
         """Let go of what only makes later jobs faster."""

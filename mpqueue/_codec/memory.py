@@ -36,6 +36,8 @@ def is_shared(array: Any) -> bool:
         return False
     if isinstance(owner, Mapping):
         return owner.source is not None
+    if type(owner).__module__ == "pyarrow.lib" and not array.flags.writeable:  # Arrow's data never changes.
+        return False
     return _look_up(array, owner).area is not None
 
 
@@ -103,6 +105,15 @@ def require_backed(array: Any, end_of_file: int) -> None:
 def address_of(array: Any) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def without_mapping(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A masked array keeps further copies of a memmap's attributes, in two dictionaries."""
+    return {
+        name: without_mapping(value) if name in ("_optinfo", "_basedict") else value
+        for name, value in attributes.items()
+        if name not in ("_mmap", "flush")
+    }
 
 
 def _look_up(array: Any, owner: Any) -> _Known:

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 import cloudpickle
 from cloudpickle.cloudpickle import _PICKLE_BY_VALUE_MODULES
 
-from . import classes, exception_state, functions, naming
+from . import arrow, classes, exception_state, functions, naming
 from .arrays import Arrays
 from .modules import is_users
 
@@ -41,6 +41,8 @@ class End:
     def __init__(self, key: int) -> None:
         self.key = key
         self.arrays = Arrays(key)
+        self.shared_classes: set[int] = set()
+        """The addresses of the classes of which `share` has made an instance. It grows while picklers are idle."""
 
     def goes_by_name(self, cls: type) -> bool:
         """Whether the other end finds one of the user's classes by importing it."""
@@ -53,6 +55,10 @@ class End:
     def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
         """The same for a function or sentinel that is the value of one of the user's variables."""
         return naming.look_up, variable
+
+    def refer_to_shared(self, obj: Any, pickler: Pickler) -> Reduction | None:
+        """The same for an instance of one of the `shared_classes`."""
+        return None
 
     def note(self, obj: Any, pickler: Pickler) -> None:
         """One of the user's classes or modules is being pickled, or a function of the user's is being copied."""
@@ -92,6 +98,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(obj)
         if issubclass(cls, type):
             return self._reduce_class(obj) if obj.__flags__ & _HEAP_TYPE else super().reducer_override(obj)
+        if id(cls) in self.codec.shared_classes and (reference := self.codec.refer_to_shared(obj, self)):
+            return reference
         if callable(obj) and (reference := self._refer_to_value(obj)):  # a decorated function, such as a task
             return reference
         if reducer := REDUCERS.get(cls):
@@ -102,7 +110,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduction
         if issubclass(cls, BaseException):
             return exception_state.reduce(obj)
-        reducer = _CLOUD_REDUCERS.get(cls) or self.process_reducers.get(cls)
+        reducer = _CLOUD_REDUCERS.get(cls) or self.process_reducers.get(cls) or arrow.reducer_for(cls)
         return reducer(obj) if reducer else NotImplemented
 
     def _reduce_class(self, cls: type) -> Any:

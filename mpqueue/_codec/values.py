@@ -91,6 +91,9 @@ class Codec(End):
     def recall(self, token: int, definition: bytes | None) -> Any:
         raise NotImplementedError
 
+    def recall_shared(self, flag: tuple[Any, int], packet: bytes) -> Any:
+        return self.unpack(packet)
+
     def recall_value(self, version: tuple[Any, ...]) -> Any:
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from .._engine.engine import Engine
 from .._engine.lifecycle import State
@@ -24,9 +24,10 @@ from .submitter import Submitter
 if TYPE_CHECKING:
     from multiprocessing.context import BaseContext
 
-    from numpy.typing import ArrayLike, DTypeLike, NDArray
+    from numpy.typing import DTypeLike, NDArray
 
 Self = TypeVar("Self", bound="Pool")
+Shared = TypeVar("Shared")
 
 _NOT_SETTINGS = ("self", "__class__")
 
@@ -91,19 +92,22 @@ class Pool(Submitter):
 
         await aio.leave(self._engine, error)
 
-    def share(
-        self,
-        array: ArrayLike | None = None,
-        *,
-        shape: int | Sequence[int] | None = None,
-        dtype: DTypeLike | None = None,
-    ) -> NDArray[Any]:
-        """A NumPy array in shared memory: a copy of `array`, or zeros.
+    @overload
+    def share(self, *, shape: int | Sequence[int], dtype: DTypeLike | None = None) -> NDArray[Any]: ...
+    @overload
+    def share(self, array: list[Any] | complex, *, dtype: DTypeLike | None = None) -> NDArray[Any]: ...
+    @overload
+    def share(self, array: Shared) -> Shared: ...
+    @overload
+    def share(self, array: object, *, dtype: DTypeLike | None) -> Any: ...
+    def share(self, array: Any = None, *, shape: Any = None, dtype: Any = None) -> Any:
+        """A copy of an array or any other object, with its arrays in shared memory; or an array of zeros.
 
-        It, and any view of it, reaches this pool's jobs with no copy, and what they write is seen by all.
+        The copy has the same type, except that lists and numbers become NumPy arrays. Its arrays, and any views of
+        them, reach jobs with no copy, and what they write there is seen by all.
         """
         self._engine.lifecycle.refuse_if_closed()
-        return self._engine.codec.share(array, shape, dtype)  # type: ignore[no-any-return]
+        return self._engine.codec.share(array, shape, dtype)
 
     def start(self) -> None:
         """Start the workers now, and not at the first job. They get the program's state as it is at this call."""

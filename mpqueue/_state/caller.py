@@ -26,6 +26,7 @@ from .names import ASSIGNS, Name, names_in
 from .pacing import Pacer
 from .scope import Context, Guard, Scope
 from .settings import Reader, Values
+from .shared_objects import Originals
 from .snapshot import Snapshot
 from .surroundings import Surroundings
 from .variables import NAMED, Reach, Variables
@@ -48,6 +49,7 @@ class CallerState(CallerCodec):
         self.settings_at_start: Values = {}
         """Those that the template has without being told."""
         self._following = False
+        self._shared = Originals(self, self.pacer)
         self._variables = Variables(self, self.pacer, self.warn)
         self._settings = Reader()
         self._rows: dict[str, tuple[object, Packed]] = {}
@@ -170,6 +172,11 @@ class CallerState(CallerCodec):
         while self.warnings:
             warnings.warn(self.warnings.pop(0), RuntimeWarning, stacklevel=level)
 
+    def share(self, value: Any, shape: Any, dtype: Any) -> Any:
+        shared = super().share(value, shape, dtype)
+        self._shared.add(shared)
+        return shared
+
     def trim(self) -> None:
         if self.mutex.acquire(blocking=False):
             try:
@@ -181,12 +188,16 @@ class CallerState(CallerCodec):
 
     def close(self) -> None:
         super().close()
+        self._shared.close()
         if template := self._variables.versions.template:
             template.close()
         self._guards, self._rows = {}, {}
         self._variables = Variables(self, self.pacer, self.warn)
 
     # What the pickler asks.
+
+    def refer_to_shared(self, obj: Any, pickler: Pickler) -> Reduction | None:
+        return self._shared.refer(obj, pickler)
 
     def note(self, obj: Any, pickler: Pickler) -> None:
         if type(obj) is not types.FunctionType:

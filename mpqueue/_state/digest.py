@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._codec import naming
+from .._codec import arrow, naming, sharing
 from .._codec.modules import is_users
 from .holdings import is_instance
 from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
@@ -46,6 +46,8 @@ class Digester(pickle.Pickler):
         """What a copy could not stand in for, apart from shared memory."""
         self.met: list[Any] = []
         """The functions, classes, modules, random generators and shared arrays."""
+        self.frozen: list[Any] = []
+        """The read-only arrays of Python objects that counted by their addresses."""
         super().__init__(self._hash, 5, buffer_callback=self._hash.write)
 
     @property
@@ -103,6 +105,11 @@ class Digester(pickle.Pickler):
             return _stand_in(
                 cls, obj.__array_interface__["data"], obj.shape, obj.strides, obj.dtype, _extras(obj)
             )
+        if is_array and self._by_address and sharing.is_frozen(obj):
+            self.frozen.append(obj.base)
+            return _stand_in(cls, obj.__array_interface__["data"], obj.shape, obj.strides)
+        if (reduce := arrow.reducer_for(cls)) and (reduction := reduce(obj)) is not NotImplemented:
+            return reduction
         if numpy and is_array and not obj.dtype.hasobject:
             self._write_array(numpy, numpy.ndarray.view(obj, numpy.ndarray))
             return _stand_in(cls, obj.shape, obj.dtype, _extras(obj))

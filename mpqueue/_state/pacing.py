@@ -41,11 +41,11 @@ class Paced:
 
 
 class Pacer:
-    def __init__(self, warn: Warn, clock: Callable[[], float] = perf_counter) -> None:
+    def __init__(self, warn: Warn, clock: Callable[[], float] = perf_counter, *, late: str = _LATE) -> None:
         self.waits = 0
         """How often the caller has waited for results."""
         self._forced = 0
-        self._warn, self._clock = warn, clock
+        self._warn, self._clock, self._late = warn, clock, late
         self._balance, self._balanced_at = BUDGET, clock()
         self._looking = 0.0  # all the time spent on looks, which must not pass for the caller's pauses
         self._passed_over: set[Paced] = set()
@@ -94,7 +94,7 @@ class Pacer:
         if not paced.stale and not paced.holds():
             paced.stale = True
             if paced in self._passed_over:
-                self._warn(f"late edit of {paced.label}", _LATE.format(paced.label))
+                self._warn(f"late edit of {paced.label}", self._late.format(paced.label))
         paced.waits, paced.forced, paced.trusted = waits, forced, True
         self._passed_over.discard(paced)
         self._in_burst.pop(paced, None)

@@ -18,6 +18,7 @@ from .._codec.worker import WorkerCodec
 from .mirror import Mirror
 from .randomness import Streams
 from .settings import Values, Writer
+from .shared_objects import Copies
 from .wire import Assignment, Description, Warn
 
 _MOST_SCOPES = 256
@@ -43,6 +44,7 @@ class WorkerState(WorkerCodec):
         self.files: dict[str, str] = {}
         """Where the caller found those of its own modules that this worker has not inherited."""
         self.mirror = Mirror(self, streams, warn)
+        self.shared = Copies(self, warn)
         self._streams, self._warn = streams, warn
         self._settings_at_start, self._settings = settings, Writer(settings)
         self._rows: dict[str, bytes] = {}
@@ -70,6 +72,9 @@ class WorkerState(WorkerCodec):
             self._streams.derive(generators)
             functions[scope.map or key] = function
         return Entered(functions.get(scope.map or key), scope.name, scope.surroundings[0])
+
+    def recall_shared(self, flag: tuple[Any, int], packet: bytes) -> Any:
+        return self.shared.get(flag, packet)
 
     def recall_value(self, version: tuple[Any, ...]) -> Any:
         return self.mirror.value_of(version)

@@ -1,0 +1,135 @@
+"""Copies an object so that all its arrays lie in shared memory."""
+
+from __future__ import annotations
+
+import io
+import numbers
+import pickle
+import sys
+import types
+import weakref
+from typing import Any
+
+from . import arrow, memory
+from .arrays import CallerArrays
+from .exceptions import untravelled
+from .values import ATOMS
+
+_KEPT = (type, types.FunctionType, types.ModuleType)
+_CONSTANTS = {"NAType", "NaTType", "Decimal", "UUID", "Timestamp", "date", "datetime", "time", "str_"}
+
+_frozen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def share(arrays: CallerArrays, value: Any, shape: Any, dtype: Any) -> Any:
+    """A copy of `value`, or an array of zeros."""
+    if value is None or shape is not None or _becomes_array(value, dtype):
+        return arrays.share(value, shape, dtype)
+    file = io.BytesIO()
+    pickler = _Pickler(file, arrays)
+    try:
+        pickler.dump(value if dtype is None else value.astype(dtype))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise untravelled(
+            pickle.PicklingError, f"the {type(value).__name__} given to share()", error
+        ) from error
+    file.seek(0)
+    return _Unpickler(file, pickler.parts).load()
+
+
+def is_kept(obj: Any) -> bool:
+    """Whether it is code or a sentinel, which a copy has in common with its original."""
+    return isinstance(obj, _KEPT) or type(obj) is object
+
+
+def _can_freeze(obj: Any) -> bool:
+    """Whether it is an array of Python objects that cannot change, such as strings."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(obj) is not numpy.ndarray or obj.dtype != object:
+        return False
+    return all(cls in ATOMS or cls.__name__ in _CONSTANTS for cls in set(map(type, obj.flat)))
+
+
+def freeze(items: list[Any], shape: tuple[int, ...]) -> Any:
+    """Python objects cannot lie in shared memory, so their array refuses the writes that others would not see."""
+    import numpy
+
+    array = numpy.empty(len(items), object)
+    array[:] = items
+    array.flags.writeable = False
+    _frozen[id(array)] = array
+    return array.reshape(shape)
+
+
+def is_frozen(array: Any) -> bool:
+    return id(array.base) in _frozen and not array.base.flags.writeable
+
+
+def _becomes_array(value: Any, dtype: Any) -> bool:
+    if type(value) is list or isinstance(value, numbers.Number):
+        return True
+    numpy = sys.modules.get("numpy")
+    if numpy and (type(value) in (numpy.ndarray, numpy.memmap) or isinstance(value, numpy.generic)):
+        return True
+    return dtype is not None and not hasattr(value, "astype")
+
+
+class _Pickler(pickle.Pickler):
+    """Its pickle is loaded in this process, so the shared arrays and the user's code are handed over as they are."""
+
+    def __init__(self, file: io.BytesIO, arrays: CallerArrays) -> None:
+        super().__init__(file, 5)
+        self.parts: dict[int, tuple[Any, Any]] = {}
+        """Originals and what replaces them, by the addresses of the originals."""
+        self._arrays = arrays
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) in ATOMS:
+            return None
+        if id(obj) not in self.parts:
+            if (part := self._replace(obj)) is None:
+                return None
+            self.parts[id(obj)] = obj, part
+        return id(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        """The pickle of a subclass of `ndarray` has its data as bytes."""
+        numpy = sys.modules.get("numpy")
+        if numpy is None or not isinstance(obj, numpy.ndarray) or obj.dtype.hasobject:
+            return NotImplemented
+        attributes = memory.without_mapping(getattr(obj, "__dict__", {}))
+        if (masked := sys.modules.get("numpy.ma")) and isinstance(obj, masked.MaskedArray):
+            if obj is masked.masked:
+                return NotImplemented
+            attributes["_mask"] = masked.getmaskarray(obj)  # A mask that a job had to make would be private.
+        return _view_as, (type(obj), numpy.ndarray.view(obj, numpy.ndarray), attributes)
+
+    def _replace(self, obj: Any) -> Any:
+        if is_kept(obj):
+            return obj
+        if arrow.is_buffer(type(obj)) and obj.size:
+            return arrow.buffer_over(self._arrays.share(memoryview(obj).cast("B"), None, None))
+        numpy = sys.modules.get("numpy")
+        if numpy is None or type(obj) not in (numpy.ndarray, numpy.memmap):
+            return None
+        if obj.dtype.hasobject:
+            return freeze(obj.ravel().tolist(), obj.shape) if _can_freeze(obj) else None
+        if obj.flags.fnc:
+            return self._arrays.share(obj.T, None, None).T
+        return self._arrays.share(obj, None, None)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, parts: dict[int, tuple[Any, Any]]) -> None:
+        super().__init__(file)
+        self._parts = parts
+
+    def persistent_load(self, address: int) -> Any:
+        return self._parts[address][1]
+
+
+def _view_as(cls: type, plain: Any, attributes: dict[str, Any]) -> Any:
+    array = plain.view(cls)
+    if attributes:
+        vars(array).update(attributes)
+    return array
