@@ -230,9 +230,10 @@ class Map:
         # Under `max_pending`, staged items would take up room that the reader's own `submit` may be waiting for.
         if self._reader_is_behind() and batch.start > self.taken and not self._settings.max_pending:
             return None
-        if not self._chunksize:  # batches shrink towards the end, so that the workers finish together
-            left = (self.fed if self.exhausted else max(self.fed, self.source.length)) - batch.start
-            most = min(most, self._sizer.size, self._fitting, left / (2 * self._workers))
+        if not self._chunksize:
+            total = self.fed if self.exhausted else max(self.fed, self.source.length)
+            unsent = total - self.ended - sum(each.weight for each in self._sent)
+            most = min(most, self._fitting, self._sizer.size_for(unsent, self._workers))
         size = int(max(1, min(most, batch.weight)))
         batch = self._split(batch, size) if size < batch.weight else staged.popleft()
         self._sent.append(batch)

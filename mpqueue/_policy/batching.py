@@ -15,5 +15,13 @@ class BatchSizer:
         self.size = 1
 
     def observe(self, items: int, seconds: float) -> None:
-        fitting = items * self._target / max(seconds, 1e-9)
+        # In a batch that ran far too long, the last items may be much slower than the mean suggests.
+        fitting = 1 if seconds > 2 * self._target else items * self._target / max(seconds, 1e-9)
         self.size = max(1, int(min(fitting, 4 * max(items, self.size), self._largest)))
+
+    def size_for(self, unsent: float, workers: int) -> float:
+        """Batches shrink towards the end, so that the workers finish together.
+
+        They stop at a small part of the target, below which one costs more to send than it evens out.
+        """
+        return min(self.size, max(unsent / (2 * workers), self.size / 16))

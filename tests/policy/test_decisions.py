@@ -102,6 +102,19 @@ def test_batches_grow_gently_and_never_pass_the_target(costs):
         assert sizer.size == 1 or sizer.size * cost <= 0.0100001
 
 
+def test_batches_start_again_at_one_item_after_one_that_ran_far_too_long():
+    sizer = BatchSizer(0.01, 1000)
+    sizer.observe(100, 0.005)
+    sizer.observe(100, 0.03)
+    assert sizer.size == 1
+
+
+def test_the_last_batches_shrink_but_stay_worth_sending():
+    sizer = BatchSizer(0.01, 160)
+    sizer.observe(100, 0.001)
+    assert [sizer.size_for(unsent, 2) for unsent in (10_000, 400, 4)] == [160, 100, 10]
+
+
 nested = st.recursive(
     st.integers() | st.just({"password": "secret"}),
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.sampled_from("ab"), inner),
