@@ -151,21 +151,22 @@ def speed_up(
     """Peers are told the `chunksize` that suits the items. mpqueue has to find its own."""
     wanted = {item: job(item) for item in set(items)}
     check = expect([wanted[item] for item in items])
-    alone = median_time(lambda: list(map(job, items)), check, effort.seconds)
+    seconds = max(effort.seconds, 0.3)  # the ratios are near 1, so one short batch would show only noise
+    alone = median_time(lambda: list(map(job, items)), check, seconds)
     with warm(subject, job, items[0]) as pool:
         batch = partial(pool.map, job, items, None if subject is Mpqueue else chunksize)
-        together = median_time(batch, check, effort.seconds)
+        together = median_time(batch, check, seconds)
     return Sample(alone / together, together / len(items))
 
 
 def even_jobs(subject: type[Subject], effort: Effort, microseconds: int) -> Sample:
-    items = [steps_for(microseconds)] * (effort.size(400_000, least=50_000) // microseconds)
+    items = [steps_for(microseconds)] * (effort.size(400_000, least=200_000) // microseconds)
     return speed_up(subject, effort, jobs.count, items, math.ceil(len(items) / (4 * WORKERS)))
 
 
 def skewed_jobs(subject: type[Subject], effort: Effort) -> Sample:
     """One job in fifty takes fifty times as long, and these come together, like a folder of panoramas."""
-    short, long = steps_for(100), effort.size(40, least=12)
+    short, long = steps_for(100), effort.size(40, least=20)
     items = [short] * (30 * long) + [50 * short] * long + [short] * (19 * long)
     return speed_up(subject, effort, jobs.count, items, 8)
 
@@ -173,7 +174,9 @@ def skewed_jobs(subject: type[Subject], effort: Effort) -> Sample:
 def photos(subject: type[Subject], effort: Effort) -> Sample:
     folder = files("skimage") / "data"
     paths = sorted(str(path) for path in folder.iterdir() if path.name.endswith((".jpg", ".png")))
-    return speed_up(subject, effort, jobs.thumbnail, (paths * 4)[: effort.size(4 * len(paths), least=12)], 1)
+    return speed_up(
+        subject, effort, jobs.thumbnail, (paths * 4)[: effort.size(4 * len(paths), least=len(paths))], 1
+    )
 
 
 # A whole script
