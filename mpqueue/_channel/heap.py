@@ -76,6 +76,9 @@ class Heap:
         """Free what other processes have let go of."""
         self._collect(len(self._leased))
 
+    def is_empty(self) -> bool:
+        return not (self._mappings or self._leased)
+
     def in_use_here(self) -> bool:
         return self._mutex._is_owned() or self._arena.in_use_here()  # noqa: SLF001
 

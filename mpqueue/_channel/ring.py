@@ -13,10 +13,12 @@ Slots change hands under the lock alone, which orders the stores on aarch64. Cur
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
+import select
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 
 from .._policy.weights import pick
@@ -47,8 +49,9 @@ from .layout import (
 )
 from .lock import FileLock, Lock, RobustMutex
 from .scoreboard import ITEMS, NOT_YET, QUEUE, STARTED, TICKET, Row
-from .segment import libc_with_gil
+from .segment import LINUX, libc_with_gil
 
+_DOZE_MS = 250
 _JOB_SIZE, _REPORT_SIZE = JOB.size, REPORT.size
 _unpack_job, _pack_report, _unpack_report = JOB.unpack_from, REPORT.pack, REPORT.unpack_from
 _WITHDRAWN = bytes(8)  # ticket 0
@@ -254,6 +257,7 @@ class WorkerEnd(_Rings):
         self._row = self.row.words
         self._credits = self.words[layout.cursors(0) + CREDIT : layout.row(0) : CURSOR_WORDS]
         self._only_queue = self._queues[0] if len(self._queues) == 1 else None
+        self._work_nowait: int | None = None
 
     def exchange(
         self, ticket: int, kind: int, payload: bytes, claim: bool = True, started: int = 0
@@ -312,8 +316,11 @@ class WorkerEnd(_Rings):
         head, tail, _ = self._only_queue or self._queues[self._next_turn(list(self._credits))]
         return self.words[head] != self.words[tail]
 
-    def sleep(self) -> bool:
-        """Sleep until there may be a job. Returns False if none will ever come."""
+    def sleep(self, chore: Callable[[], bool] | None = None) -> bool:
+        """Sleep until there may be a job. Returns False if none will ever come.
+
+        The `chore` is done a few times a second meanwhile, for as long as it returns True.
+        """
         words = self.words
         with self.lock.held():
             if self.has_job():
@@ -321,8 +328,21 @@ class WorkerEnd(_Rings):
             if words[CLOSED]:
                 return False
             words[SLEEPERS] = min(words[SLEEPERS] + 1, self.layout.workers)
-        os.read(self.fds.work_read, 1)
+        if not (chore and LINUX and self._doze(chore)):
+            os.read(self.fds.work_read, 1)
         return True
+
+    def _doze(self, chore: Callable[[], bool]) -> bool:
+        """Returns whether it was woken. Another worker may take the byte first, so the read must not block."""
+        if self._work_nowait is None:  # Unlike `dup`, this leaves the other workers' reads blocking.
+            self._work_nowait = os.open(f"/proc/self/fd/{self.fds.work_read}", os.O_RDONLY | os.O_NONBLOCK)
+        poller = select.poll()
+        poller.register(self._work_nowait, select.POLLIN)
+        while poller.poll(_DOZE_MS) or chore():
+            with contextlib.suppress(BlockingIOError):
+                os.read(self._work_nowait, 1)
+                return True
+        return False
 
     def _choose_queue(self) -> tuple[int, int, int]:
         """If the chosen ring is empty, its turn is kept for when the caller has refilled it."""

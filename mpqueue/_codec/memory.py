@@ -36,6 +36,10 @@ def is_shared(array: Any) -> bool:
         return False
     if isinstance(owner, Mapping):
         return owner.source is not None
+    if (
+        type(owner).__module__.partition(".")[0] == "sklearn"
+    ):  # Asking the kernel for each tree of a forest is slow.
+        return False
     if type(owner).__module__ == "pyarrow.lib" and not array.flags.writeable:  # Arrow's data never changes.
         return False
     return _look_up(array, owner).area is not None

@@ -62,7 +62,18 @@ def freeze(items: list[Any], shape: tuple[int, ...]) -> Any:
 
 
 def is_frozen(array: Any) -> bool:
+    """Whether it is a view of an array that `freeze` has made."""
     return id(array.base) in _frozen and not array.base.flags.writeable
+
+
+class Frozen:
+    """Loads as a frozen copy of an array."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return freeze, (self._array.ravel().tolist(), self._array.shape)
 
 
 def _becomes_array(value: Any, dtype: Any) -> bool:

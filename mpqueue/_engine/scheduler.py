@@ -142,7 +142,9 @@ class Scheduler:
         if state >= State.DRAINING or not self.is_idle():
             self._busy_at = now
         elif now - self._busy_at > _PARK_AFTER and self._park():
-            return math.inf
+            # Nothing announces that another process has let go of shared memory.
+            self._codec.arrays.heap.trim()
+            return math.inf if self._codec.arrays.heap.is_empty() else _PARK_AFTER
         wake_at = min(
             self._look_at, self._looked_at + channel.tick, self._retries[0][0] if self._retries else math.inf
         )

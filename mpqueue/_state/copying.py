@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .._codec import sharing
 from .._codec.arrays import goes_by_reference
 from .._codec.pickler import End, Pickler
 from .._codec.values import Codec, Packed
@@ -32,6 +33,8 @@ class LastingPickler(Pickler):
             raise pickle.PicklingError("a connection's pickle can be loaded only once")
         if is_generator(obj):
             self.generators.append(obj)
+        if hasattr(type(obj), "__array_finalize__") and sharing.is_frozen(obj):
+            return self.codec.refer_to_shared(obj, self) or sharing.Frozen(obj).__reduce__()
         return super().reducer_override(obj)
 
 

@@ -37,18 +37,19 @@ class Digester(pickle.Pickler):
     """Its pickles are never loaded. What several values have in common is hashed with the first.
 
     With `by_address`, a handle counts by its identity, which means something to this process and its forks only.
+    Without `arrays`, the contents of arrays and other buffers do not count.
     """
 
-    def __init__(self, *, by_address: bool) -> None:
+    def __init__(self, *, by_address: bool, arrays: bool = True) -> None:
         self._hash = _Hash()
-        self._by_address = by_address
+        self._by_address, self._arrays = by_address, arrays
         self.handles: list[Any] = []
         """What a copy could not stand in for, apart from shared memory."""
         self.met: list[Any] = []
         """The functions, classes, modules, random generators and shared arrays."""
         self.frozen: list[Any] = []
         """The read-only arrays of Python objects that counted by their addresses."""
-        super().__init__(self._hash, 5, buffer_callback=self._hash.write)
+        super().__init__(self._hash, 5, buffer_callback=self._hash.write if arrays else lambda _: None)
 
     @property
     def size(self) -> int:
@@ -111,7 +112,8 @@ class Digester(pickle.Pickler):
         if (reduce := arrow.reducer_for(cls)) and (reduction := reduce(obj)) is not NotImplemented:
             return reduction
         if numpy and is_array and not obj.dtype.hasobject:
-            self._write_array(numpy, numpy.ndarray.view(obj, numpy.ndarray))
+            if self._arrays:
+                self._write_array(numpy, numpy.ndarray.view(obj, numpy.ndarray))
             return _stand_in(cls, obj.shape, obj.dtype, _extras(obj))
         if package_of(cls) == "torch" and hasattr(cls, "numpy") and obj.is_cpu and obj.is_contiguous():
             # A tensor's own pickle makes two copies.

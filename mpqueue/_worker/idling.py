@@ -7,6 +7,7 @@ import time
 from .._channel.layout import REPORT_HEAD, REPORT_TAIL, SPINNER
 from .._channel.ring import Claim, WorkerEnd
 from .._channel.spin import Spinner
+from .._state.shared_objects import Copies
 
 _NAP = 0.0003
 _UNREAD = 64
@@ -14,15 +15,15 @@ _POURING, _SHORT_JOB = 8, 30_000  # at least that many jobs, at one for each tha
 
 
 class Idler:
-    def __init__(self, ring: WorkerEnd) -> None:
-        self._ring = ring
+    def __init__(self, ring: WorkerEnd, shared: Copies) -> None:
+        self._ring, self._shared = ring, shared
         self._spinner = Spinner()
         self._last_look = (0, 0)
 
     def await_job(self) -> Claim | None:
         """Returns `None` once the worker is dismissed."""
         ring = self._ring
-        while self._linger() or ring.sleep():
+        while self._linger() or ring.sleep(self._shared.sweep if self._shared.loaded else None):
             if claim := ring.exchange(0, 0, b""):
                 return claim
         return None

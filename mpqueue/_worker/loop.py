@@ -18,7 +18,6 @@ from .._channel.messages import Sender
 from .._channel.ring import WorkerEnd
 from .._channel.scoreboard import DONE, INITIALIZING, LEAVING, NOT_YET, READY, STARTED
 from .._channel.segment import LINUX
-from .._codec.arrays import WorkerArrays
 from .._codec.exceptions import pack_error
 from .._codec.naming import script_globals
 from .._codec.values import Packed
@@ -58,7 +57,7 @@ def main(plan: Plan, index: int, serial: int, template: int, limiter: threads.Li
         state.describe = runner.describe
         ring.row.state = READY
         codec.arrays.borrowed.clear()
-        _serve(ring, runner, results, sender, codec.arrays, plan.max_memory, writers)
+        _serve(ring, runner, results, sender, codec, plan.max_memory, writers)
         ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:
@@ -121,16 +120,19 @@ def _serve(
     runner: Runner,
     results: _Results,
     sender: Sender,
-    arrays: WorkerArrays,
+    codec: WorkerState,
     max_memory: int | None,
     writers: list[Any],
 ) -> None:
     row, run, exchange = ring.row.words, runner.run, ring.exchange
-    idler, claim = Idler(ring), None
+    arrays, shared = codec.arrays, codec.shared
+    idler, claim = Idler(ring, shared), None
     while claim := claim or idler.await_job():
         kind, payload = run(claim)
         if arrays.borrowed:
             arrays.borrowed.clear()
+        if shared.loaded:
+            shared.sweep()
         if writers:  # before the report, so that a later crash cannot lose what a finished job wrote
             inheritance.flush_writers(writers)
         if sender.pending:  # what a job has logged or printed is out before its result, but is not its time

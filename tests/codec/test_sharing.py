@@ -1,6 +1,7 @@
 """`share` keeps its argument's type, and jobs get the object as it is in the caller."""
 
 import os
+import time
 from functools import partial
 from pickle import PicklingError
 
@@ -56,17 +57,21 @@ KINDS = {
 }
 
 
-class Model:
-    loads = 0
+@pytest.fixture
+def pool():
+    """Forked alone, since a fresh worker takes seconds to import the libraries."""
+    with mpqueue.Pool(1) as pool:
+        yield pool
 
+
+class Model:
     def __init__(self):
         self.weights, self.labels = np.zeros(3), ["a"]
 
     def __setstate__(self, state):
-        Model.loads += 1
-        vars(self).update(state)
+        vars(self).update(state, serial=os.urandom(8))
 
-    def describe(self, _=None):
+    def describe(self):
         return self.weights.tolist(), self.labels
 
 
@@ -76,24 +81,26 @@ def test_a_shared_object_keeps_its_type_and_value_and_is_not_copied_for_jobs(kin
     with mpqueue.Pool(1) as pool:
         shared = pool.share(original := make())
         assert pool._engine.codec.pack(shared, 0).size < 5000
-        assert kind in ("frame", "multi-index") or len(pool._engine.codec.pack_whole(shared)) < 5000
+        plain = shared.drop(columns="object") if isinstance(shared, pd.DataFrame) else shared
+        assert len(pool._engine.codec.pack_whole(plain)) < 5000
         returned = list(pool.map(jobs.echo, [shared, shared]))
     for each in shared, *returned:
         assert type(each) is type(original) and same(each, original)
 
 
 @pytest.mark.parametrize("inline", [False, True])
-def test_writes_to_buffers_and_masks_are_seen_by_all(make_pool, inline):
+def test_writes_to_buffers_and_masks_are_seen_by_all(inline):
     def write(data, values):
         data.iloc[1, 1] = -1
         values[0] = np.ma.masked
 
-    pool = make_pool(1, inline=inline)
+    pool = mpqueue.Pool(1, inline=inline)
     data, values = pool.share(frame(3)), pool.share(np.ma.array([1, 2]), dtype="f4")
     pool.submit(write, data, values).result()
     assert data.iloc[1, 1] == -1 and values.tolist() == [None, 2] and values.dtype == "f4"
     data.iloc[2, 1] = -2
     assert pool.submit(lambda data: data["price"].tolist(), data).result() == [0, -1, -2]
+    pool.shutdown()
 
 
 def test_a_column_of_python_objects_refuses_writes_that_others_would_not_see(pool):
@@ -104,20 +111,16 @@ def test_a_column_of_python_objects_refuses_writes_that_others_would_not_see(poo
         pool.submit(lambda data: data.iloc.__setitem__((0, 3), "new"), data).result()
 
 
-def test_an_object_is_loaded_once_in_a_worker_until_a_job_edits_it(make_pool):
+def test_an_object_is_loaded_once_in_a_worker_until_a_job_edits_it(pool):
     def edit(model):
         model.labels.append("job")
         return model
 
-    pool = make_pool(1)
     model = pool.share(Model())
     loads = set()
-    for model.weights[0] in range(3):
-        loads.add(
-            pool.submit(
-                lambda model: os.getpid() and vars(model).setdefault("labels") and id(model), model
-            ).result()
-        )
+    for weight in range(3):
+        model.weights[0] = weight
+        loads.add(pool.submit(lambda model: model.serial, model).result())
         assert pool.submit(model.describe).result() == model.describe()
     assert len(loads) == 1
     assert [each.labels for each in pool.map(edit, [model] * 200)] == [["a", "job"]] * 200
@@ -125,8 +128,7 @@ def test_an_object_is_loaded_once_in_a_worker_until_a_job_edits_it(make_pool):
     assert pool.submit(model.describe).result()[1] == model.labels == ["a"]
 
 
-def test_jobs_see_a_shared_object_as_it_was_when_they_were_submitted(make_pool, gate):
-    pool = make_pool(1)
+def test_jobs_see_a_shared_object_as_it_was_when_they_were_submitted(pool, gate):
     data = pool.share(frame(3)[["id"]])
     gate.block(pool, 1)
     before = pool.submit(list, data)
@@ -150,9 +152,9 @@ def test_jobs_follow_a_shared_model_that_is_fitted_again(pool, cls):
 def test_a_shared_global_is_followed_without_its_buffers(make_pool, monkeypatch):
     pool = make_pool(1)
     pool.start()
-    monkeypatch.setitem(globals(), "DATA", pool.share(frame().drop(columns="object")))
+    monkeypatch.setitem(globals(), "DATA", pool.share(frame()))
     assert pool.submit(lambda: DATA["text"].iloc[1]).result() == "bc"  # noqa: F821
-    globals()["DATA"].columns = list("abcdef")
+    globals()["DATA"].columns = list("abcdefg")
     assert pool.submit(lambda: DATA["c"].iloc[1]).result() == "bc"  # noqa: F821
     assert pool._engine.codec._variables.versions.packed_bytes < 50_000
 
@@ -166,3 +168,19 @@ def test_a_hundred_thousand_small_arrays_can_be_shared():
 def test_share_names_what_it_cannot_copy(pool):
     with pytest.raises(PicklingError, match=r"the dict given to share.*generator"):
         pool.share({"rows": (row for row in ())})
+
+
+def test_memory_comes_back_from_idle_workers_when_the_caller_drops_the_object(monkeypatch):
+    monkeypatch.setattr("mpqueue._engine.scheduler._PARK_AFTER", 0.05)
+    with mpqueue.Pool(2) as pool:
+        pool.start()
+        data = pool.share(frame(9))
+        assert set(pool.map(len, [data] * 20)) == {9}
+        heap = pool._engine.codec.arrays.heap
+        assert not heap.is_empty()
+        del data
+        deadline = time.monotonic() + 20
+        while not heap.is_empty():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        assert pool.submit(int).result() == 0

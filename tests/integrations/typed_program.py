@@ -26,6 +26,13 @@ def submitting(pool: mpqueue.Pool) -> tuple[Executor, Future[str]]:
     return pool, pool.submit(label, 1)
 
 
+def sharing(pool: mpqueue.Pool, table: dict[str, int]) -> None:
+    assert_type(pool.share(table), dict[str, int])
+    pool.share([1, 2]).reshape(2, 1)
+    pool.share(shape=2, dtype="uint8").reshape(2, 1)
+    pool.share(table).reshape(2, 1)  # wrong
+
+
 def mapping(numbers: list[int], units: list[str]) -> Iterator[str]:
     with mpqueue.Pool() as pool:
         assert_type(pool, mpqueue.Pool)
