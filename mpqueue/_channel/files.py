@@ -10,8 +10,8 @@ import os
 import stat
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
+from .._tuples import NamedTuple
 from .mapping import Mapping
 from .segment import LINUX, map_range
 

@@ -16,8 +16,8 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from .._tuples import NamedTuple
 from .arena import REFERENCE, SHARED_ARRAYS, Arena, Block, Bytes
 from .files import is_leased, take_lease
 from .mapping import Mapping

@@ -17,8 +17,8 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
-from typing import NamedTuple
 
+from .._tuples import NamedTuple
 from . import lock, segment
 
 SLOT = 512

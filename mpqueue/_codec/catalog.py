@@ -11,8 +11,9 @@ import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._tuples import NamedTuple
 from .modules import is_users
 from .naming import script_globals
 from .pickler import Pickler, Reduction

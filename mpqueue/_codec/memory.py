@@ -6,12 +6,13 @@ import ctypes
 import mmap
 import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel import files
 from .._channel.files import FileRange, SharedArea
 from .._channel.mapping import Mapping
 from .._channel.segment import LINUX
+from .._tuples import NamedTuple
 
 _PRIVATE = frozenset({type(None), bytes, bytearray})
 

@@ -9,9 +9,10 @@ from __future__ import annotations
 import marshal
 import pickle
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.arena import Arena, Bytes
+from .._tuples import NamedTuple
 from .pickler import REDUCERS, End, Pickler, Reduction
 
 NUMBERS = frozenset({int, float, bool, type(None)})

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import marshal
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.layout import BATCH, CHUNK, INLINE, JOB
 from .._codec.values import Codec, Detached, size_of
 from .._policy.redaction import digest
 from .._state.scope import Scope
+from .._tuples import NamedTuple
 from .._worker.context import generated_id
 from .._worker.runner import Items
 from .job import Job, JobOptions

@@ -13,11 +13,12 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.mutex import Mutex
 from .._channel.scoreboard import Row
 from .._codec.values import Codec
+from .._tuples import NamedTuple
 from ..errors import QueueFull
 from .callbacks import TaskThread
 from .job import CANCELLED, ENDED, FAILED, HELD, IN_BACKLOG, PACKED, SUCCEEDED, Job

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.arena import Block
 from .._channel.layout import JOB
@@ -13,6 +13,7 @@ from .._policy import checks
 from .._policy.retry import Retry
 from .._policy.weights import DEFAULT_QUEUE
 from .._state.scope import Scope
+from .._tuples import NamedTuple
 from .._worker.context import generated_id
 from .settings import Settings
 from .stored_error import StoredError

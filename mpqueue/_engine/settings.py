@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._policy import checks
 from .._policy.breaker import CircuitBreaker, check_breaker
 from .._policy.redaction import Redactor, redactor
 from .._policy.weights import check_queues
+from .._tuples import NamedTuple
 from .._worker.plan import Setup
 from ..events import Listener
 from ..validators import Validator

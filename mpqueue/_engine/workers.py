@@ -11,10 +11,11 @@ import os
 import signal
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.ring import CallerEnd
 from .._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
+from .._tuples import NamedTuple
 from .._worker import tree
 from .._worker.plan import EXITED, NOT_FORKED, REPLACED, SPAWNED
 from ..errors import WorkerCrashed

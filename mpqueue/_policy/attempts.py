@@ -11,8 +11,9 @@ import enum
 import random
 from collections import deque
 from collections.abc import Hashable
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from .._tuples import NamedTuple
 from ..errors import JobKilled
 from .breaker import CircuitBreaker
 from .retry import Retry

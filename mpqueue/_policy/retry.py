@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._tuples import NamedTuple
 from ..errors import JobKilled, JobTimeout, WorkerCrashed
 from . import checks
 

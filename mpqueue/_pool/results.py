@@ -10,7 +10,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._codec.exceptions import add_note
 from .._engine.batch import Batch, Loaded
@@ -19,6 +19,7 @@ from .._engine.job import FAILED, JobOptions
 from .._engine.records import Failure
 from .._engine.wakeup import LOOK_AGAIN, Wakeup
 from .._policy import checks
+from .._tuples import NamedTuple
 from ..errors import StillRunning
 from .progress import Progress
 

@@ -9,9 +9,10 @@ import io
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._codec.modules import own_files
+from .._tuples import NamedTuple
 from .holdings import globals_of, held_by, is_instance
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)

@@ -9,8 +9,9 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._tuples import NamedTuple
 from . import videos
 from .holdings import is_being_imported, subclasses_of
 from .threads import other_threads

@@ -7,9 +7,10 @@ import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._codec import modules
+from .._tuples import NamedTuple
 
 _MOST_OBJECTS = 20_000
 _SAMPLE = 1_000  # of a large container, whose members are taken to be alike

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._codec import modules, naming
 from .._codec.caller import CallerCodec
 from .._codec.values import ATOMS, NUMBERS
+from .._tuples import NamedTuple
 from .kinds import attributes_of
 from .wire import Origin, Owner, is_variable
 

@@ -11,8 +11,9 @@ import os
 import random
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._tuples import NamedTuple
 from .libraries import loaded, when_loaded
 
 _lineage: tuple[int, ...] = ()  # In a worker, these are the serials of each pool and worker that led to it.

@@ -6,9 +6,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._codec.values import Packed
+from .._tuples import NamedTuple
 from .owners import Variable, namespace_of
 from .pacing import PAUSE, Pacer
 from .snapshot import merged, still_defined

@@ -6,8 +6,9 @@ import functools
 import logging
 import sys
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._tuples import NamedTuple
 from .libraries import loaded, when_loaded
 from .settings_table import ABSENT, ROWS, Check, Row, always_holds
 

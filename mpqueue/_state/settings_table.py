@@ -13,8 +13,9 @@ import operator
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
+from .._tuples import NamedTuple
 from .libraries import loaded
 
 Check = Callable[[], bool]

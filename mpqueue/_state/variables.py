@@ -11,11 +11,12 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._codec import modules, naming
 from .._codec.caller import CallerCodec
 from .._codec.values import ATOMS
+from .._tuples import NamedTuple
 from .kinds import package_of
 from .names import ANY_MODULE, ASSIGNS, SUBCLASSES, Name, in_order
 from .owners import Owners, Variable, label_of, namespace_of

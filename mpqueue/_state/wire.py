@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
+
+from .._tuples import NamedTuple
 
 MISSING: Any = object()
 """The value of a variable that does not exist."""

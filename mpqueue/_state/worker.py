@@ -8,13 +8,14 @@ import marshal
 import pickle
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.arena import Arena
 from .._codec import modules
 from .._codec.catalog import Holder
 from .._codec.exceptions import describe, untravelled
 from .._codec.worker import WorkerCodec
+from .._tuples import NamedTuple
 from .mirror import Mirror
 from .randomness import Streams
 from .settings import Values, Writer

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 import struct
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.layout import Descriptors, Layout
 from .._codec.catalog import Holder
@@ -14,6 +14,7 @@ from .._state.files import Position
 from .._state.randomness import Seed
 from .._state.settings import Values
 from .._state.signals import Handler
+from .._tuples import NamedTuple
 
 REQUEST = struct.Struct("ii")
 """From the caller: the pid of the template that is meant, and the index of a worker to fork."""

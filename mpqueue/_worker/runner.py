@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from operator import length_hint
 from time import monotonic_ns
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._channel.layout import (
     ARGS,
@@ -32,6 +32,7 @@ from .._codec.naming import name_of
 from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
 from .._state.worker import Entered
+from .._tuples import NamedTuple
 from ..errors import Interrupted
 from ..validators import JobInfo
 from .context import CurrentJob, generated_id, state
