@@ -10,8 +10,10 @@ from mpqueue._cli.bench import items, workloads
 from mpqueue._cli.bench.subjects import (
     SUBJECTS,
     Joblib,
+    Loky,
     Mpire,
     Mpqueue,
+    Pebble,
     StandardExecutor,
     StandardPool,
     Subject,
@@ -40,13 +42,13 @@ class Row(NamedTuple):
         return [_DISTRIBUTIONS.get(module, module) for module in self.needs if find_spec(module) is None]
 
 
-# A row leaves out the peers that are far behind in it, since they would only make the run longer.
+# A row leaves out the peers that do not lead in it, since they would only make the run longer.
 _MAPPERS = (StandardExecutor, StandardPool)
 _NUMPY = ("numpy",)
 
 
 def _round_trip(name: str, title: str, workload: workloads.Workload, needs: tuple[str, ...] = ()) -> Row:
-    return Row(name, f"round trip: {title}", "µs", workload, _MAPPERS, False, needs)
+    return Row(name, f"round trip: {title}", "µs", workload, (*_MAPPERS, Pebble), False, needs)
 
 
 def _array_round_trip(kilobytes: int) -> Row:
@@ -79,7 +81,12 @@ ROWS = (
     _map("large-tiles", "200 KB tiles", partial(items.tiles, side=256), 300, _NUMPY),
     _map("images", "1-megapixel images", items.images, 24, ("numpy", "PIL")),
     Row(
-        "frames", "map: 4K frames, streamed", "frames/s", workloads.frames, (*_MAPPERS, Joblib), needs=_NUMPY
+        "frames",
+        "map: 4K frames, streamed",
+        "frames/s",
+        workloads.frames,
+        (Loky, Joblib, Mpire),
+        needs=_NUMPY,
     ),
     Row("shared", "map: shared 4K frames", "frames/s", workloads.shared_frames, (Joblib,), needs=_NUMPY),
     _speed_up("20us", "20 µs jobs", partial(workloads.even_jobs, microseconds=20)),
