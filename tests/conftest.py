@@ -1,5 +1,6 @@
 """Checks around every test that nothing is left behind."""
 
+import compileall
 import contextlib
 import gc
 import os
@@ -13,7 +14,7 @@ from hypothesis import HealthCheck, settings
 
 import mpqueue
 from tests.jobs import Gate
-from tests.programs import Platform, Programs
+from tests.programs import EXHAUSTIVE, PLATFORMS, ROOT, Platform, Programs
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -22,6 +23,9 @@ settings.load_profile("seeded")
 
 # A shell starts background commands with SIGINT ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Under PYTHONDONTWRITEBYTECODE, hundreds of programs would each compile the package, which takes longer than most run.
+compileall.compile_dir(ROOT / "mpqueue", quiet=2)
 
 
 def belongings():
@@ -49,9 +53,9 @@ def nothing_left_behind():
     assert not left
 
 
-@pytest.fixture(params=["mutex-fork", "filelock-fresh"])
+@pytest.fixture(params=PLATFORMS if EXHAUSTIVE else PLATFORMS[:1])
 def platform(request, monkeypatch):
-    """Linux's lock and template, and the portable ones."""
+    """Linux's lock and template, and the portable ones. See also `on_both_platforms`."""
     chosen = Platform(request.param.startswith("mutex"), request.param.endswith("fork"))
     monkeypatch.setattr("mpqueue._channel.lock.ROBUST", chosen.robust)
     return chosen

@@ -12,9 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 EXHAUSTIVE = os.environ.get("MPQUEUE_EXHAUSTIVE") == "1"
+PLATFORMS = ["mutex-fork", "filelock-fresh"]
+
+on_both_platforms = pytest.mark.parametrize("platform", PLATFORMS, indirect=True)
+"""For the tests in which the lock or the template matters most. The others take both only in the exhaustive run."""
 
 
 def is_gone(pid):

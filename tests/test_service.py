@@ -14,6 +14,7 @@ import pytest
 import mpqueue
 from tests import jobs
 from tests.jobs import eventually
+from tests.programs import EXHAUSTIVE
 
 
 @pytest.fixture
@@ -58,7 +59,7 @@ def test_a_stop_at_any_moment_leaves_no_message_half_handled(make_service, platf
     for n in range(1000):
         (tmp_path / "new" / str(n)).touch()
     service, chance = make_service(partial(consume, tmp_path), max_workers=2), random.Random(1)
-    for _ in range(25 if platform.fork else 4):
+    for _ in range(25 if EXHAUSTIVE and platform.fork else 4):
         before = len(jobs.notes(tmp_path / "log"))
         with service:
             eventually(lambda: len(jobs.notes(tmp_path / "log")) > before)  # noqa: B023

@@ -1,13 +1,17 @@
 """Short forms of the long runs."""
 
 from tests import chaos, soak
+from tests.programs import EXHAUSTIVE, on_both_platforms
 
 
+@on_both_platforms
 def test_random_kills_cost_one_job_each_at_most(platform):
     kills, pause = (150, 0.008) if platform.fork else (25, 0.1)
-    total, crashed = chaos.run(kills, seed=1, context=platform.context, pause=pause)
+    total, crashed = chaos.run(
+        kills if EXHAUSTIVE else kills // 4, seed=1, context=platform.context, pause=pause
+    )
     assert total > crashed > 0
 
 
 def test_memory_and_descriptors_stay_flat():
-    assert len(soak.run(300_000)) == 2
+    assert len(soak.run(300_000 if EXHAUSTIVE else 100_000)) == 2

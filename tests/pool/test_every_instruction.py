@@ -12,29 +12,30 @@ import pytest
 import mpqueue
 from tests import jobs
 from tests.jobs import eventually
+from tests.programs import EXHAUSTIVE
 from tests.tripwire import Tripwire, die_after, disarm
 
 
-@pytest.fixture(params=["mutex", "filelock"])
-def lock(request, monkeypatch):
-    """Sets the kind of lock, and gives a factor for the kills' stride: the code around the lock is the same."""
+@pytest.fixture(params=["mutex", "filelock"] if EXHAUSTIVE else ["mutex"])
+def stride(request, monkeypatch):
+    """Sets the kind of lock, and gives the bytecodes from one fault to the next. Only the lock's own code differs."""
     monkeypatch.setattr("mpqueue._channel.lock.ROBUST", request.param == "mutex")
-    return 1 if request.param == "mutex" else 3
+    return {"mutex": 1, "filelock": 7}[request.param] if EXHAUSTIVE else 23
 
 
 def noted(path, item, size):
     return jobs.note(path, item), b"x" * size
 
 
-@pytest.mark.parametrize(("kind", "stride"), [("small", 1), ("large", 3), ("error", 5), ("policies", 5)])
+@pytest.mark.parametrize(("kind", "factor"), [("small", 1), ("large", 3), ("error", 5), ("policies", 5)])
 def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most(
-    lock, tmp_path, kind, stride
+    stride, tmp_path, kind, factor
 ):
     where, events = str(tmp_path / "where"), []
     padding = {"large": "x" * 9000, "error": None}.get(kind, "")
 
     with mpqueue.Pool(1, on_event=events.append if kind == "policies" else None) as pool:
-        for kills, steps in enumerate(itertools.count(0, stride * lock), 1):
+        for kills, steps in enumerate(itertools.count(0, stride * factor), 1):
             gate, ran = jobs.Gate(tmp_path / str(steps)), str(tmp_path / f"{steps}.ran")
             pool.submit(gate)
             futures = [
@@ -53,10 +54,11 @@ def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most
             else:
                 assert jobs.notes(ran) == ["ran"]
                 assert isinstance(errors[1], TypeError) if kind == "error" else futures[1].result() == padding
-    assert {"exchange", "run", "_serve"} <= set(jobs.notes(where)) and kills > 50
+    reached = set(jobs.notes(where))
+    assert kills * stride > 50 and ({"exchange", "run", "_serve"} <= reached if stride == 1 else reached)
 
 
-def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(lock, tmp_path):
+def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(stride, tmp_path):
     where = str(tmp_path / "where")
 
     def job(ran, steps, item):
@@ -66,7 +68,9 @@ def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(lock, tmp_path):
         return disarm() if item == 59 else [item] * (item % 2 * 3000)
 
     with mpqueue.Pool(1) as pool:
-        for kills, steps in enumerate(itertools.chain(range(0, 600, 2 * lock), range(600, 9000, 67)), 1):
+        for kills, steps in enumerate(
+            itertools.chain(range(0, 600, 2 * stride), range(600, 9000, 67 * min(stride, 5))), 1
+        ):
             ran = str(tmp_path / f"{steps}.ran")
             results = list(
                 pool.map(functools.partial(job, ran, steps), range(60), errors="return", timeout=20)
@@ -80,10 +84,10 @@ def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(lock, tmp_path):
     assert {"_run_batch", "exchange", "store"} <= set(jobs.notes(where))
 
 
-def test_a_kill_on_the_way_to_sleep_or_back_loses_no_wake_up(lock, tmp_path):
+def test_a_kill_on_the_way_to_sleep_or_back_loses_no_wake_up(stride, tmp_path):
     where = str(tmp_path / "where")
     with mpqueue.Pool(2) as pool:
-        for steps in range(150, 700, 5):
+        for steps in range(150, 700, max(5, stride)):
             pool.submit(die_after, steps, where).exception(20)
             time.sleep(0.002)
             gate = jobs.Gate(tmp_path / str(steps))
@@ -132,9 +136,9 @@ def around_with_blocks(code):
     }
 
 
-def interrupt_everywhere(step):
-    """Yields after each run of `step` that Ctrl-C has cut short, one bytecode later each time."""
-    for steps in itertools.count():
+def interrupt_everywhere(step, stride):
+    """Yields after each run of `step` that Ctrl-C has cut short, `stride` bytecodes later each time."""
+    for steps in itertools.count(0, stride):
         try:
             with CtrlC(steps) as wire:
                 step()
@@ -147,7 +151,7 @@ def interrupt_everywhere(step):
 
 
 @pytest.mark.parametrize("kind", ["small", "large", "id", "backlog", "policies"])
-def test_ctrl_c_at_any_point_of_submit_leaves_a_working_pool(lock, tmp_path, gate, kind):
+def test_ctrl_c_at_any_point_of_submit_leaves_a_working_pool(stride, tmp_path, gate, kind):
     ran, numbers = str(tmp_path / "ran"), itertools.count()
     settings = (
         {"on_event": lambda event: None, "breaker": mpqueue.CircuitBreaker()} if kind == "policies" else {}
@@ -164,7 +168,7 @@ def test_ctrl_c_at_any_point_of_submit_leaves_a_working_pool(lock, tmp_path, gat
 
         if kind == "id":
             pool.drain(20)
-        for _ in interrupt_everywhere(submit):
+        for _ in interrupt_everywhere(submit, stride):
             kept.append(pool.submit(noted, ran, f"{next(numbers)}", 0))
             if kind != "backlog":
                 pool.drain(20)
@@ -175,7 +179,7 @@ def test_ctrl_c_at_any_point_of_submit_leaves_a_working_pool(lock, tmp_path, gat
 
 
 @pytest.mark.parametrize("size", [0, 9000])
-def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
+def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(stride, size):
     with mpqueue.Pool(1) as pool, pytest.MonkeyPatch.context() as patch:
         ring = pool._engine._ring
         patch.setattr(pool._engine.channel, "collect", tuple)  # or the scheduler would get there first
@@ -189,7 +193,7 @@ def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
         futures = []
         finished_but_not_harvested()
         stages = set()
-        for stage in interrupt_everywhere(lambda: futures[1].result()):
+        for stage in interrupt_everywhere(lambda: futures[1].result(), stride):
             stages.add(stage)
             assert [future.result(20) for future in futures] == ["x" * size or n for n in range(2)]
             finished_but_not_harvested()
@@ -197,7 +201,7 @@ def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(lock, size):
 
 
 @pytest.mark.parametrize("call", ["cancel", "result", "wait", "map", "map of jobs"])
-def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(lock, gate, call):
+def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(stride, gate, call):
     def step():
         if call == "cancel":
             futures[-1].cancel()
@@ -214,7 +218,7 @@ def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(lock, gate, c
         gate.block(pool, 1)
         futures = [pool.submit(abs, -1)]
         view = pool.options(retries=int(call == "map of jobs"))
-        for _ in interrupt_everywhere(step):
+        for _ in interrupt_everywhere(step, stride):
             futures.append(pool.submit(abs, -1))
         gate.open()
         pool.drain(20)

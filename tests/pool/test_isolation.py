@@ -14,6 +14,7 @@ import pytest
 import mpqueue
 from tests import jobs
 from tests.jobs import eventually
+from tests.programs import on_both_platforms
 
 
 class Held(logging.Handler):
@@ -78,6 +79,7 @@ def stop_inside_the_lock():
     return "went on"
 
 
+@on_both_platforms
 def test_a_worker_that_is_stopped_inside_the_lock_is_continued(pool):
     future = pool.submit(stop_inside_the_lock)
     assert future.result(20) == "went on" and pool.submit(abs, -1).result(20) == 1
@@ -94,6 +96,7 @@ def test_a_worker_that_stays_stopped_inside_the_lock_is_killed(pool, monkeypatch
     assert pool.submit(abs, -1).result(20) == 1
 
 
+@on_both_platforms
 def test_a_killed_template_is_replaced_and_waiting_jobs_keep_their_state(programs):
     programs.run("""
         STATE = {"level": 0}

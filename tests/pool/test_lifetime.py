@@ -10,6 +10,7 @@ import pytest
 
 from tests import jobs
 from tests.jobs import eventually
+from tests.programs import EXHAUSTIVE, on_both_platforms
 
 WAYS_TO_WAIT = {
     "result": "with pool:\n    ready(); futures[0].result()",
@@ -83,7 +84,7 @@ def test_a_signal_handler_may_use_the_pool_that_it_interrupts(programs, call):
     programs.run(f"""
         def handler(*_): {call}
         signal.signal(signal.SIGALRM, handler)
-        for round in range(12):
+        for round in range({12 if EXHAUSTIVE else 4}):
             futures = []
             with Pool(1) as pool:
                 signal.setitimer(signal.ITIMER_REAL, 0.002 + round / 3000)
@@ -114,6 +115,7 @@ def test_programs_that_jobs_start_get_default_signal_handling(programs):
 
 
 @pytest.mark.parametrize("child_holds_everything", [False, True])
+@on_both_platforms
 def test_nothing_outlives_a_caller_that_is_killed(programs, child_holds_everything):
     program = programs.start(f"""
         def job():
@@ -184,6 +186,7 @@ def test_pools_work_in_threads_jobs_callbacks_and_children(programs):
     assert out == "child\n"
 
 
+@on_both_platforms
 def test_a_forked_child_cannot_use_the_pool_and_does_not_harm_it(programs):
     programs.run("""
         import warnings
@@ -214,6 +217,7 @@ def test_a_caller_that_ignores_sigchld_still_learns_of_crashes(programs):
 
 
 @pytest.mark.parametrize("how", ["-c", "-i", "-m"])
+@on_both_platforms
 def test_code_needs_no_file_and_no_main_guard(programs, how):
     source = "def f(x): return x + N\n\nN = 1\npool = Pool(1)\nprint('got', pool.submit(f, 1).result())\n"
     text = programs.platform.prelude + source
@@ -266,7 +270,7 @@ def test_a_storm_of_caught_interrupts_leaves_a_working_pool_and_nothing_else(pro
         chance, armed, kept = random.Random(1), False, []
         with Pool(2) as pool:
             pool.submit(abs, 1).result()
-            for _ in range({15 if starts else 1000}):
+            for _ in range({(5 if starts else 200) * (4 if EXHAUSTIVE else 1)}):
                 try:
                     armed = True
                     signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, {0.004 if starts else 0.0004}))

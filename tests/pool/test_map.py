@@ -11,6 +11,7 @@ import mpqueue
 from mpqueue._engine.map import AHEAD_ITEMS
 from tests import jobs
 from tests.jobs import eventually
+from tests.programs import EXHAUSTIVE
 
 
 @pytest.fixture(params=["batches", "chunks", "items"])
@@ -190,7 +191,7 @@ def test_a_slow_item_holds_up_neither_the_items_before_it_nor_those_behind(pool,
     assert sorted(map(int, jobs.notes(tmp_path / "ran"))) == list(range(10_000))
 
 
-@pytest.mark.parametrize("trouble", ["segfault", "exit", "sleep", "spin"])
+@pytest.mark.parametrize("trouble", ["segfault", "spin", *["exit", "sleep"] * EXHAUSTIVE])
 def test_one_item_of_a_batch_crashes_or_overruns_alone(pool, tmp_path, trouble):
     job = functools.partial(jobs.trouble_at, str(tmp_path / "ran"), 3000, trouble)
     results = list(pool.options(time_limit=1).map(job, range(6000), errors="return"))

@@ -14,7 +14,7 @@ import pytest
 import mpqueue
 from tests import jobs
 from tests.jobs import eventually
-from tests.programs import is_gone
+from tests.programs import EXHAUSTIVE, is_gone, on_both_platforms
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,7 @@ def test_a_crash_fails_one_job_and_the_worker_is_replaced(pool, tmp_path, gate, 
     gate.block(pool, 2)
 
 
+@on_both_platforms
 def test_killing_idle_workers_fails_nothing(pool, gate):
     for round in range(1, 4):
         eventually(lambda: all(worker.state == "idle" for worker in pool.workers()))
@@ -60,7 +61,7 @@ def overstay_a_section():
 
 
 @pytest.mark.parametrize(
-    "job", [jobs.spin_in_c, ignore_interrupts, swallow_the_interrupt, overstay_a_section]
+    "job", [jobs.spin_in_c, overstay_a_section, *[ignore_interrupts, swallow_the_interrupt] * EXHAUSTIVE]
 )
 def test_a_time_limit_or_kill_ends_any_job(pool, gate, job):
     [bystander] = gate.block(pool, 1)
@@ -131,6 +132,7 @@ def test_max_memory_kills_the_job_that_passes_it(programs):
 @pytest.mark.parametrize(
     ("trouble", "named"), [("raise", "ZeroDivision"), ("segfault", "SIGSEGV"), ("sigkill", "SIGKILL")]
 )
+@on_both_platforms
 def test_a_failing_initializer_fails_jobs_with_the_cause_and_is_not_tried_for_ever(
     make_pool, tmp_path, trouble, named
 ):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.programs import on_both_platforms
+
 CAUGHT = """
         import contextlib, warnings
         @contextlib.contextmanager
@@ -230,6 +232,7 @@ def test_a_file_that_is_open_for_reading_and_writing_gets_one_warning(programs):
     )
 
 
+@on_both_platforms
 def test_modules_are_followed_however_the_code_gets_at_them(programs):
     (programs.folder / "app").mkdir()
     (programs.folder / "app" / "__init__.py").touch()
@@ -319,6 +322,7 @@ def test_a_list_of_futures_beside_a_job_that_uses_globals_is_harmless(programs):
     """)
 
 
+@on_both_platforms
 def test_settings_are_followed_and_the_initializers_stay(programs):
     programs.run("""
         import decimal, logging, warnings
@@ -557,6 +561,7 @@ def test_a_job_cannot_corrupt_an_archive_that_the_caller_writes(programs):
     )
 
 
+@on_both_platforms
 def test_a_reload_that_adds_and_replaces_classes_is_followed(programs):
     programs.run("""
         import importlib, pathlib

@@ -1,6 +1,9 @@
 """A job sees what the script saw at `submit`."""
 
+from tests.programs import on_both_platforms
 
+
+@on_both_platforms
 def test_each_job_sees_the_globals_of_its_own_submit(programs):
     programs.run("""
         import argparse, dataclasses
@@ -58,6 +61,7 @@ def test_globals_are_reached_through_methods_arguments_decorators_and_tables(pro
     """)
 
 
+@on_both_platforms
 def test_what_is_defined_after_the_start_arrives_with_one_identity(programs):
     programs.run("""
         class Early:
@@ -120,6 +124,7 @@ def test_a_large_global_is_pickled_once_at_most(programs):
     assert out.count("pickled") == (0 if programs.platform.fork else 1)
 
 
+@on_both_platforms
 def test_a_global_that_cannot_be_sent_is_named_with_what_ruled_out_a_fork(programs):
     programs.run("""
         mpqueue._engine.launch.CAN_FORK = True
@@ -153,6 +158,7 @@ def test_loading_a_result_changes_nothing_in_the_caller(programs):
     """)
 
 
+@on_both_platforms
 def test_settings_in_the_users_own_modules_are_seen(programs):
     (programs.folder / "config.py").write_text("QUALITY = 1\nSIZES = {'a': 1}\nNONE = object()\nTYPE = int\n")
     (programs.folder / "work.py").write_text(
@@ -174,6 +180,7 @@ def test_settings_in_the_users_own_modules_are_seen(programs):
     """)
 
 
+@on_both_platforms
 def test_a_module_that_makes_a_pool_on_import_is_told_so(programs):
     (programs.folder / "eager.py").write_text(
         "import mpqueue\ndef job(): return Result()\nclass Result: pass\n"

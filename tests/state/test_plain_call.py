@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.programs import EXHAUSTIVE
+
 WORLD = Path(__file__).with_name("world.py").read_text()
 
 
@@ -18,7 +20,7 @@ def run_in_world(programs, request):
         else:
             (programs.folder / "world.py").write_text(WORLD)
             start = "import world\n"
-        start += "EDITS = world.edits(world)\n"
+        start += f"EDITS = world.edits(world)\n{EXHAUSTIVE = }\n"
         if request.param == "script" and not programs.platform.fork:  # nothing makes its lock again
             start += "del EDITS['guarded'], world.READERS['guarded']\n"
         programs.run(start + textwrap.dedent(source))
@@ -26,8 +28,9 @@ def run_in_world(programs, request):
     return run
 
 
-@pytest.mark.parametrize("size", [3, 20_000])
-@pytest.mark.parametrize("first", ["all", "another"])
+@pytest.mark.parametrize(
+    ("size", "first"), [(3, "all"), (20_000, "another"), *[(3, "another"), (20_000, "all")] * EXHAUSTIVE]
+)
 def test_each_edit_is_seen_whenever_it_is_made(run_in_world, size, first):
     """After "another" first job, the state is first looked at when it may have changed since the start."""
     run_in_world(f"""
@@ -67,7 +70,7 @@ def test_random_edits_between_jobs_never_change_the_answer(run_in_world):
             calls = st.sampled_from(["submit", "urgent", "map", "all"])
             steps = st.tuples(st.lists(st.tuples(kinds, st.integers(0, 3)), max_size=3), calls, kinds, st.booleans())
 
-            @settings(derandomize=True, database=None, deadline=None, max_examples=12,
+            @settings(derandomize=True, database=None, deadline=None, max_examples=12 if EXHAUSTIVE else 4,
                       suppress_health_check=list(HealthCheck))
             @given(st.lists(steps, min_size=8, max_size=25), st.sampled_from([2, 30]))
             def check(steps, size):

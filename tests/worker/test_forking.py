@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.programs import Platform
+from tests.programs import EXHAUSTIVE, Platform
 
 HELPERS = """
 import multiprocessing
@@ -137,7 +137,10 @@ def test_a_job_can_import_a_library_that_another_thread_was_importing(programs, 
 
 
 def test_a_fork_beside_a_thread_that_prints_logs_and_draws_loses_and_repeats_nothing(programs, run):
-    out = run("""
+    pools = 15 if EXHAUSTIVE else 4
+    out = run(
+        f"POOLS = {pools}\n"
+        + textwrap.dedent("""
         import io, itertools, logging, tqdm
         OUT, FILE, stop = sys.stdout, open("file", "w"), threading.Event()
         logging.basicConfig(filename="log", format="%(message)s")
@@ -150,14 +153,15 @@ def test_a_fork_beside_a_thread_that_prints_logs_and_draws_loses_and_repeats_not
         sys.setswitchinterval(1e-5)
         (thread := threading.Thread(target=chatter)).start()
         try:
-            for n in range(15):
+            for n in range(POOLS):
                 in_worker(say, f"job-{n}")
         finally:
             stop.set(), thread.join(), FILE.close()
     """)
+    )
     for text in out, *((programs.folder / name).read_text() for name in ("file", "log")):
         lines = text.split()
-        assert len(lines) == len(set(lines)) and {f"job-{n}" for n in range(15)} <= set(lines)
+        assert len(lines) == len(set(lines)) and {f"job-{n}" for n in range(pools)} <= set(lines)
 
 
 def test_a_worker_that_dies_while_it_draws_a_bar_does_not_stop_the_callers(run):

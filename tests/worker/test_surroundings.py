@@ -9,6 +9,7 @@ import pytest
 
 from mpqueue._engine.cpus import usable_cpus
 from tests import jobs
+from tests.programs import EXHAUSTIVE, on_both_platforms
 
 
 @pytest.mark.parametrize("env", [{}, {"PYTHONUNBUFFERED": "1"}])
@@ -41,6 +42,7 @@ def log_things(_=None):
         logging.exception("x" * 3000)
 
 
+@on_both_platforms
 def test_log_records_reach_the_callers_handlers_before_the_result(make_pool, caplog):
     caplog.set_level(logging.INFO, "photos")
     pool = make_pool()
@@ -95,6 +97,7 @@ def test_multiprocessing_objects_can_be_initargs(programs, method):
     """)
 
 
+@on_both_platforms
 def test_a_global_queue_file_or_socket_works_or_fails_but_loses_nothing(programs):
     programs.run("""
         import multiprocessing, socket
@@ -208,7 +211,7 @@ def test_the_default_worker_count_follows_a_containers_quota(tmp_path, monkeypat
     assert usable_cpus(str(tmp_path)) == expected
 
 
-@pytest.mark.parametrize("size", ["64m", "4k"])
+@pytest.mark.parametrize("size", ["64m", *["4k"] * EXHAUSTIVE])
 def test_a_small_or_full_dev_shm_only_slows_things_down(programs, size):
     own_mounts = ["unshare", "--map-root-user", "--mount"]
     if subprocess.run([*own_mounts, "true"], capture_output=True).returncode:
