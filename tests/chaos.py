@@ -1,4 +1,7 @@
-"""Random SIGKILLs under a mixed load. The long run: `python -m tests.chaos --kills 10000`."""
+"""Random SIGKILLs of workers, the template and its spare, under a mixed load.
+
+The long run: `python -m tests.chaos --kills 10000`.
+"""
 
 import argparse
 import collections
@@ -21,6 +24,7 @@ from tests import jobs
 
 SIZES = [0] * 12 + [300, 600, 5000, 70_000, 1_000_000]
 PATIENCE = 60
+WORKERS = 3
 
 
 def work(log, name, data):
@@ -31,10 +35,10 @@ def work(log, name, data):
 
 
 def client(pool, folder, seed, stop):
-    """Returns how many jobs it ran, and how many of them crashed."""
-    chance, total, crashed = random.Random(seed), 0, 0
+    """Returns how many jobs it ran, how many of them crashed, and how many runs were repeats."""
+    chance, total, crashed, repeats = random.Random(seed), 0, 0, 0
     for round in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
-        log, way = f"{folder}/{seed}-{round}", chance.choice(["submit", "map", "iterator"])
+        log, way = f"{folder}/{seed}-{round}", chance.choice(["submit", "map", "iterator", "retries"])
         sizes = chance.choice([SIZES, [0]])
         names = [f"{seed}.{round}.{n}" for n in range(chance.randint(1, 100 if sizes is SIZES else 1500))]
         payloads = [
@@ -43,6 +47,10 @@ def client(pool, folder, seed, stop):
         if way == "submit":
             futures = [pool.submit(work, log, *call) for call in zip(names, payloads, strict=True)]
             outcomes = [future.exception(PATIENCE) or future.result() for future in futures]
+        elif way == "retries":
+            view = pool.options(retries=1000, backoff=0, time_limit=PATIENCE, id=lambda item: item[0])
+            pace = {"chunksize": chance.choice([None, 1, 7]), "timeout": PATIENCE}
+            outcomes = list(view.map(functools.partial(work, log), names, payloads, **pace))
         else:
             inputs = (names, payloads) if way == "map" else (iter(names), iter(payloads))
             results = pool.map(functools.partial(work, log), *inputs, errors="return", timeout=PATIENCE)
@@ -54,35 +62,57 @@ def client(pool, folder, seed, stop):
                 assert runs[name] <= 1, f"{name} ran twice"
             else:
                 assert outcome == (name, data[::-1]), f"{name} has a wrong result"
-                assert runs[name] == 1, f"{name} ran {runs[name]} times"
+                assert runs[name] == 1 or (runs[name] and way == "retries"), f"{name} ran {runs[name]} times"
+                repeats += runs[name] - 1
         total += len(names)
         with contextlib.suppress(FileNotFoundError):
             os.remove(log)
-    return total, crashed
+    return total, crashed, repeats
 
 
-def run(kills, seed, context=None, pause=0.008):
+def kill_one(pool, chance):
+    """Returns how many workers die of it. Nothing else ends processes, so no pid is stale."""
+    workers = [each.pid for each in pool.workers()]
+    if chance.random() > 0.1:
+        os.kill(chance.choice(workers), signal.SIGKILL)
+        return 1
+    template = psutil.Process(workers[0]).parent()
+    [spare] = jobs.eventually(lambda: [each for each in template.children() if each.pid not in workers])
+    if chance.random() > 0.5:
+        template.kill()
+        return WORKERS
+    spare.kill()
+    jobs.eventually(lambda: not spare.is_running())
+    return 0
+
+
+def run(kills, seed, context=None, pause=0.008, *, listen=False):
     """Returns the numbers of jobs and of crashed ones."""
-    chance, stop, done = random.Random(seed), threading.Event(), 0
+    chance, stop, deaths, told = random.Random(seed), threading.Event(), 0, collections.Counter()
+    listener = (lambda event: told.update([event.kind])) if listen else None
     with (
         tempfile.TemporaryDirectory() as folder,
-        mpqueue.Pool(3, context, slots=64) as pool,
+        mpqueue.Pool(WORKERS, context, slots=64, on_event=listener) as pool,
         cf.ThreadPoolExecutor(4) as threads,
     ):
         clients = [threads.submit(client, pool, folder, seed * 10 + n, stop) for n in range(4)]
         try:
-            while done < kills and not any(each.done() for each in clients):
+            for _ in range(kills):
+                if any(each.done() for each in clients):
+                    break
                 time.sleep(chance.uniform(0, 2 * pause))
-                # Only this loop ends workers, and it waits for each death, so no pid is stale.
-                os.kill(chance.choice(pool.workers()).pid, signal.SIGKILL)
-                done += 1
-                jobs.eventually(lambda: pool.stats().restarts == done)  # noqa: B023
+                deaths += kill_one(pool, chance)
+                jobs.eventually(lambda: pool.stats().restarts == deaths)  # noqa: B023
         finally:
             stop.set()
-        total, crashed = map(sum, zip(*(each.result() for each in clients), strict=True))
+        total, crashed, repeats = map(sum, zip(*(each.result() for each in clients), strict=True))
     stats = pool.stats()
-    assert crashed <= kills, f"{crashed} jobs failed for {kills} kills"
+    assert crashed <= deaths, f"{crashed} jobs failed for {deaths} deaths"
+    assert repeats <= stats.retried, f"{repeats} repeats for {stats.retried} retries"
     assert (stats.submitted, stats.failed, stats.succeeded) == (total, crashed, total - crashed)
+    if listen:
+        counts = [told[kind] for kind in ("submitted", "started", "retrying", "failed", "succeeded")]
+        assert counts == [total, total + stats.retried, stats.retried, crashed, total - crashed], told
     return total, crashed
 
 
@@ -91,13 +121,14 @@ if __name__ == "__main__":
     parser.add_argument("--kills", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--file-lock", action="store_true", help="use the portable lock")
+    parser.add_argument("--listen", action="store_true", help="add a listener, and check its events")
     options = parser.parse_args()
     mpqueue.Pool.__name__  # noqa: B018 (loads the package)
     mpqueue._channel.lock.ROBUST = not options.file_lock
     me = psutil.Process()
     before = me.num_fds(), threading.active_count(), me.children(), set(os.listdir("/dev/shm"))
-    total, crashed = run(options.kills, options.seed)
+    total, crashed = run(options.kills, options.seed, listen=options.listen)
     assert before == (me.num_fds(), threading.active_count(), me.children(), set(os.listdir("/dev/shm")))
     print(
-        f"{options.kills} kills, {total} jobs, {crashed} crashed; none wrong, lost or run twice; nothing left"
+        f"{options.kills} kills, {total} jobs, {crashed} crashed; none wrong, lost or run too often; nothing left"
     )

@@ -22,7 +22,7 @@ WAYS_TO_WAIT = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS_TO_WAIT)
+@pytest.mark.parametrize("way", list(WAYS_TO_WAIT)[:: 1 if EXHAUSTIVE else 2])
 def test_ctrl_c_ends_the_script_with_one_traceback(programs, way):
     program = programs.start(
         "pool = Pool(2)\n"

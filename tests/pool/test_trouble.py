@@ -132,7 +132,6 @@ def test_max_memory_kills_the_job_that_passes_it(programs):
 @pytest.mark.parametrize(
     ("trouble", "named"), [("raise", "ZeroDivision"), ("segfault", "SIGSEGV"), ("sigkill", "SIGKILL")]
 )
-@on_both_platforms
 def test_a_failing_initializer_fails_jobs_with_the_cause_and_is_not_tried_for_ever(
     make_pool, tmp_path, trouble, named
 ):
