@@ -23,8 +23,8 @@ from ._engine.future import Future
 from ._engine.lifecycle import State
 from ._engine.process_engine import ProcessEngine
 from ._engine.records import WorkerInfo
-from ._engine.settings import Settings
 from ._policy import checks
+from ._pool.pool import settings_of
 from ._worker import context
 from ._worker.runner import Identity
 from .errors import JobKilled
@@ -93,7 +93,7 @@ class Service:
             raise TypeError(
                 f"Service passes only {sorted(_POOL_SETTINGS)} on to its Pool, got {sorted(unknown)}"
             )
-        settings = Settings.checked(max_workers, grace=grace, **pool_settings)
+        settings = settings_of(max_workers, grace=grace, **pool_settings)
         self._settings = settings._replace(endless=True, may_wait_for_ever=True)
         self._run: _Run | None = None
 

@@ -50,30 +50,10 @@ class Settings(NamedTuple):
     """Whether a job that nothing can wake is left alone."""
 
     @classmethod
-    def checked(
-        cls,
-        max_workers: Any = None,
-        mp_context: Any = None,
-        initializer: Any = None,
-        initargs: Any = (),
-        *,
-        name: Any = None,
-        slots: Any = 1024,
-        max_pending: Any = None,
-        dedup: Any = "active",
-        max_tasks_per_child: Any = None,
-        max_memory: Any = None,
-        threads_per_worker: Any = None,
-        grace: Any = 60,
-        queues: Any = None,
-        middleware: Any = None,
-        validators: Any = None,
-        breaker: Any = None,
-        on_event: Any = None,
-        redact: Any = True,
-        trace: Any = None,
-    ) -> Settings:
-        """From the parameters of `Pool`."""
+    def checked(cls, given: Any) -> Settings:
+        """From an object that has each parameter of `Pool` as an attribute."""
+        name, workers, mp_context = given.name, given.max_workers, given.mp_context
+        initializer, initargs, trace = given.initializer, given.initargs, given.trace
         if mp_context is not None and not hasattr(mp_context, "get_start_method"):
             raise TypeError(f"mp_context must come from multiprocessing.get_context(), got {mp_context!r}")
         if name is not None and not (isinstance(name, str) and name.strip()):
@@ -85,27 +65,27 @@ class Settings(NamedTuple):
         cpus = usable_cpus()
         return cls(
             name=name or f"pool-{next(_numbers)}",
-            workers=cpus if max_workers is None else _bounded("max_workers", max_workers, MOST_WORKERS),
+            workers=cpus if workers is None else _bounded("max_workers", workers, MOST_WORKERS),
             cpus=cpus,
             start_method=None if mp_context is None else mp_context.get_start_method(),
             setup=Setup(
                 None if initializer is None else checks.function("initializer", initializer),
                 tuple(initargs),
-                checks.functions("middleware", middleware),
+                checks.functions("middleware", given.middleware),
             ),
-            slots=_bounded("slots", slots, MOST_SLOTS),
-            max_pending=_count_or_none("max_pending", max_pending),
-            dedup=checks.choice("dedup", dedup, ("active", "waiting")),
-            max_tasks=_count_or_none("max_tasks_per_child", max_tasks_per_child),
-            max_memory=_count_or_none("max_memory", max_memory),
-            threads=_count_or_none("threads_per_worker", threads_per_worker),
-            grace=checks.seconds("grace", grace),
-            queues=check_queues(queues),
-            validators=checks.functions("validators", validators),
-            breaker=check_breaker(breaker),
-            listeners=checks.functions("on_event", on_event),
-            redact=redactor(redact),
-            shows_ids=redact is False,
+            slots=_bounded("slots", given.slots, MOST_SLOTS),
+            max_pending=_count_or_none("max_pending", given.max_pending),
+            dedup=checks.choice("dedup", given.dedup, ("active", "waiting")),
+            max_tasks=_count_or_none("max_tasks_per_child", given.max_tasks_per_child),
+            max_memory=_count_or_none("max_memory", given.max_memory),
+            threads=_count_or_none("threads_per_worker", given.threads_per_worker),
+            grace=checks.seconds("grace", given.grace),
+            queues=check_queues(given.queues),
+            validators=checks.functions("validators", given.validators),
+            breaker=check_breaker(given.breaker),
+            listeners=checks.functions("on_event", given.on_event),
+            redact=redactor(given.redact),
+            shows_ids=given.redact is False,
             trace=trace,
         )
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import TracebackType
+from types import SimpleNamespace, TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from .._engine.engine import Engine
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
 
 Self = TypeVar("Self", bound="Pool")
 Shared = TypeVar("Shared")
-
-_NOT_SETTINGS = ("self", "__class__")
 
 
 class Pool(Submitter):
@@ -62,9 +61,7 @@ class Pool(Submitter):
         trace: str | os.PathLike[str] | None = None,
         inline: bool = False,
     ) -> None:
-        super().__init__(
-            open_engine(**{key: value for key, value in locals().items() if key not in _NOT_SETTINGS})
-        )
+        super().__init__(_open(SimpleNamespace(**locals())))
         self.name = self._engine.settings.name
         weakref.finalize(self, self._engine.advance, State.DRAINING).atexit = False
 
@@ -133,10 +130,24 @@ class Pool(Submitter):
         return self._engine.workers()
 
 
-def open_engine(max_workers: int | None, *, inline: bool = False, **settings: Any) -> Engine:
-    """From the parameters of `Pool`."""
-    if not inline:
-        return ProcessEngine(Settings.checked(max_workers, **settings))
+def settings_of(*args: Any, **kwargs: Any) -> Settings:
+    """What a `Pool` with these arguments would have. Its signature is the one list of settings and their defaults."""
+    return Settings.checked(_bind(args, kwargs))
+
+
+def open_engine(*args: Any, **kwargs: Any) -> Engine:
+    """The engine of a `Pool` with these arguments."""
+    return _open(_bind(args, kwargs))
+
+
+def _bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> SimpleNamespace:
+    (bound := inspect.signature(Pool.__init__).bind(None, *args, **kwargs)).apply_defaults()
+    return SimpleNamespace(**bound.arguments)
+
+
+def _open(given: SimpleNamespace) -> Engine:
+    if not given.inline:
+        return ProcessEngine(Settings.checked(given))
     from .._engine.inline import InlineEngine
 
-    return InlineEngine(Settings.checked(max_workers, **settings))
+    return InlineEngine(Settings.checked(given))

@@ -12,7 +12,7 @@ from .._engine.future import Future
 from .._engine.job import JobOptions
 from .._engine.lifecycle import State
 from .._engine.process_engine import ProcessEngine
-from .._engine.settings import Settings
+from .._pool.pool import settings_of
 from .._worker.runner import Identity
 from ..events import Event
 from .execution import execute, install
@@ -44,7 +44,7 @@ class Workers:
         self._events = events
         self._installed = dict(work.handlers())
         self._by_id: dict[str, Submission] = {}
-        settings = Settings.checked(
+        settings = settings_of(
             max_workers,
             initializer=install,
             initargs=({name: handler.call for name, handler in self._installed.items()}, work.initializer),
