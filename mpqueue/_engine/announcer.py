@@ -10,6 +10,7 @@ from ..events import Event, Kind, Listener, Reporter
 from .job import Attempt
 
 _SECOND = 1_000_000_000
+_new = tuple.__new__  # it takes half the time of `Event(...)`
 
 
 class Announcer:
@@ -35,32 +36,20 @@ class Announcer:
         if not -_SECOND < now - self._clocks_read < _SECOND:  # the wall clock can be set
             self._clocks_read = time.monotonic_ns()
             self._wall_offset = time.time() - self._clocks_read / 1e9
-        offset, send, new = (
-            self._wall_offset,
-            self._reporter.send,
-            tuple.__new__,
-        )  # in half the time of `Event(...)`
+        offset, send = self._wall_offset, self._reporter.send
         for index, (job_id, args, kwargs) in enumerate(subjects):
-            ended, duration = now, None
+            call, ended, duration = (job_id, name, args, kwargs, queue, number, worker), now, None
             if times:
                 started = times[min(index, len(times) - 1)]
                 ended = times[index + 1] if index + 1 < len(times) else now
                 duration = (ended - started) / 1e9
                 if not (start_told and index == 0):
                     at = started / 1e9 + offset
-                    send(
-                        new(
-                            Event,
-                            ("started", job_id, name, args, kwargs, queue, number, worker, at, None, None),
-                        )
-                    )
+                    send(_new(Event, ("started", *call, at, None, None)))
             if kind == "started":
                 return
             outcome, cause = ("failed", unloadable[index]) if index in unloadable else (kind, error)
-            at = ended / 1e9 + offset
-            send(
-                new(Event, (outcome, job_id, name, args, kwargs, queue, number, worker, at, duration, cause))
-            )
+            send(_new(Event, (outcome, *call, ended / 1e9 + offset, duration, cause)))
 
 
 def _level(event: Event) -> int:

@@ -163,7 +163,7 @@ class Engine:
     def _may_wait_for_room(self) -> bool:
         """Not if that would stall the very jobs that it waits for, or an event loop."""
         asyncio = sys.modules.get("asyncio")
-        return not (threading.get_ident() == self._events.ident or (asyncio and asyncio._get_running_loop()))  # noqa: SLF001
+        return not (self.cannot_wait_here() or (asyncio and asyncio._get_running_loop()))  # noqa: SLF001
 
     def _add_late(self, job: Job, then: Any) -> None:
         try:
@@ -261,8 +261,8 @@ class Engine:
         if eager:
             self.wake()
 
-    def cancel_maps(self) -> None:
-        for each in list(self._scheduler.maps.values()):
+    def cancel_maps(self, view: JobOptions | None = None) -> None:
+        for each in self._maps_of(view):
             each.cancel()
 
     # Waiting.
@@ -270,8 +270,6 @@ class Engine:
     def wait(self, job: Job, timeout: float | None) -> None:
         """Return once the job has ended. Raises `TimeoutError`."""
         self.channel.spin_for(job, timeout != 0)
-        while not job.status and self.work_here():
-            pass
         if not job.status and (timeout is None or timeout > 0):
             self.refuse_to_deadlock()
             if self.on_end(job, ended := Wakeup()) and not ended.wait(timeout):
@@ -339,12 +337,7 @@ class Engine:
         left: list[Job] = []
 
         def step(seconds: float) -> bool:
-            maps = [
-                each
-                for each in list(self._scheduler.maps.values())
-                if not view or each.plan.options.derives_from(view)
-            ]
-            for each in maps:
+            for each in (maps := self._maps_of(view)):
                 if each not in drained:
                     drained.add(each)
                     each.drains.append(step)
@@ -380,11 +373,9 @@ class Engine:
             if not self.await_progress(lambda: step(0.02), timeout):
                 raise StillRunning(f"pool {self.settings.name!r} has not drained within {timeout} s")
 
-    def cancel_view(self, view: JobOptions, *, maps_only: bool) -> None:
-        for each in list(self._scheduler.maps.values()):
-            if each.plan.options.derives_from(view):
-                each.cancel()
-        for job in () if maps_only else reversed(self._jobs_of(view)):
+    def cancel_view(self, view: JobOptions) -> None:
+        self.cancel_maps(view)
+        for job in reversed(self._jobs_of(view)):
             if not isinstance(job, Batch):
                 self.cancel(job)
 
@@ -446,8 +437,12 @@ class Engine:
     def _jobs_of(self, view: JobOptions) -> list[Job]:
         return [job for job in list(self.channel.jobs.values()) if job.options.derives_from(view)]
 
+    def _maps_of(self, view: JobOptions | None) -> list[Map]:
+        maps = list(self._scheduler.maps.values())
+        return [each for each in maps if view is None or each.plan.options.derives_from(view)]
+
     def _is_feeding(self) -> bool:
-        return any(each.feeder == threading.get_ident() for each in list(self._scheduler.maps.values()))
+        return any(each.feeder == threading.get_ident() for each in self._maps_of(None))
 
     def _tell_watchers(self) -> None:
         for tell in list(self.watchers):

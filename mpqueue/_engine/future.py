@@ -134,9 +134,8 @@ class Future(concurrent.futures.Future[T]):
 
 class _Waiters(list[Any]):
     def append(self, waiter: Any) -> None:
-        if not isinstance(
-            waiter.event, Flag
-        ):  # Ctrl-C can leave an `Event` locked, and the scheduler sets it
+        # Ctrl-C can leave an `Event` locked, and the scheduler sets it.
+        if not isinstance(waiter.event, Flag):
             waiter.event = Flag()
         super().append(waiter)
 

@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._channel import segment
-from .._channel.layout import ERROR, JOB, Layout
+from .._channel.layout import JOB, Layout
 from .._channel.mutex import Mutex, held_here
 from .._channel.scoreboard import Row
-from .._codec.exceptions import pack_error
 from .._policy.weights import pick
 from .._state.caller import CallerState
 from .._state.worker import Entered
@@ -23,7 +22,7 @@ from ..errors import JobKilled
 from . import exits
 from .channel import Channel, Report
 from .engine import Engine
-from .job import IN_BACKLOG, Job
+from .job import IN_BACKLOG, Job, JobOptions
 from .lifecycle import State
 from .settings import Settings
 from .stored_error import StoredError
@@ -67,18 +66,13 @@ class InlineChannel(Channel):
         outer, started = inline_job.set(runner.describe), row.started
         try:
             kind, packet = runner.run((ticket, mode, attempt, key, job.record[JOB.size : JOB.size + size]))
-        except BaseException:
-            job.refusal = JobKilled(f"{job.label} was interrupted")
-            kind, packet = ERROR, pack_error(self._codec, job.refusal, 1 << 62).packet
-            raise
         finally:
             inline_job.reset(outer)
             with self.mutex:
-                job.pins = [*(job.pins or ()), *(pin for each in runner.results for pin in each.pins)]
-                self._reports.append(
-                    (Report(job, kind, packet, 0, started, time.monotonic_ns()), runner.results)
-                )
                 self._spare_rows.append(self._rows.pop(job))
+        with self.mutex:
+            job.pins = [*(job.pins or ()), *(pin for each in runner.results for pin in each.pins)]
+            self._reports.append((Report(job, kind, packet, 0, started, time.monotonic_ns()), runner.results))
         return True
 
     def _enter(self, job: Job) -> Entered:
@@ -116,13 +110,21 @@ def _new_row() -> Row:
     return Row(bytearray(_LAYOUT.tray(1)), _LAYOUT, 0)
 
 
+class _Inside(threading.local):
+    """Each is held while this thread is in such a call. Unlike a flag, a mutex is let go wherever Ctrl-C lands."""
+
+    def __init__(self) -> None:
+        self.wake, self.listener, self.job = Mutex(), Mutex(), Mutex()
+
+
 class InlineEngine(Engine):
     channel: InlineChannel
 
     def __init__(self, settings: Settings) -> None:
         codec = CallerState((segment.open_growing_segment(), segment.open_file()), 1)
         super().__init__(settings, codec, InlineChannel)
-        self._stepping, self._working = Mutex(), threading.local()
+        self._stepping = Mutex()
+        self._inside = _Inside()
         self.lifecycle.advance(State.OPEN)
         exits.register(self)
         if settings.setup.initializer:
@@ -139,36 +141,65 @@ class InlineEngine(Engine):
     def _may_wait_for_room(self) -> bool:
         return False
 
+    def wait(self, job: Job, timeout: float | None) -> None:
+        while not job.status and self.work_here():
+            pass
+        if not job.status and timeout != 0:
+            # Another thread has taken the job, and may leave its report or its retry behind.
+            self.refuse_to_deadlock()
+            self.await_progress(lambda: bool(job.status), timeout)
+        super().wait(job, 0)
+
+    def cannot_wait_here(self) -> str | None:
+        return "a listener" if held_here(self._inside.listener) else super().cannot_wait_here()
+
+    def may_await_closing(self, *, feeding: bool = False) -> bool:
+        return not held_here(self._inside.job) and super().may_await_closing(feeding=feeding)
+
+    def drain(self, timeout: float | None, view: JobOptions | None = None) -> None:
+        if held_here(self._inside.job) and view is None:
+            raise RuntimeError("cannot drain a pool from one of its jobs")
+        super().drain(timeout, view)
+
     def wake(self) -> None:
         """Work until nothing is left, unless this thread is at it already."""
-        if not (
-            held_here(self.channel.mutex) or held_here(self._stepping) or getattr(self._working, "now", False)
-        ):
-            self._working.now = True
-            try:
+        inside = self._inside
+        if not any(map(held_here, (inside.wake, inside.listener, self.channel.mutex, self._stepping))):
+            with inside.wake:
                 while self.work_here():
                     pass
-            finally:
-                self._working.now = False
 
     def work_here(self) -> bool:
-        if self.closed:
+        if self.closed or self.lifecycle.inherited:
             return False
+        try:
+            return self._step()
+        except BaseException:  # after Ctrl-C, a job may be anywhere between two of the scheduler's steps
+            self._scheduler.give_up(lambda label: JobKilled(f"{label} was interrupted"))
+            raise
+
+    def _step(self) -> bool:
         with self._stepping:
             due = self._scheduler.step(time.monotonic(), news=False, eager=False)
             closing = self.lifecycle.state is State.CLOSED and not self.closed
             self.closed |= closing
         if closing:
             self._release()
-        elif (
-            self._events.run_one_here() or self._callbacks.run_one_here() or self.channel.run_one() or not due
-        ):
+        elif self._run_one() or not due:
             return True
         elif self._scheduler.awaits_retry():
             time.sleep(min(due, 0.05))
             return True
         self._tell_watchers()
         return False
+
+    def _run_one(self) -> bool:
+        with self._inside.listener:
+            told = self._events.run_one_here()
+        if told or self._callbacks.run_one_here():
+            return True
+        with self._inside.job:
+            return self.channel.run_one()
 
     def _release(self) -> None:
         for task in self.on_close:

@@ -75,6 +75,9 @@ class Template:
         except ConnectionError:
             return []
 
+    def children(self) -> list[int]:
+        return [each.pid for each in tree.descendants(self._pid, recursive=False)] if self._pid else []
+
     def reap(self, successor: int = 0) -> int | None:
         """The exit code of the template that has died, if it was this process's child."""
         dead, self._pid = self._pid, successor
@@ -125,9 +128,8 @@ def launch(
     handlers = signals.for_workers()
     reached = settings.setup.given, [*filter(signals.is_portable, handlers.values())]
     if CAN_FORK if settings.start_method is None else settings.start_method == "fork":
-        codec.prepare_fork(
-            reached, first_job
-        )  # before the choice: to look at a value can start a library's threads
+        # This comes before the choice, since to look at a value can start a library's threads.
+        codec.prepare_fork(reached, first_job)
     locks.await_imports()
     if (why := why_fresh(settings, codec)) is None:
         if not codec.inherited_modules:
@@ -205,9 +207,8 @@ def _fork(plan: Plan, setup: Setup, codec: CallerState, pins: object) -> Templat
             asking.close()
             template.run(plan._replace(forked=forked), theirs)
     finally:
-        if (
-            os.getpid() != plan.caller
-        ):  # whatever went wrong, the child must not go on with the caller's program
+        # Whatever went wrong, the child must not go on with the caller's program.
+        if os.getpid() != plan.caller:
             os._exit(1)
         theirs.close()
         answering.close()
@@ -278,6 +279,6 @@ def _start_fresh(
             ],
             start_new_session=True,
         )
-    with contextlib.suppress(ConnectionError):  # the monitor finds out why
+    with contextlib.suppress(ConnectionError):  # the scheduler finds out why
         ours.send(plan._replace(setup=fresh))
     return Template(child.pid, ours, child, (setup, pins))

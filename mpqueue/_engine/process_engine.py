@@ -41,6 +41,7 @@ class ProcessEngine(Engine):
             super().__init__(settings, codec, partial(RingChannel, ring))
             self._processes: Processes | None = None
             self._thread: OwnThread | None = None
+            self._reader: OwnThread | None = None
             self._starting, self._starter = Mutex(), 0
             exits.register(self)
             undo.pop_all()
@@ -68,15 +69,14 @@ class ProcessEngine(Engine):
         settings, ring, insiders = self.settings, self._ring, self.lifecycle.insiders
         with exits.signals_held(), contextlib.ExitStack() as undo:
             template = launch(settings, self.codec, ring.layout, ring.fds, first_job)
-            undo.callback(
-                self.lifecycle.advance, State.STOPPING
-            )  # the ring cannot serve a second set of workers
+            undo.callback(self.lifecycle.advance, State.STOPPING)  # a ring serves only one set of workers
             undo.callback(template.end)
             left_behind = () if settings.may_wait_for_ever else template.left_behind
             watchdog = Watchdog(settings.max_memory, left_behind, self.channel.running_item)
             processes = Processes(settings, ring, template, watchdog)
             deliver = partial(output.deliver_all, ring.fds.messages_read, ring.rows, self._warn)
-            (reader := OwnThread(f"{settings.name}-output", deliver)).start()
+            self._reader = reader = OwnThread(f"{settings.name}-output", deliver)
+            reader.start()
             undo.callback(reader.join)
             undo.callback(messages.end, ring.fds.messages_write)
             for thread, name in (self._events, "events"), (self._callbacks, "callbacks"):
@@ -91,15 +91,13 @@ class ProcessEngine(Engine):
 
     def _run(self, processes: Processes, reader: OwnThread) -> None:
         self._scheduler.workers = processes
-        self.lifecycle.insiders.append(
-            threading.get_ident()
-        )  # it adds the jobs that signal handlers have submitted
+        self.lifecycle.insiders.append(threading.get_ident())  # it adds what signal handlers have submitted
         try:
             self._serve(processes)
         except BaseException as error:  # a fault of mpqueue's own, or no memory: never a hang
             processes.abandon()
             self.lifecycle.advance(State.STOPPING)
-            self._scheduler.give_up(Broken("the pool's scheduler failed", None, StoredError.of(error)))
+            self._scheduler.give_up(Broken("the pool's scheduler failed", None, StoredError.of(error)).error)
             raise
         finally:
             self.lifecycle.advance(State.CLOSED)
@@ -166,6 +164,10 @@ class ProcessEngine(Engine):
                 self._starting.release()
         self.channel.wake()
 
+    def cannot_wait_here(self) -> str | None:
+        in_handler = threading.current_thread() is self._reader  # workers wait for it
+        return "a handler of its workers' log records" if in_handler else super().cannot_wait_here()
+
     def await_closed(self, timeout: float | None) -> bool:
         # An interrupted `join` takes the thread for dead before Python 3.13, so it comes only after the wait.
         if (closed := super().await_closed(timeout)) and self._thread and not self.lifecycle.inherited:
@@ -190,6 +192,5 @@ class ProcessEngine(Engine):
         self._starting = Mutex()
         if self._processes:
             self._processes.template.link.close()
-        self.channel.close(
-            release=self._starter != threading.get_ident()
-        )  # the pool's own template needs the ring
+        # The pool's own template needs the ring.
+        self.channel.close(release=self._starter != threading.get_ident())

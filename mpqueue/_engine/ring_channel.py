@@ -176,9 +176,8 @@ class RingChannel(Channel):
             if not (eager or self._attended):
                 ring.sync()
             elif self._collected and ring.waiting() > 2 * self._settings.workers:
-                ring.sync(
-                    DRY
-                )  # while results stream in and workers have plenty, taking them in bulk frees the cores
+                # While results stream in and workers have plenty, taking them in bulk frees the cores.
+                ring.sync(DRY)
                 return _DOZE
             elif ring.sync(RESULT) != ring.read:
                 return 0

@@ -16,14 +16,15 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from .._channel.layout import ERROR, OUTCOMES, START_FAILED, STRETCHES
 from .._channel.scoreboard import Row
-from .._codec.exceptions import add_note, describe
+from .._codec.exceptions import add_note
 from .._policy.attempts import Attempts, Verdict
 from .._state.caller import CallerState
-from ..errors import CircuitOpen, JobKilled, WorkerCrashed
+from ..errors import CircuitOpen, JobKilled
 from ..events import Kind, logger
 from .announcer import Announcer
 from .batch import Batch, Stretch
@@ -136,10 +137,11 @@ class Scheduler:
                 lifecycle.advance(State.CLOSED)
         if closes:
             self.workers.dismiss()
+            self._look_at = 0  # a parked pool has no tick, and a worker that does not leave has to be killed
         sleep = channel.listen(eager or bool(self.maps) or state >= State.DRAINING)
         if self._commands or self._look_at == 0:
             return 0
-        if state >= State.DRAINING or not self.is_idle():
+        if state >= State.DRAINING or channel.jobs:  # a map that waits for its reader keeps nobody awake
             self._busy_at = now
         elif now - self._busy_at > _PARK_AFTER and self._park():
             # Nothing announces that another process has let go of shared memory.
@@ -155,11 +157,14 @@ class Scheduler:
         self._broken = self._broken or broken
         self._lifecycle.advance(State.BROKEN)
 
-    def give_up(self, broken: Broken) -> None:
-        """A step has raised. End all that anyone may be waiting for."""
-        for job in list(self._channel.jobs.values()):
-            with self._channel.mutex:
-                self._channel.settle(job, FAILED, StoredError(_breakdown(job.label, broken), quiet=True))
+    def give_up(self, explain: Callable[[str], BaseException]) -> None:
+        """A step has been cut short. End all that anyone may be waiting for, with an error made from its label."""
+        with self._channel.mutex:
+            for job in list(self._channel.jobs.values()):
+                error = explain(job.label)
+                if job.attempt:
+                    self._events.post(self._announcer.job, "failed", job.attempt, time.monotonic_ns(), error)
+                self._channel.settle(job, FAILED, StoredError.of(error, quiet=True))
         while self.maps:
             self.maps.popitem()[1].end()
 
@@ -194,9 +199,8 @@ class Scheduler:
     def _flush(self, now: float) -> None:
         attempts = self._attempts
         for name, ticket in list(attempts.probes.items()):
-            if (
-                ticket not in self._channel.jobs and not self._commands
-            ):  # it was cancelled, or its worker never came
+            # The probe was cancelled, or its worker never came.
+            if ticket not in self._channel.jobs and not self._commands:
                 attempts.abandon(name, ticket)
         admit = (lambda job: attempts.admit(job.name, job.ticket, now)) if self._settings.breaker else None
         for job in self._channel.flush(admit):
@@ -257,7 +261,7 @@ class Scheduler:
                 self.workers.start_errors[report.worker] = StoredError.packed(
                     self._codec, self._codec.detach(report.packet), None
                 )
-            elif job is None or job.position < 0:
+            elif job is None or job.status or job.position < 0:
                 pass
             elif isinstance(job, Batch) and report.kind != ERROR:
                 self._take_items(job, report)
@@ -369,6 +373,8 @@ class Scheduler:
             try:
                 value, errors = job.load(self._codec, outcome)
             except BaseException as error:
+                if isinstance(error, KeyboardInterrupt) and self._events.ident is None:
+                    raise  # an inline pool does this in the user's thread
                 outcome = StoredError.unloadable(job.name, error)
             else:
                 return self._pass(job, value, {index: error.peek() for index, error in errors.items()})
@@ -382,9 +388,10 @@ class Scheduler:
             )
         if job.attempt:
             self._announcer.job("succeeded", job.attempt, time.monotonic_ns(), None, unloadable)
-        if not self._passed:
-            self._events.post(self._settle_passed)
         self._passed.append((job, value, len(unloadable)))
+        # Several threads may run an inline pool's tasks at once, so there it cannot count on an earlier one.
+        if len(self._passed) == 1 or self._events.ident is None:
+            self._events.post(self._settle_passed)
 
     def _settle_passed(self) -> None:
         """All in one hold of the mutex: to take turns at it with a submitting thread doubles a job's cost."""
@@ -434,16 +441,5 @@ class Scheduler:
         """Only the first of these errors is logged if nobody looks."""
         for job in [job for job in list(self._channel.jobs.values()) if job.position != ENDED]:
             quiet, self._logged_breakdown = self._logged_breakdown, True
-            self._finish(job, StoredError(_breakdown(job.label, broken), quiet=quiet), ran=False)
+            self._finish(job, StoredError(partial(broken.error, job.label), quiet=quiet), ran=False)
             self._look_at = 0
-
-
-def _breakdown(label: str, broken: Broken) -> Callable[[], BaseException]:
-    def load() -> BaseException:
-        cause = broken.cause.peek() if broken.cause else None
-        detail = "" if cause is None else f": {describe(cause)}"
-        error = WorkerCrashed(f"{label} cannot run: {broken.why}{detail}", broken.exitcode)
-        error.__cause__, error.started = cause, False
-        return error
-
-    return load

@@ -10,11 +10,12 @@ import math
 import os
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._channel.ring import CallerEnd
 from .._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
+from .._codec.exceptions import describe
 from .._tuples import NamedTuple
 from .._worker import tree
 from .._worker.plan import EXITED, NOT_FORKED, REPLACED, SPAWNED
@@ -48,7 +49,7 @@ class Exited(NamedTuple):
     row: Row
     crash: WorkerCrashed | None
     """Unless it was told to leave."""
-    explain: Any
+    explain: Callable[[Job], BaseException]
     """Gives the error for the job that died with it."""
 
 
@@ -58,6 +59,13 @@ class Broken(NamedTuple):
     why: str
     exitcode: int | None
     cause: StoredError | None
+
+    def error(self, label: str) -> WorkerCrashed:
+        cause = self.cause.peek() if self.cause else None
+        detail = "" if cause is None else f": {describe(cause)}"
+        error = WorkerCrashed(f"{label} cannot run: {self.why}{detail}", self.exitcode)
+        error.__cause__, error.started = cause, False
+        return error
 
 
 class Notice(NamedTuple):
@@ -87,12 +95,6 @@ class Workers:
 
     def dismiss(self) -> None:
         """No job will come any more."""
-
-    def abandon(self) -> None:
-        """Kill them all."""
-
-    def are_gone(self) -> bool:
-        return True
 
 
 class _Worker:
@@ -246,7 +248,8 @@ class Processes(Workers):
     def _free_the_lock(self, waited: float) -> None:
         """A worker that was stopped inside the ring's lock holds everyone up. Only a debugger can keep it stopped."""
         if waited >= _CONTINUE_AFTER:
-            for pid in filter(tree.is_stopped, self._pids()):
+            # The news of its pid may be unread, since the scheduler is waiting for the lock too.
+            for pid in filter(tree.is_stopped, self.template.children()):
                 tree.send(pid, signal.SIGKILL if waited >= _KILL_AFTER else signal.SIGCONT)
 
     def dismiss(self) -> None:
@@ -259,13 +262,11 @@ class Processes(Workers):
             worker.wanted = False
 
     def _kill_all(self) -> list[int]:
-        for pid in (pids := self._pids()):
+        pids = [worker.pid for worker in self._all if worker.wanted and worker.pid]
+        for pid in pids:
             tree.kill_each(tree.descendants(pid))
             tree.kill_group(pid)
         return pids
-
-    def _pids(self) -> list[int]:
-        return [worker.pid for worker in self._all if worker.wanted and worker.pid]
 
     def are_gone(self) -> bool:
         return not any(worker.wanted for worker in self._all)

@@ -174,7 +174,7 @@ class Options(Submitter):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if cancel_futures:
-            self._engine.cancel_view(self._options, maps_only=False)
+            self._engine.cancel_view(self._options)
         if wait and self._engine.may_await_closing():
             self._engine.drain(None, self._options)
 
@@ -183,5 +183,5 @@ class Options(Submitter):
     ) -> None:
         interrupted = isinstance(error, KeyboardInterrupt)
         if error is not None:
-            self._engine.cancel_view(self._options, maps_only=not interrupted)
-        self.shutdown(wait=not interrupted)
+            self._engine.cancel_maps(self._options)
+        self.shutdown(wait=not interrupted, cancel_futures=interrupted)

@@ -86,9 +86,8 @@ class _Template:
         # The link closes with the caller, unless a child of the caller holds it too: hence the second test.
         with contextlib.suppress(EOFError, ConnectionError):
             while self._caller_lives():
-                for fd, _ in poller.poll(_CALLER_CHECK_MS)[
-                    :1
-                ]:  # one, since a spare takes over inside this loop
+                # One at a time, since a spare takes over inside this loop.
+                for fd, _ in poller.poll(_CALLER_CHECK_MS)[:1]:
                     if fd == self._signalled[0]:
                         os.read(fd, 4096)
                         self._reap()

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def descendants(pid: int) -> list[Any]:
+def descendants(pid: int, *, recursive: bool = True) -> list[Any]:
     """Taken while the worker lives: those that left its process group cannot be traced afterwards."""
     with contextlib.suppress(OSError):  # Linux can tell at once that there are none
         if not any(_has_children(pid, task) for task in os.listdir(f"/proc/{pid}/task")):
@@ -20,7 +20,7 @@ def descendants(pid: int) -> list[Any]:
     import psutil
 
     try:
-        return psutil.Process(pid).children(recursive=True)
+        return psutil.Process(pid).children(recursive=recursive)
     except psutil.Error:
         return []
 

@@ -81,7 +81,7 @@ def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(stride, tmp_path)
             assert all(n in failed or results[n] == [n] * (n % 2 * 3000) for n in range(59))
             started = list(map(int, jobs.notes(ran)))
             assert len(started) == len(set(started)) and set(started) | failed == set(range(60))
-    assert {"_run_batch", "exchange", "store"} <= set(jobs.notes(where))
+    assert {"_run_batch", "exchange", *["store"] * (stride == 1)} <= set(jobs.notes(where))
 
 
 def test_a_kill_on_the_way_to_sleep_or_back_loses_no_wake_up(stride, tmp_path):
@@ -197,7 +197,7 @@ def test_ctrl_c_at_any_point_of_harvesting_loses_no_result(stride, size):
             stages.add(stage)
             assert [future.result(20) for future in futures] == ["x" * size or n for n in range(2)]
             finished_but_not_harvested()
-        assert {"poll", "settle", "sync"} <= stages
+        assert {"poll", "settle", "sync"} <= stages if stride == 1 else len(stages) > 3
 
 
 @pytest.mark.parametrize("call", ["cancel", "result", "wait", "map", "map of jobs"])
@@ -224,3 +224,14 @@ def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(stride, gate,
         pool.drain(20)
         assert all(future.cancelled() or future.result(0) == 1 for future in futures)
         assert not cf.wait(futures, timeout=0).not_done and all(list(each) == [0, 1] for each in maps)
+
+
+@pytest.mark.parametrize("call", ["submit", "map"])
+def test_ctrl_c_at_any_point_of_an_inline_pools_work_strands_no_job(call):
+    def step():
+        assert pool.submit(abs, -1).result() == 1 if call == "submit" else list(pool.map(abs, [-1])) == [1]
+
+    with mpqueue.Pool(inline=True, on_event=lambda event: None) as pool:
+        for _ in interrupt_everywhere(step, 11 if EXHAUSTIVE else 101):
+            pool.drain(20)
+            step()

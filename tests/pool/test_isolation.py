@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import os
 import signal
 import threading
@@ -12,6 +13,8 @@ import psutil
 import pytest
 
 import mpqueue
+import mpqueue._worker.template
+from mpqueue._engine.lifecycle import State
 from tests import jobs
 from tests.jobs import eventually
 from tests.programs import on_both_platforms
@@ -83,6 +86,57 @@ def stop_inside_the_lock():
 def test_a_worker_that_is_stopped_inside_the_lock_is_continued(pool):
     future = pool.submit(stop_inside_the_lock)
     assert future.result(20) == "went on" and pool.submit(abs, -1).result(20) == 1
+
+
+@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+def test_a_stopped_worker_is_found_before_the_news_of_its_start_is_read(make_pool, monkeypatch, tmp_path):
+    tell, went_on = mpqueue._worker.template._Template._tell, str(tmp_path / "went on")
+
+    def tell_late(template, kind, index, pid):
+        if kind == mpqueue._worker.plan.SPAWNED:
+            eventually(lambda: os.path.exists(went_on))
+        tell(template, kind, index, pid)
+
+    monkeypatch.setattr("mpqueue._worker.template._Template._tell", tell_late)
+    assert make_pool(1).submit(lambda: jobs.note(went_on, stop_inside_the_lock())).result(10) == "went on"
+
+
+def test_a_stopped_worker_does_not_keep_an_idle_pool_from_closing(make_pool, monkeypatch):
+    monkeypatch.setattr("mpqueue._engine.scheduler._PARK_AFTER", 0)
+    pool = make_pool(1)
+    pid = pool.submit(os.getpid).result()
+    eventually(lambda: pool._engine.channel.tick == math.inf)
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    pool._engine.advance(State.STOPPING, 0)  # as `stop(0)` does, but that may wake the scheduler twice
+    eventually(lambda: pool._engine.closed)
+
+
+def test_a_map_that_waits_for_its_reader_lets_the_pool_sleep(make_pool, monkeypatch):
+    monkeypatch.setattr("mpqueue._engine.scheduler._PARK_AFTER", 0)
+    pool = make_pool()
+    results = pool.map(lambda n: [n] * 1000, range(100), buffersize=10)
+    assert next(results) == [0] * 1000
+    eventually(lambda: pool._engine.channel.tick == math.inf)
+    assert list(results) == [[n] * 1000 for n in range(1, 100)]
+
+
+def test_a_log_handler_may_stop_the_pool(pool):
+    handler = logging.Handler()
+    handler.emit = lambda record: pool.stop(0)
+    logging.getLogger("chat").addHandler(handler)
+    try:
+        pool.submit(lambda: logging.getLogger("chat").error("enough")).exception(20)
+    finally:
+        logging.getLogger("chat").removeHandler(handler)
+    eventually(lambda: pool._engine.closed)
+
+
+def test_a_listener_may_close_an_inline_pool():
+    pool = mpqueue.Pool(inline=True, on_event=lambda event: event.kind == "failed" and pool.shutdown())
+    assert isinstance(pool.submit(int, "x").exception(), ValueError)
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        pool.submit(abs, -1)
 
 
 def test_a_worker_that_stays_stopped_inside_the_lock_is_killed(pool, monkeypatch):
