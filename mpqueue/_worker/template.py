@@ -157,6 +157,7 @@ class _Template:
             time.sleep(0.001)
         self._pid, self._workers, self._helpers = os.getpid(), {}, []
         self._generation += 1
+        signal.set_wakeup_fd(self._signalled[1], warn_on_full_buffer=False)  # asyncio unsets it in a fork
         self._tell(REPLACED, 0, self._pid)
 
     def _reap(self) -> None:

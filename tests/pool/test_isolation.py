@@ -153,6 +153,8 @@ def test_a_worker_that_stays_stopped_inside_the_lock_is_killed(pool, monkeypatch
 @on_both_platforms
 def test_a_killed_template_is_replaced_and_waiting_jobs_keep_their_state(programs):
     programs.run("""
+        import asyncio
+        asyncio.run(asyncio.sleep(0))  # from now on, it resets each fork's signal handling
         STATE = {"level": 0}
         def kill_template():
             os.kill(os.getppid(), signal.SIGKILL)
@@ -162,6 +164,7 @@ def test_a_killed_template_is_replaced_and_waiting_jobs_keep_their_state(program
                 killer, waiting = pool.submit(kill_template), pool.submit(lambda: STATE["level"])
                 expected, STATE["level"] = STATE["level"], -1
                 assert "template" in str(killer.exception(20)) and waiting.result(20) == expected
+                assert isinstance(pool.submit(os._exit, 3).exception(20), mpqueue.WorkerCrashed)
     """)
 
 
