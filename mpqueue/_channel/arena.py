@@ -15,12 +15,12 @@ mappings that are kept, which is more than twice as fast. Their pages are reserv
 from __future__ import annotations
 
 import array
-import contextlib
 import errno
 import itertools
 import mmap
 import os
 import struct
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -41,7 +41,7 @@ CALLER, SHARED_ARRAYS, FIRST_WORKER = range(3)
 _QUARTER = 1 << 42  # ext4's largest file is four of these
 _MAPPED = 1 << 18
 _MOST_WINDOWS = 512
-_HUGE_PAGE = 2 << 20
+_LONG_COPY = 1 << 20
 _STRIDE = 16 << 20
 _LARGEST_CALL = 1 << 30  # the kernel moves less than 2 GB at a time
 
@@ -59,11 +59,12 @@ class Block:
 class _Extent(weakref.ref[Block]):
     """The space under a block."""
 
-    __slots__ = ("capacity", "offset", "on_disk", "size")
+    __slots__ = ("backed", "capacity", "offset", "on_disk", "size")
     on_disk: bool
     offset: int
     capacity: int
     size: int
+    backed: int
 
 
 class Arena:
@@ -87,6 +88,7 @@ class Arena:
         self._in_use = self._kept = 0
         self._few = 2 * workers + 2 if region == CALLER else 2
         self._budget = _QUARTER if region == SHARED_ARRAYS else IN_USE
+        self._keeps_pages = region == CALLER  # `trim_workers` takes those of a worker without telling it
         self._serials = itertools.count()
         self._mutex = Mutex()
         self._writes: set[Any] = set()
@@ -108,6 +110,21 @@ class Arena:
                 raise
         return self._write(True, body, size, body_size, len(buffers))
 
+    def reserve(self, size: int) -> Block | None:
+        """A block to be filled in place through its `view`, if shared memory has room for it."""
+        size = max(size, mmap.PAGESIZE)  # a mapping starts at a page
+        if not LINUX or self._in_use + size > self._budget:
+            return None
+        try:
+            return self._write(False, None, size, size, 0)
+        except OSError:
+            return None
+
+    def view(self, reference: bytes) -> memoryview:
+        """The memory of a block from `reserve`. It outlasts the files."""
+        _, _, _, offset, size, _ = REFERENCE.unpack(reference)
+        return self._window(offset, size)
+
     def load(self, reference: bytes, *, borrow: bool = False) -> tuple[Bytes, list[Any]]:
         """Private, writable copies of a block's body and buffers.
 
@@ -118,16 +135,17 @@ class Arena:
         if not count and size < _MAPPED:
             return os.pread(fd, size, offset), []
         sizes = [size, *array.array("q", os.pread(fd, 8 * count, offset))]
-        window = self._window(on_disk, offset, 8 * count + sum(sizes))
-        parts, at = list[memoryview](), 8 * count
+        whole = 8 * count + sum(sizes)
+        window = self._window(offset, whole) if _is_mapped(on_disk, whole) else None
+        parts, at = list[Bytes](), 8 * count
         for each in sizes:
-            if window and borrow and not parts:
-                part = window[at : at + each]
-            elif window:
-                _copy(window[at : at + each], part := _private_memory(each))
+            if window is None:
+                parts.append(part := bytearray(each))
+                _read(fd, memoryview(part), offset + at)
             else:
-                _read(fd, part := _private_memory(each), offset + at)
-            parts.append(part)
+                parts.append(
+                    window[at : at + each] if borrow and not parts else _private_copy(window[at : at + each])
+                )
             at += each
         return parts[0], parts[1:]
 
@@ -157,7 +175,9 @@ class Arena:
             with writing:
                 pass
 
-    def _write(self, on_disk: bool, pieces: Sequence[Bytes], size: int, body_size: int, count: int) -> Block:
+    def _write(
+        self, on_disk: bool, pieces: Sequence[Bytes] | None, size: int, body_size: int, count: int
+    ) -> Block:
         block = Block()
         interrupting = held_here(self._mutex)  # this is a signal handler, and the tables are half written
         writing = Mutex()  # for `close` to wait on: other writers must not wait for the copy
@@ -165,12 +185,14 @@ class Arena:
             with self._mutex:
                 if self._closed:
                     raise RuntimeError("the pool is closed")
-                extent = self._allocate(block, on_disk, size, reuse=not interrupting)
+                extent, backed = self._allocate(block, on_disk, size, reuse=not interrupting)
                 self._writes.add(writing)
             try:
-                if size >= _MAPPED and (window := self._window(on_disk, extent.offset, size)):
-                    os.posix_fallocate(self.files[on_disk], extent.offset, size)
-                    for piece in pieces:
+                if pieces is None or _is_mapped(on_disk, size):
+                    if size > backed:
+                        os.posix_fallocate(self.files[on_disk], extent.offset + backed, size - backed)
+                    window = self._window(extent.offset, size)
+                    for piece in pieces or ():
                         _copy(memoryview(piece), window)
                         window = window[len(piece) :]
                 else:
@@ -178,29 +200,30 @@ class Arena:
             except OSError:
                 discard(self.files[on_disk], extent.offset, extent.capacity)
                 raise
+            else:
+                extent.backed = max(size, backed) if self._keeps_pages else 0
             finally:
                 self._writes.discard(writing)
         block.size = size - 8 * count
         block.reference = REFERENCE.pack(0, on_disk, count, extent.offset, body_size, next(self._serials))
         return block
 
-    def _window(self, on_disk: bool, offset: int, size: int) -> memoryview | None:
-        if on_disk or size < _MAPPED or not LINUX:
-            return None
+    def _window(self, offset: int, size: int) -> memoryview:
         key = offset, _capacity(size)
         if (window := self._windows.get(key)) is None:
             if len(self._windows) >= _MOST_WINDOWS:
                 self._windows = {}
-            window = self._windows[key] = memoryview(map_range(self.files[on_disk], *key)).cast("B")
-        return window
+            window = self._windows[key] = memoryview(map_range(self.files[False], *key)).cast("B")
+        return window[:size]
 
-    def _allocate(self, block: Block, on_disk: bool, size: int, *, reuse: bool) -> _Extent:
+    def _allocate(self, block: Block, on_disk: bool, size: int, *, reuse: bool) -> tuple[_Extent, int]:
+        """Also returns how many of its bytes are known to have their pages."""
         if reuse and self._dropped:
             self._collect()
-        capacity = _capacity(size)
+        capacity, backed = _capacity(size), 0
         if reuse and (free := self._free[on_disk].get(capacity)):
             last = free.pop()
-            offset = last.offset
+            offset, backed = last.offset, last.backed
             self._kept -= last.size
         else:
             alignment = min(capacity, mmap.PAGESIZE)
@@ -210,10 +233,11 @@ class Arena:
                 raise OSError(errno.ENOSPC, f"the pool's arena has no room for {size} more bytes")
         extent = _Extent(block, self._dropped.append)
         extent.on_disk, extent.offset, extent.capacity, extent.size = on_disk, offset, capacity, size
+        extent.backed = 0
         self._taken[id(extent)] = extent
         if not on_disk:
             self._in_use += size
-        return extent
+        return extent, backed
 
     def _collect(self) -> None:
         while self._dropped:
@@ -229,7 +253,11 @@ class Arena:
     def _discard(self, extent: _Extent) -> None:
         if extent.size and extent.capacity >= mmap.PAGESIZE:
             discard(self.files[extent.on_disk], extent.offset, extent.capacity)
-        extent.size = 0
+        extent.size = extent.backed = 0
+
+
+def _is_mapped(on_disk: bool, size: int) -> bool:
+    return LINUX and size >= _MAPPED and not on_disk
 
 
 def _capacity(size: int) -> int:
@@ -255,15 +283,16 @@ def _read(fd: int, rest: memoryview, offset: int) -> None:
 
 
 def _copy(source: memoryview, target: memoryview) -> None:
-    for at in range(0, len(source), _STRIDE):  # between strides, other threads can have the GIL
+    """To the start of the target. Other threads can have the GIL during a long copy."""
+    if len(source) >= _LONG_COPY and (numpy := sys.modules.get("numpy")):
+        numpy.frombuffer(target, "B", len(source))[:] = numpy.frombuffer(source, "B")
+        return
+    for at in range(0, len(source), _STRIDE):
         stride = source[at : at + _STRIDE]
         target[at : at + len(stride)] = stride
 
 
-def _private_memory(size: int) -> memoryview:
-    if size < _HUGE_PAGE or not LINUX:
-        return memoryview(bytearray(size))
-    pages = mmap.mmap(-1, size + -size % _HUGE_PAGE, flags=mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE)
-    return memoryview(pages)[:size]
+def _private_copy(source: memoryview) -> Bytes:
+    if len(source) >= _LONG_COPY and (numpy := sys.modules.get("numpy")):
+        return numpy.frombuffer(source, "B").copy().data  # type: ignore[no-any-return]  # NumPy asks for huge pages
+    return bytearray(source)

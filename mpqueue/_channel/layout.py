@@ -30,7 +30,7 @@ GLANCE = struct.Struct(f"q16xHH4x{GLANCE_BYTES}s{SLOT - REPORT.size - GLANCE_BYT
 INLINE = SLOT - JOB.size
 """The largest payload that fits in a slot. Larger ones go to the arena."""
 REPORT_SLOTS = 2048
-TRAY = 1 << 16
+TRAY = 1 << 18
 """Bytes for the outcomes of a batch's items."""
 LARGEST_BATCH = 4096
 TIMES = 8 * LARGEST_BATCH + 64

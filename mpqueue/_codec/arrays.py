@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from .._channel.files import FileRange
 from .._channel.heap import Chunk, Heap, HeapReader
 from .._channel.mapping import Mapping
-from . import memory
+from . import copies, memory
 
 if TYPE_CHECKING:
     from typing import Protocol
@@ -68,6 +68,8 @@ class Arrays:
         """How to send an object of NumPy's, or `None` for its own way."""
         if (numpy := sys.modules.get("numpy")) is None:
             return None
+        if type(obj) is numpy.ndarray and copies.owns_memory(obj):
+            return copies.reduce_array(obj)
         if not isinstance(obj, numpy.ndarray):
             legacy = sys.modules.get("numpy.random.mtrand")
             # The hidden generator behind `numpy.random.rand` and its like. A copy would repeat its numbers.
@@ -78,9 +80,7 @@ class Arrays:
             return _view_as, (type(obj), memory.without_mapping(getattr(obj, "__dict__", {})), *view)
         if obj.base is not None and self.loses_writes(obj):
             return _read_only, (obj.copy(),)
-        if type(obj) is not numpy.ndarray or ((flags := obj.flags).writeable and flags.forc):
-            return None
-        return obj.copy().__reduce_ex__(5)
+        return copies.reduce_array(obj) if type(obj) is numpy.ndarray else None
 
     def refer(self, array: Any, pins: list[Any]) -> tuple[Any, ...] | None:
         """The arguments of `_view` for the array, or `None` if it is to be copied."""

@@ -16,13 +16,12 @@ from typing import Any, ClassVar
 import cloudpickle
 from cloudpickle.cloudpickle import _PICKLE_BY_VALUE_MODULES
 
-from . import arrow, classes, exception_state, functions, naming
+from . import arrow, classes, copies, exception_state, functions, naming
 from .arrays import Arrays
 from .modules import is_users
 
 Reduction = tuple[Any, ...]
 
-_OUT_OF_BAND = 2048  # smaller buffers are cheaper inside the pickle
 _NO_NAMES: frozenset[Any] = frozenset()
 _HEAP_TYPE = 1 << 9
 CACHED_FUNCTION = type(functools.cache(abs))
@@ -67,6 +66,7 @@ class End:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dispatch_table = copyreg.dispatch_table
     dump = pickle.Pickler.dump
+    protocol = 5
     process_reducers: Mapping[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]  # noqa: SLF001
     """For connections, sockets and whatever else libraries have taught `multiprocessing` to send."""
 
@@ -82,7 +82,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.names = _NO_NAMES
         # Large strings of bytes are handed to `write` as they are, so the arena gets the only copy.
         file = types.SimpleNamespace(write=self.pieces.append)
-        super().__init__(file, 5, functools.partial(_keep_in_band, self.buffers) if out_of_band else None)
+        super().__init__(
+            file, self.protocol, functools.partial(_keep_in_band, self.buffers) if out_of_band else None
+        )
 
     def reset(self) -> None:
         self.memo: Any = {}  # `clear_memo` would keep, and wipe each time, the largest table ever needed
@@ -104,14 +106,20 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reference
         if reducer := REDUCERS.get(cls):
             return reducer(self, obj)
-        if (hasattr(cls, "__array_finalize__") or cls.__name__ == "RandomState") and (
-            reduction := self.codec.arrays.reduce(obj, self.pins)
-        ):
+        if _is_numpys(cls) and (reduction := self.codec.arrays.reduce(obj, self.pins)):
+            return reduction
+        if _is_image(cls) and (reduction := copies.reduce_image(obj)):
             return reduction
         if issubclass(cls, BaseException):
             return exception_state.reduce(obj)
         reducer = _CLOUD_REDUCERS.get(cls) or self.process_reducers.get(cls) or arrow.reducer_for(cls)
         return reducer(obj) if reducer else NotImplemented
+
+    def treats_all_alike(self, obj: Any) -> bool:
+        """Whether every object of its class is left to pickle's own way, given that this one is."""
+        cls = type(obj)
+        own_way = cls in REDUCERS or id(cls) in self.codec.shared_classes or arrow.reducer_for(cls)
+        return not (own_way or callable(obj) or _is_numpys(cls) or _is_image(cls))
 
     def _reduce_class(self, cls: type) -> Any:
         if own := is_users(cls.__module__):
@@ -187,9 +195,17 @@ REDUCERS = Pickler.reducers
 """By exact class. Each takes the pickler and the object."""
 
 
+def _is_numpys(cls: type) -> bool:
+    return hasattr(cls, "__array_finalize__") or cls.__name__ == "RandomState"
+
+
+def _is_image(cls: type) -> bool:
+    return cls.__name__ == "Image" and cls.__module__ == "PIL.Image" and cls not in copyreg.dispatch_table
+
+
 def _keep_in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:
     flat = buffer.raw()
-    if len(flat) < _OUT_OF_BAND:
+    if len(flat) < copies.IN_BAND:
         return True
     buffers.append(flat)
     return False

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import marshal
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from .._channel.arena import Block
 from .._channel.layout import BATCH, CHUNK, INLINE, JOB
+from .._codec.series import FEWEST, LARGEST_SAMPLE, MOST_CARGO, Reader
 from .._codec.values import Codec, Detached, size_of
 from .._policy.redaction import digest
 from .._state.scope import Scope
@@ -16,6 +18,8 @@ from .._worker.context import generated_id
 from .._worker.runner import Items
 from .job import Job, JobOptions
 from .stored_error import StoredError
+
+_SMALLEST_CARGO = 256  # for each item; smaller arrays can go inside the pieces
 
 
 class Plan(NamedTuple):
@@ -36,20 +40,34 @@ class Captured(NamedTuple):
 
     items: Sequence[Any]
     entries: Sequence[Any]
-    """What the worker gets for each: an atom, or a packet of arguments as `(packet,)`. Empty for a `chunk`."""
+    """What the worker gets for each, as `Items` says. Empty for a `chunk`."""
     ids: Sequence[Any] | None
     sizes: Sequence[int] | None
     chunk: bytes | None
     """A packet of all the items of a `chunksize`."""
     blocks: list[Any]
     item_bytes: float
+    star: bool
+    """Whether what the worker gets for an item is a tuple of arguments."""
+    constants: list[bytes] | None = None
+    cargo: bytes | None = None
+    """With `constants`, what it takes to load the pieces among the entries."""
+
+
+class Room(NamedTuple):
+    """A block that a worker fills with the arrays in its results."""
+
+    block: Block
+    memory: memoryview
 
 
 class Results(NamedTuple):
-    """The outcomes of items that succeeded, off a tray: atoms, and packets to take the places of some."""
+    """The outcomes of items that succeeded, off a tray: scalars, pieces, and packets to take the places of some."""
 
     values: list[Any]
     packets: dict[int, Detached]
+    constants: list[bytes] | None
+    cargo: Room | None
 
 
 class Loaded(NamedTuple):
@@ -71,7 +89,7 @@ class Stretch(NamedTuple):
 class Batch(Job):
     """Items `first` to `first + weight` of `captured`. `start` is the index of the first in the map."""
 
-    __slots__ = ("captured", "done", "first", "nbytes", "plan", "start")
+    __slots__ = ("captured", "done", "first", "nbytes", "plan", "result_bytes", "room", "start")
 
     def __init__(
         self, ticket: int, plan: Plan, start: int, captured: Captured, scope: Scope | None, pins: Any
@@ -83,6 +101,9 @@ class Batch(Job):
         """How many items have been split off its front since it was sent."""
         self.nbytes = 0
         """Of its results."""
+        self.result_bytes = 0
+        """What each result is expected to take."""
+        self.room: Room | None = None
 
     @property
     def items(self) -> Sequence[Any]:
@@ -125,11 +146,28 @@ class Batch(Job):
         captured, plan, self.done = self.captured, self.plan, 0
         if captured.chunk:
             mode, careful = CHUNK, bool(plan.options.time_limit)
-            entries: Any = captured.chunk, plan.star, self.first, self.first + self.weight
+            entries: Any = captured.chunk, self.first, self.first + self.weight
         else:
             mode, careful, entries = BATCH, plan.stop_at_error, self._own(captured.entries)
         ids, sizes = self._own(captured.ids), self._own(captured.sizes)
-        items = Items(entries, plan.map, self.start, ids, sizes, self.attempt is not None, careful)
+        self.room = None
+        if self.weight >= FEWEST and _SMALLEST_CARGO <= self.result_bytes <= LARGEST_SAMPLE:
+            block = codec.arena.reserve(min(MOST_CARGO, self.weight * self.result_bytes * 5 // 4))
+            self.room = block and Room(block, codec.arena.view(block.reference))
+        room = self.room and self.room.block.reference
+        items = Items(
+            entries,
+            captured.constants,
+            captured.cargo,
+            room,
+            captured.star,
+            plan.map,
+            self.start,
+            ids,
+            sizes,
+            self.attempt is not None,
+            careful,
+        )
         packed = codec.pack(tuple(items), INLINE)
         self.packet = packed.pins  # the place is free until there is a result
         self.record = (
@@ -146,44 +184,52 @@ class Batch(Job):
             values, plain = codec.unpack(packet)
             return Loaded(values, {}, plain), {}
         values, errors = list(packet.values), {}
+        if packet.constants:
+            values, failures = Reader(packet.constants, packet.cargo and packet.cargo.memory).load_all(values)
+            errors = {index: StoredError.unloadable(self.name, error) for index, error in failures.items()}
         for index, each in packet.packets.items():
             try:
                 values[index] = codec.unpack(each)
             except Exception as error:
                 errors[index] = StoredError.unloadable(self.name, error)
-        return Loaded(values, errors, not packet.packets), errors
+        return Loaded(values, errors, not (packet.packets or packet.constants)), errors
 
     def kept_for_result(self) -> object:
         return self.scope, self.pins
 
     def drop_payload(self) -> None:
         super().drop_payload()
-        self.captured = self.captured._replace(entries=(), chunk=None, blocks=[])
+        self.captured = self.captured._replace(entries=(), chunk=None, blocks=[], constants=None)
+        self.room = None
 
     def stretches_on(
-        self, codec: Codec, tray: bytes | memoryview, count: int, plain: bool
+        self,
+        codec: Codec,
+        tray: bytes | memoryview,
+        count: int,
+        plain: bool = False,
+        cargo: int | None = None,
     ) -> Iterator[Stretch]:
-        """What is new among the first `count` outcomes on a worker's tray."""
-        outcomes = marshal.loads(b"".join([b"[", count.to_bytes(4, "little"), tray]))[self.done :]
-        if plain and outcomes:
-            yield Stretch(len(outcomes), Results(outcomes, {}), len(tray))
-            return
-        for failed, group in itertools.groupby(outcomes, lambda each: type(each) is tuple and len(each) == 2):
-            if failed:
-                yield from (self.stretch_of(codec, 1, True, each[0]) for each in group)
-                continue
-            values = list(group)
-            try:
-                packets = {
-                    index: codec.detach(each[0]) for index, each in enumerate(values) if type(each) is tuple
-                }
-            except (MemoryError, OSError) as error:
-                yield Stretch(len(values), StoredError.unloadable(self.name, error), 0)
-            else:
-                atoms = sum(len(each) if type(each) in (str, bytes) else 8 for each in values)
-                yield Stretch(
-                    len(values), Results(values, packets), atoms + sum(map(size_of, packets.values()))
-                )
+        """What is new among the first `count` outcomes on a worker's tray, with so many bytes of `cargo` if that is known."""
+        outcomes = marshal.loads(b"".join([b"[", count.to_bytes(4, "little"), tray]))
+        packed = [] if plain else [index for index, each in enumerate(outcomes) if type(each) is tuple]
+        failed = [index for index in packed if index >= self.done and outcomes[index][1:] == (None,)]
+        constants = next((each for index in packed for each in outcomes[index][1:] if each), None)
+        first, room = self.done, None if cargo == 0 else self.room
+        for end in (*failed, count):
+            if first < end:
+                try:
+                    own = packed[bisect_left(packed, first) : bisect_left(packed, end)]
+                    packets = {index - first: codec.detach(outcomes[index][0]) for index in own}
+                except (MemoryError, OSError) as error:
+                    yield Stretch(end - first, StoredError.unloadable(self.name, error), 0)
+                else:
+                    nbytes = ((cargo or 0) + len(tray)) * (end - first) // count
+                    nbytes += sum(map(size_of, packets.values()))
+                    yield Stretch(end - first, Results(outcomes[first:end], packets, constants, room), nbytes)
+            if end < count:
+                yield self.stretch_of(codec, 1, True, outcomes[end][0])
+            first = end + 1
 
     def stretch_of(self, codec: Codec, length: int, failed: bool, packet: bytes) -> Stretch:
         outcome = self.outcome_of(codec, failed, packet)

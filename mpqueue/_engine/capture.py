@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import marshal
 import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from .._channel.arena import Block
@@ -14,6 +16,7 @@ from .._codec import values
 from .._codec.arrays import weight_of
 from .._codec.exceptions import untravelled
 from .._codec.naming import is_named
+from .._codec.series import FEWEST, MOST_CARGO, Series
 from .._codec.values import ATOMS, NUMBERS, Packed
 from .._policy import checks
 from .._policy.redaction import digest
@@ -26,8 +29,9 @@ from .job import Attempt, Subject
 from .settings import Settings
 from .source import Source
 
-_MOST_BYTES = 1 << 20
-_MOST_SECONDS = 0.001
+_MOST_SECONDS = 0.005
+_FIRST_GUESS = 64
+_STRIDE = 128  # items of a sequence between two looks at the clock
 
 
 class Rejected(Exception):
@@ -47,6 +51,8 @@ class _Buffer:
         self.errors: dict[int, BaseException] = {}  # by the index in the map
         self.pins: list[Any] = []
         self.nbytes = 0
+        self.constants: list[bytes] | None = None
+        self.cargo: bytes | None = None
 
 
 class Capturer:
@@ -70,6 +76,8 @@ class Capturer:
         self._sized = bool(settings.validators or settings.setup.middleware)
         self._screened = self._sized or observed or plan.options.id is not None
         self._function_bytes = 0
+        self._star = plan.star or fn is not None
+        self._expected = _FIRST_GUESS  # how many items a capture will hold
         self._buffer: _Buffer | None = None
         self._whole: tuple[Captured, _Buffer] | None = None
 
@@ -78,25 +86,29 @@ class Capturer:
         self._function_bytes = self._scope.function.size if self._scope.function and not is_named(fn) else 0
 
     def capture(self, most: int, on_first: Callable[[], object]) -> None:
-        """Read up to `most` items, for about a millisecond. `on_first` is called before the input can block again."""
+        """Read up to `most` items, for a few milliseconds. `on_first` is called before the input can block again."""
         source, buffer = self._source, _Buffer(self.count)
         read = source.read(self.count, min(most, LARGEST_BATCH))
         numbers = type(read) is range or (source.is_sequence and NUMBERS.issuperset(map(type, read)))
         if numbers and not self._screened and self._fn is None:
             assert isinstance(read, Sequence)
             self._whole, self.count = (
-                (Captured(read, read, None, None, None, [], 8), buffer),
+                (Captured(read, read, None, None, None, [], 8, False), buffer),
                 self.count + len(read),
             )
             return
         self._buffer, items, entries = buffer, buffer.items, buffer.entries
-        deadline, atoms = time.monotonic() + _MOST_SECONDS, NUMBERS if self._fn is None else ()
-        for item in read:
+        deadline, scalars = time.monotonic() + _MOST_SECONDS, NUMBERS if self._fn is None else ()
+        sequence = read if isinstance(read, Sequence) and not self._screened else None
+        series: Series | None = None
+        expected = int(min(most, self._expected, source.length - self.count if source.is_sequence else most))
+        for item in (rest := iter(read)):
             size = 0
-            if type(item) in atoms or (atoms and type(item) in ATOMS and (size := len(item)) < ENTRY):
+            if type(item) in scalars or (scalars and type(item) is str and (size := len(item)) < ENTRY):
                 entries.append(item)
-            else:
-                size = self._pack(item, buffer)
+            elif not (series and self._add(series, (item,), buffer)):
+                size, begun = self._pack(item, buffer, 0 if series else expected)
+                series = series or begun
             if self._screened:
                 self._screen(item, size, buffer)
             buffer.nbytes += size
@@ -104,8 +116,23 @@ class Capturer:
             self.count += 1
             if len(items) == 1:
                 on_first()
-            if buffer.nbytes > _MOST_BYTES or time.monotonic() > deadline:
+            if series and sequence:  # which cannot block, so its items need not be handed on one by one
+                at = self.count - buffer.first
+                count = self._add(series, sequence[at : at + _STRIDE], buffer)
+                items += itertools.islice(rest, count)
+                self.count += count
+            if buffer.nbytes > MOST_CARGO or (series and series.is_full) or time.monotonic() > deadline:
                 break
+        self._expected = max(_FIRST_GUESS, 2 * (self.count - buffer.first))
+
+    def _add(self, series: Series, items: Sequence[Any], buffer: _Buffer) -> int:
+        """Returns for how many of the items it has made entries."""
+        before, pieces = series.used, series.add_all(items)
+        pins, series.pins = series.pins, []
+        self._note(Packed(b"", pins, series.names, 0), buffer)
+        buffer.nbytes += sum(map(len, pieces)) + series.used - before + weight_of(pins)
+        buffer.entries += pieces
+        return len(pieces)
 
     def capture_chunk(self, size: int) -> None:
         """Read that many items, and pickle them as one."""
@@ -132,7 +159,7 @@ class Capturer:
             packed = Packed(b"", [], frozenset(), 0)
         each = (packed.size + weight_of(packed.pins)) / max(1, len(items))
         ids, sizes = buffer.ids or None, buffer.sizes or None
-        self._whole = Captured(items, (), ids, sizes, packed.packet, [], each), buffer
+        self._whole = Captured(items, (), ids, sizes, packed.packet, [], each, self._star), buffer
 
     def take(self, tickets: Iterator[int]) -> tuple[Batch, dict[int, BaseException]] | None:
         """All that has been captured since the last call, and the errors of those items that cannot run."""
@@ -152,7 +179,18 @@ class Capturer:
             for each in lists:
                 del each[:count]
             item_bytes = 8 + buffer.nbytes / (buffer.start + count - buffer.first)
-            captured = Captured(items, entries, ids or None, sizes or None, None, [], item_bytes)
+            captured = Captured(
+                items,
+                entries,
+                ids or None,
+                sizes or None,
+                None,
+                [],
+                item_bytes,
+                self._star,
+                buffer.constants,
+                buffer.cargo,
+            )
         else:
             return None
         start, buffer.start = buffer.start, buffer.start + len(captured.items)
@@ -178,20 +216,33 @@ class Capturer:
         """All that was captured has been taken, and from now on only its batches keep its blocks."""
         self._buffer = None
 
-    def _pack(self, item: Any, buffer: _Buffer) -> int:
+    def _pack(self, item: Any, buffer: _Buffer, more: int) -> tuple[int, Series | None]:
+        """Give the item a packet of its own. Returns its size, and the series that it has begun."""
         args = item if self._plan.star else (item,)
         try:
-            packed = self._note(
-                self._codec.pack(args if self._fn is None else (self._fn, *args), ENTRY), buffer
-            )
+            if self._fn is not None:
+                packed, series = self._codec.pack((self._fn, *args), ENTRY), None
+            elif more < FEWEST or self._sized:  # a piece does not show policies the item's whole size
+                packed, series = self._codec.pack(item, ENTRY), None
+            else:
+                packed, series = Series.pack_sample(self._codec, item, partial(self._reserve, buffer, more))
+            self._note(packed, buffer)
         except Exception as error:
             what = f"item {self.count} (a {type(item).__name__}) of a map of {self._plan.name!r}"
             blamed = self._fn is not None and self._codec.blame(self._fn, args, {}, error)
             buffer.errors[self.count] = blamed or untravelled(pickle.PicklingError, what, error)
             buffer.entries.append(None)
-            return 0
+            return 0, None
+        buffer.constants = series.constants if series else buffer.constants
         buffer.entries.append((packed.packet,))
-        return packed.size + weight_of(packed.pins)
+        return packed.size + weight_of(packed.pins), series
+
+    def _reserve(self, buffer: _Buffer, count: int, each: int) -> memoryview | None:
+        if (block := self._codec.arena.reserve(min(MOST_CARGO, count * each * 5 // 4))) is None:
+            return None
+        buffer.pins.append(block)
+        buffer.cargo = block.reference
+        return self._codec.arena.view(block.reference)
 
     def _note(self, packed: Packed, buffer: _Buffer) -> Packed:
         if packed.names:

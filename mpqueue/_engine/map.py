@@ -19,6 +19,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from .._channel.layout import LARGEST_BATCH
+from .._codec.series import MOST_CARGO
 from .._codec.values import Codec
 from .._policy.batching import BatchSizer
 from ..errors import DuplicateJob, QueueFull
@@ -34,7 +35,6 @@ AHEAD_ITEMS = 1 << 16
 AHEAD_BYTES = 64 << 20
 
 _TARGET_SECONDS = 0.01
-_RESULT_BYTES = 4 << 20
 
 
 class Progress(Protocol):
@@ -94,6 +94,7 @@ class Map:
         self._items: dict[Any, Item] = {}
         self._unfinished_bytes = self._finished_bytes = self._taken_bytes = 0.0
         self._sizer = BatchSizer(_TARGET_SECONDS, LARGEST_BATCH)
+        self._result_bytes = 0
         self._fitting = LARGEST_BATCH  # as many items as leave a batch's results small
 
     # Feeding: in the reader's thread or one that drains, and for a sequence also on the events thread.
@@ -236,6 +237,7 @@ class Map:
             most = min(most, self._fitting, self._sizer.size_for(unsent, self._workers))
         size = int(max(1, min(most, batch.weight)))
         batch = self._split(batch, size) if size < batch.weight else staged.popleft()
+        batch.result_bytes = self._result_bytes
         self._sent.append(batch)
         return batch
 
@@ -268,8 +270,9 @@ class Map:
 
     def measured(self, count: int, seconds: float, nbytes: int, tray_was_full: bool) -> None:
         self._sizer.observe(count, seconds)
+        self._result_bytes = nbytes // max(1, count)
         by_size, by_tray = (
-            count * _RESULT_BYTES // max(1, nbytes),
+            count * MOST_CARGO // max(1, nbytes),
             count if tray_was_full else 2 * self._fitting,
         )
         self._fitting = max(1, min(by_size, by_tray, LARGEST_BATCH))

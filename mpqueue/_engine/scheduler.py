@@ -275,8 +275,8 @@ class Scheduler:
         codec, each = self._codec, self.maps[batch.plan.map]
         try:
             if report.kind == OUTCOMES:
-                count, nanoseconds, plain, full, tray, times = codec.unpack(report.packet)
-                stretches = list(batch.stretches_on(codec, tray, count, plain))
+                count, nanoseconds, plain, full, tray, cargo, times = codec.unpack(report.packet)
+                stretches = list(batch.stretches_on(codec, tray, count, plain, cargo))
                 each.measured(count, nanoseconds / 1e9, sum(stretch.nbytes for stretch in stretches), full)
             else:
                 assert report.kind == STRETCHES
@@ -299,9 +299,7 @@ class Scheduler:
                 # Take the outcomes before the slow item, and give the items behind it to other workers.
                 count, tray, times = seen
                 self.maps[job.plan.map].slow_down()
-                self._divide(
-                    job, list(job.stretches_on(self._codec, tray, count, False)), times, row.index, keep=1
-                )
+                self._divide(job, list(job.stretches_on(self._codec, tray, count)), times, row.index, keep=1)
             self._tell_start(row, job, now)
         self._looked_at, self._look_at = now, math.inf
         due = now + self.workers.supervise(self._channel.jobs, self._lifecycle.stop_at)
@@ -342,7 +340,7 @@ class Scheduler:
         if job is None or job.status or job.position != position:
             return
         if isinstance(job, Batch) and not job.captured.chunk:
-            stretches = list(job.stretches_on(self._codec, row.tray, row.items, False))
+            stretches = list(job.stretches_on(self._codec, row.tray, row.items))
             keep = int(row.items - job.done < job.weight)
             self._divide(job, stretches, row.times[: row.items + 1].tolist(), row.index, keep)
             if not keep:

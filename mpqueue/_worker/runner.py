@@ -29,7 +29,8 @@ from .._channel.scoreboard import ITEMS, NOT_YET, STARTED, Row
 from .._codec.exceptions import pack_error, untravelled
 from .._codec.functions import Recipe
 from .._codec.naming import name_of
-from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
+from .._codec.series import FEWEST, Reader, Series, pieces_among
+from .._codec.values import MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
 from .._state.worker import Entered
 from .._tuples import NamedTuple
@@ -38,7 +39,7 @@ from ..validators import JobInfo
 from .context import CurrentJob, generated_id, state
 
 _IMPORT_ALLOWANCE = 60_000_000_000  # imports in a new worker are not the job's time, but they must end too
-_TRAY_FULL = TRAY - ENTRY - 64
+_TRAY_FULL = TRAY - 2 * ENTRY
 
 
 class Identity(NamedTuple):
@@ -56,7 +57,14 @@ class Items(NamedTuple):
     """The payload of a batch or a chunk. It travels as a plain tuple."""
 
     entries: Any
-    """For a batch, an atom or a `(packet,)` of arguments for each item. For a chunk, a packet and a range of it."""
+    """For a batch, each item as a scalar, a piece of the series or `(packet,)`. For a chunk, a packet and a range."""
+    constants: list[bytes] | None
+    cargo: bytes | None
+    """With `constants`, what it takes to load the pieces."""
+    room: bytes | None
+    """A block for the cargo of the results."""
+    star: bool
+    """Whether an item is a tuple of arguments."""
     map: int
     start: int
     """The index of the first item in its map."""
@@ -187,26 +195,52 @@ class Runner:
     def _run_batch(self, claim: Claim, items: Items) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
 
-        An outcome, like an entry, is an atom or `(packet,)`. An error is `(packet, None)`.
+        An outcome is like an entry, except that an error is `(packet, None)` and a series' sample `(packet, constants)`.
         """
-        entries = items.entries[: self.allowance - self.done + 1]
+        entries, star = items.entries[: self.allowance - self.done + 1], items.star
         row, tray, dumps = self._words, self._row.tray, marshal.dumps
         times = self._row.times if items.timed else None
         fn = self._begin_items(claim, items, lambda: row[ITEMS])
+        reader = Reader(items.constants or [], self._view(items.cargo))
+        load: Callable[[], Any] | None = None
+        series: Series | None = None
         at = count = 0
         plain = True
         row[STARTED] = now = began = monotonic_ns()
         self._row.times[0] = began
         row[BATCH_OF] = claim[0]
         deadline = began + OVERRUN
-        for entry in entries:
+        for item in entries:
             try:
-                value = fn(*self._load(entry[0])) if type(entry) is tuple else fn(entry)
+                if type(item) is bytes:
+                    state.loading = True
+                    try:
+                        if load is None:
+                            load = reader.open(pieces_among(entries[count:]))
+                        item = load()
+                    except BaseException as error:
+                        load = None
+                        if not isinstance(error, Exception):
+                            raise
+                        raise self._unloadable(cause := reader.cause_of(error)) from cause
+                    finally:
+                        state.loading = False
+                elif type(item) is tuple:
+                    item = self._load(item[0])
+                value = fn(*item) if star else fn(item)
                 if state.leaving:
                     raise Interrupted
-                small = type(value) in NUMBERS or (type(value) in ATOMS and len(value) < ENTRY)
-                if not small or len(outcome := dumps(value, MARSHAL_VERSION)) > ENTRY:
+                if (type(value) in NUMBERS or (type(value) is str and len(value) < ENTRY)) and len(
+                    outcome := dumps(value, MARSHAL_VERSION)
+                ) <= ENTRY:
+                    pass
+                elif series and (piece := series.add(value)):
+                    outcome = dumps(piece, MARSHAL_VERSION)
+                elif series or len(entries) - count < FEWEST:
                     outcome, plain = dumps((self._pack(value, ENTRY),), MARSHAL_VERSION), False
+                else:
+                    sample, series = self._pack_sample(value, items.room)
+                    outcome, plain = dumps(sample, MARSHAL_VERSION), False
             except BaseException as error:
                 outcome, plain = dumps((self._pack_error(error, ENTRY), None), MARSHAL_VERSION), False
                 deadline = 0 if items.careful else deadline
@@ -223,11 +257,26 @@ class Runner:
                 break
         self.done += count - 1
         ends = times[: count + 1].tolist() if times is not None else None
-        return self._pack((count, now - began, plain, at > _TRAY_FULL, tray[:at].tobytes(), ends), INLINE)
+        cargo = series.used if series else 0
+        self._kept(Packed(b"", series.pins if series else [], frozenset(), 0))
+        return self._pack(
+            (count, now - began, plain, at > _TRAY_FULL, tray[:at].tobytes(), cargo, ends), INLINE
+        )
+
+    def _view(self, reference: bytes | None) -> memoryview | None:
+        return self._codec.arena.view(reference) if reference else None
+
+    def _pack_sample(self, value: Any, room: bytes | None) -> tuple[tuple[Any, ...], Series | None]:
+        self._reclaim()
+        try:
+            packed, series = Series.pack_sample(self._codec, value, lambda _: self._view(room))
+        except Exception as error:
+            raise self._unpicklable(value, error) from error
+        return (self._kept(packed), series.constants) if series else (self._kept(packed),), series
 
     def _run_chunk(self, claim: Claim, items: Items) -> bytes:
         """Returns stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
-        packet, star, first, end = items.entries
+        (packet, first, end), star = items.entries, items.star
         whole = self._load(packet)
         left: Iterator[Any] = iter(whole if end - first == len(whole) else whole[first:end])
         fn, row = self._begin_items(claim, items, lambda: end - first - length_hint(left) - 1), self._words
@@ -260,9 +309,7 @@ class Runner:
         try:
             return self._codec.unpack(packet)
         except Exception as error:
-            name = self._scope.name
-            what = f"an argument of job {name!r}" if name else "the job's function or an argument"
-            raise untravelled(pickle.UnpicklingError, what, error) from error
+            raise self._unloadable(error) from error
         finally:
             state.loading = False
 
@@ -271,9 +318,17 @@ class Runner:
         try:
             return self._kept(self._codec.pack(value, inline))
         except Exception as error:
-            job = self.describe()
-            what = f"the result (a {type(value).__name__}) of job {job and job.name!r}"
-            raise untravelled(pickle.PicklingError, what, error) from error
+            raise self._unpicklable(value, error) from error
+
+    def _unloadable(self, error: Exception) -> Exception:
+        name = self._scope.name
+        what = f"an argument of job {name!r}" if name else "the job's function or an argument"
+        return untravelled(pickle.UnpicklingError, what, error)
+
+    def _unpicklable(self, value: Any, error: Exception) -> Exception:
+        job = self.describe()
+        what = f"the result (a {type(value).__name__}) of job {job and job.name!r}"
+        return untravelled(pickle.PicklingError, what, error)
 
     def _pack_error(self, error: BaseException, inline: int) -> bytes:
         if isinstance(error, self.fatal):

@@ -1,0 +1,102 @@
+"""Arrays and images that travel by value, as a short header and their raw bytes. They arrive private and writable.
+
+Their own ways cost several times as much: NumPy pickles a dtype for each array, and Pillow encodes each row.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from typing import Any
+
+IN_BAND = 2048
+"""Smaller buffers are cheaper inside the pickle."""
+
+_CARRIERS = {
+    **dict.fromkeys(("1", "L", "P"), ("L", 1)),
+    **dict.fromkeys(("I;16", "I;16L", "I;16B", "I;16N"), ("I;16", 2)),
+    **dict.fromkeys(
+        ("RGB", "RGBA", "RGBa", "RGBX", "CMYK", "YCbCr", "LAB", "HSV", "I", "F", "LA", "La", "PA"),
+        ("RGBX", 4),
+    ),
+}
+"""For each of Pillow's modes: one with pixels of the same size that it can lay over a buffer, and that size."""
+
+
+def owns_memory(array: Any) -> bool:
+    """A quick yes for most arrays that no other process can see. `memory.owner_of` decides for the others."""
+    base = array.base
+    return base is None or (type(base) is type(array) and base.base is None)
+
+
+def short_dtype(dtype: Any) -> Any:
+    """What to pickle for a dtype whose elements are nothing but their bytes, or else `None`."""
+    if dtype.isbuiltin == 1:
+        return dtype.char if dtype.kind in "biufc" else None
+    return dtype if dtype.kind in "biufcmMSUV" and dtype.itemsize and not dtype.hasobject else None
+
+
+def reduce_array(array: Any) -> Any:
+    """For an exact `ndarray`. `None` leaves it to NumPy."""
+    flags = array.flags
+    if (dtype := short_dtype(array.dtype)) is None:
+        return None if flags.writeable and flags.forc else array.copy().__reduce_ex__(5)
+    order = "F" if flags.fnc else "C"
+    if array.nbytes < IN_BAND:
+        return _array_from, (array.tobytes(order), array.shape, dtype, order)
+    flat = array.ravel(order) if flags.writeable else array.flatten(order)
+    return _array_over, (pickle.PickleBuffer(flat.view("B")), array.shape, dtype, order)
+
+
+def _array_from(data: bytes, shape: Any, dtype: Any, order: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, data, 0, None, order).copy(order)
+
+
+def _array_over(private: Any, shape: Any, dtype: Any, order: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, private, 0, None, order)
+
+
+def reduce_image(image: Any) -> Any:
+    """For an exact `PIL.Image.Image`. `None` leaves it to Pillow."""
+    width, height = size = image.size
+    if image.mode not in _CARRIERS or not width * height:
+        return None
+    image.load()
+    pixels = bytearray(width * height * _CARRIERS[image.mode][1])
+    _laid_over(pixels, image.mode, size).paste(image.im, (0, 0, *size))
+    palette = None
+    if image.mode in ("P", "PA") and image.palette:
+        palette = bytes(image.getpalette(mode := image.im.getpalettemode())), mode
+    # The metadata is state, so that it may lead back to the image.
+    return (
+        _image_from,
+        (pickle.PickleBuffer(pixels), image.mode, size, palette),
+        image.info,
+        None,
+        None,
+        _set_info,
+    )
+
+
+def _laid_over(pixels: Any, mode: str, size: tuple[int, int]) -> Any:
+    """The core of an image in that buffer. A core pastes rows as they are, whatever the modes."""
+    carrier = _CARRIERS[mode][0]
+    return sys.modules["PIL.Image"].frombuffer(carrier, size, pixels, "raw", carrier, 0, 1).im
+
+
+def _image_from(pixels: Any, mode: str, size: tuple[int, int], palette: Any) -> Any:
+    from PIL import Image
+
+    image = Image.new(mode, size, None)
+    image.im.paste(_laid_over(pixels, mode, size), (0, 0, *size))
+    if palette:
+        image.putpalette(*palette)
+    return image
+
+
+def _set_info(image: Any, info: dict[Any, Any]) -> None:
+    image.info = info

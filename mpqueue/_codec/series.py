@@ -1,0 +1,215 @@
+"""The small values of one batch, as pieces of pickle that share what cannot change.
+
+The first value is a packet of its own, and the sample. The classes, functions and short strings in it become the
+series' constants, which are pickled once. Each later value is a piece that may refer to them, but never to another
+piece: so a value is private, and is complete as soon as it is written. The data of its arrays goes to the series' cargo,
+one block of the caller's arena, whichever way the series travels.
+
+Pieces use protocol 3, the last whose memo has explicit indexes, so that each piece can reuse those of the one before.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from .._channel.layout import ENTRY
+from . import copies
+from .modules import is_users
+from .pickler import Pickler
+from .values import Codec, Packed
+
+MOST_CARGO = 4 << 20
+LARGEST_SAMPLE = 1 << 18
+FEWEST = 4
+"""The fewest values for which a series is worth its start."""
+
+_MOST_MISSES = 16  # values that turn out not to suit it, and so are pickled twice
+_MOST_CONSTANTS = 48
+_ALIGNMENT = 64
+_IMMUTABLE = (str, bytes, tuple, type, types.FunctionType, types.BuiltinFunctionType)
+
+
+class Series(Pickler):
+    protocol = 3
+
+    def __init__(self, codec: Codec) -> None:
+        super().__init__(codec, out_of_band=False)
+        self.constants: list[bytes] = []
+        self.used = 0
+        """Bytes of the cargo."""
+        self.is_full = False
+        """Whether an array has found no room in the cargo, that it would find in a new one."""
+        self._cargo: memoryview | None = None
+        self._holder: list[Any] = []  # stands for the cargo, which the reader puts in its own copy of this
+        self._plain: set[type] = set()
+        self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+        self._base: Any = None
+        self._patience = _MOST_MISSES
+
+    @classmethod
+    def pack_sample(
+        cls, codec: Codec, value: Any, cargo: Callable[[int], memoryview | None]
+    ) -> tuple[Packed, Series | None]:
+        """A packet of the value, and a series for more like it if it is small.
+
+        If it has arrays, `cargo` is asked for room, with the bytes that they take.
+        """
+        pickler = Pickler(codec)
+        packed = codec.pack_with(pickler, value, ENTRY)
+        if packed.size > LARGEST_SAMPLE or sum(map(len, pickler.pieces)) > ENTRY:
+            return packed, None
+        series = cls(codec)
+        return packed, series if series._begin(_memoized(pickler), cargo) else None
+
+    def add(self, value: Any) -> bytes | None:
+        """The value's piece, or `None` if it needs a packet of its own."""
+        if self._patience:
+            try:
+                self.dump(value)
+                self.memo = self._base
+                if len(piece := self.pieces.pop()) <= ENTRY and not self.pieces:
+                    return piece
+            except Exception:  # its packet will say why, if protocol 5 does no better
+                pass
+            self._give_up_piece()
+        return None
+
+    def add_all(self, values: Sequence[Any]) -> list[bytes]:
+        """Like `add` up to the first `None`, with less Python for each value."""
+        dump, base, pieces, count = self.dump, self._base, self.pieces, 0
+        with contextlib.suppress(Exception):
+            for value in values if self._patience else ():
+                dump(value)
+                self.memo = base
+                if len(pieces[count]) > ENTRY or pieces[count] is not pieces[-1]:
+                    break
+                count += 1
+        added = pieces[:count]
+        pieces.clear()
+        if count < len(values) and self._patience:
+            self._give_up_piece()
+        return added
+
+    def _give_up_piece(self) -> None:
+        self.memo = self._base
+        self.pieces.clear()
+        self._patience -= 1
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls in self._plain:
+            return NotImplemented
+        if (
+            cls is self._ndarray
+            and copies.owns_memory(obj)
+            and (dtype := copies.short_dtype(obj.dtype)) is not None
+        ):
+            at, shape, order = self.used, obj.shape, "F" if obj.flags.fnc else "C"
+            if self._cargo is not None and (end := at + obj.nbytes) <= len(self._cargo):
+                cls(shape, obj.dtype, self._cargo, at, None, order)[...] = obj
+                self.used = end + -end % _ALIGNMENT
+                return _array_at, (self._holder, at, shape, dtype, order)
+            if self.used and obj.nbytes <= LARGEST_SAMPLE:
+                self.is_full = True
+        if cls in self.process_reducers:
+            raise pickle.PicklingError(
+                "it must not be pickled twice, which a piece that is given up would be"
+            )
+        reduction = super().reducer_override(obj)
+        if reduction is NotImplemented and self.treats_all_alike(obj):
+            self._plain.add(cls)
+        return reduction
+
+    def _begin(self, sample: list[Any], cargo: Callable[[int], memoryview | None]) -> bool:
+        constants = [self._holder, *filter(_is_constant, sample)][:_MOST_CONSTANTS]
+        if volume := sum(each.nbytes + _ALIGNMENT for each in sample if type(each) is self._ndarray):
+            self._cargo = cargo(volume)
+            constants.append(_array_at)
+        try:
+            for each in constants:
+                self.dump(each)
+        except Exception:  # a class that only protocol 5 can copy
+            return False
+        self.constants += self.pieces
+        self.pieces.clear()
+        keeper = pickle.Pickler(io.BytesIO())
+        keeper.memo = self.memo
+        self._base = keeper.memo
+        # A class that goes by value brings its attributes, which may change, into the memo.
+        unchanging = all(isinstance(each, _IMMUTABLE) or each is self._holder for each in _memoized(self))
+        return unchanging and sum(map(len, self.constants)) <= ENTRY // 2
+
+
+class Reader:
+    """Loads the pieces of a series in their order."""
+
+    def __init__(self, constants: list[bytes], cargo: memoryview | None) -> None:
+        self._constants, self._cargo = list(constants), cargo
+        self._missing: Exception | None = None
+
+    def open(self, pieces: list[bytes]) -> Callable[[], Any]:
+        """A function that loads the next of the pieces. Once it has raised, open the rest anew."""
+        while True:
+            stream = b"".join(self._constants + pieces)
+            load = pickle.Unpickler(io.BufferedReader(io.BytesIO(stream), len(stream))).load
+            load().append(self._cargo)
+            loaded = 1
+            try:
+                for _ in self._constants[1:]:
+                    load()
+                    loaded += 1
+            except Exception as error:  # only the pieces that refer to this constant are to fail
+                del self._constants[loaded]
+                self._missing = error
+            else:
+                return load
+
+    def load_all(self, entries: list[Any]) -> tuple[list[Any], dict[int, Exception]]:
+        """The entries with each piece loaded, and by their indexes the errors of those that cannot be."""
+        pieces = pieces_among(entries)
+        loaded, failures = list[Any](), {}
+        while rest := pieces[len(loaded) :]:
+            try:
+                loaded.extend(itertools.starmap(self.open(rest), itertools.repeat((), len(rest))))
+            except Exception as error:
+                failures[len(loaded)] = self.cause_of(error)
+                loaded.append(None)
+        if not failures and bytes not in map(type, entries[: (lead := len(entries) - len(pieces))]):
+            return entries[:lead] + loaded, {}
+        places, values = [index for index, each in enumerate(entries) if type(each) is bytes], entries[:]
+        for place, value in zip(places, loaded, strict=True):
+            values[place] = value
+        return values, {places[index]: error for index, error in failures.items()}
+
+    def cause_of(self, error: Exception) -> Exception:
+        """Why a piece has raised that."""
+        unknown_index = isinstance(error, pickle.UnpicklingError) and "Memo value" in str(error)
+        return self._missing if unknown_index and self._missing else error
+
+
+def pieces_among(entries: Iterable[Any]) -> list[bytes]:
+    return [each for each in entries if type(each) is bytes]
+
+
+def _memoized(pickler: pickle.Pickler) -> list[Any]:
+    return [each for _, each in sorted(pickler.memo.copy().values(), key=lambda entry: entry[0])]  # type: ignore[attr-defined]
+
+
+def _is_constant(obj: Any) -> bool:
+    if type(obj) is types.FunctionType:
+        return not is_users(obj.__module__) and "<" not in obj.__qualname__
+    if type(obj) is types.BuiltinFunctionType:
+        return type(obj.__self__) is types.ModuleType
+    return len(obj) <= 64 if type(obj) is str else issubclass(type(obj), type)
+
+
+def _array_at(holder: list[Any], offset: int, shape: Any, dtype: Any, order: Any) -> Any:
+    numpy = sys.modules.get("numpy") or __import__("numpy")
+    return numpy.ndarray(shape, dtype, holder[0], offset, None, order).copy(order)
