@@ -40,6 +40,7 @@ from .layout import (
     RESULT,
     SLEEPERS,
     SLOT,
+    SPINNER,
     STOPPING,
     TAIL,
     URGENT,
@@ -123,7 +124,9 @@ class CallerEnd(_Rings):
                 lock.wait(code)
             self.memory[at : at + len(record)] = record
             words[tail] = position + 1
-            if sleepers := words[SLEEPERS]:
+            if (sleepers := words[SLEEPERS]) and words[SPINNER]:
+                words[SPINNER] = sleepers = 0  # that worker takes the lock before it sleeps, and so finds the job
+            elif sleepers:
                 words[SLEEPERS] = sleepers - 1
             lock.give()
             if sleepers:

@@ -36,9 +36,10 @@ class Idler:
         if (words[SPINNER] or words[REPORT_TAIL] - words[REPORT_HEAD] > _UNREAD) and self._is_pouring():
             time.sleep(_NAP)
             return True
-        words[SPINNER] = 1
+        words[SPINNER] = me = self._ring.row.index + 1
         came = self._spinner.until(self._ring.has_job)
-        words[SPINNER] = 0
+        if words[SPINNER] == me:
+            words[SPINNER] = 0
         return came
 
     def _is_pouring(self) -> bool:
