@@ -47,7 +47,9 @@ CLOSED = 10  # workers leave when they find no job
 STOPPING = 11
 REPORT_HEAD = 12
 REPORT_TAIL = 16
-SPINNER = 24  # one more than the index of a worker that is watching for jobs and has not been counted on, or 0
+SPINNER = (
+    24  # one more than the index of a worker that is watching for jobs and has not been counted on, or 0
+)
 CURSORS = 32
 
 # The cursors of a queue. Positions only grow; a position's slot is its remainder by the ring's size.

@@ -125,7 +125,9 @@ class CallerEnd(_Rings):
             self.memory[at : at + len(record)] = record
             words[tail] = position + 1
             if (sleepers := words[SLEEPERS]) and words[SPINNER]:
-                words[SPINNER] = sleepers = 0  # that worker takes the lock before it sleeps, and so finds the job
+                words[SPINNER] = sleepers = (
+                    0  # that worker takes the lock before it sleeps, and so finds the job
+                )
             elif sleepers:
                 words[SLEEPERS] = sleepers - 1
             lock.give()

@@ -119,7 +119,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Whether every object of its class is left to pickle's own way, given that this one is."""
         cls = type(obj)
         own_way = cls in REDUCERS or id(cls) in self.codec.shared_classes or arrow.reducer_for(cls)
-        return not (own_way or callable(obj) or _is_numpys(cls) or _is_image(cls))
+        return not (
+            own_way or callable(obj) or issubclass(cls, BaseException) or _is_numpys(cls) or _is_image(cls)
+        )
 
     def _reduce_class(self, cls: type) -> Any:
         if own := is_users(cls.__module__):

@@ -2,8 +2,8 @@
 
 The first value is a packet of its own, and the sample. The classes, functions and short strings in it become the
 series' constants, which are pickled once. Each later value is a piece that may refer to them, but never to another
-piece: so a value is private, and is complete as soon as it is written. The data of its arrays goes to the series' cargo,
-one block of the caller's arena, whichever way the series travels.
+piece: so a value is private, and is complete as soon as it is written. The data of its arrays goes to the series'
+cargo, which is one block of the caller's arena, whichever way the series travels.
 
 Pieces use protocol 3, the last whose memo has explicit indexes, so that each piece can reuse those of the one before.
 """
@@ -130,7 +130,6 @@ class Series(Pickler):
     def _begin(self, sample: list[Any], cargo: Callable[[int], memoryview | None]) -> bool:
         constants = [self._holder, *filter(_is_constant, sample)][:_MOST_CONSTANTS]
         if volume := sum(each.nbytes + _ALIGNMENT for each in sample if type(each) is self._ndarray):
-            self._cargo = cargo(volume)
             constants.append(_array_at)
         try:
             for each in constants:
@@ -143,8 +142,12 @@ class Series(Pickler):
         keeper.memo = self.memo
         self._base = keeper.memo
         # A class that goes by value brings its attributes, which may change, into the memo.
-        unchanging = all(isinstance(each, _IMMUTABLE) or each is self._holder for each in _memoized(self))
-        return unchanging and sum(map(len, self.constants)) <= ENTRY // 2
+        if not all(isinstance(each, _IMMUTABLE) or each is self._holder for each in _memoized(self)):
+            return False
+        if sum(map(len, self.constants)) > ENTRY // 2:
+            return False
+        self._cargo = cargo(volume) if volume else None
+        return True
 
 
 class Reader:
@@ -199,7 +202,7 @@ def pieces_among(entries: Iterable[Any]) -> list[bytes]:
 
 
 def _memoized(pickler: pickle.Pickler) -> list[Any]:
-    return [each for _, each in sorted(pickler.memo.copy().values(), key=lambda entry: entry[0])]  # type: ignore[attr-defined]
+    return [each for _, each in sorted(pickler.memo.copy().values(), key=lambda entry: entry[0])]
 
 
 def _is_constant(obj: Any) -> bool:

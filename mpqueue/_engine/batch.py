@@ -153,7 +153,7 @@ class Batch(Job):
         self.room = None
         if self.weight >= FEWEST and _SMALLEST_CARGO <= self.result_bytes <= LARGEST_SAMPLE:
             block = codec.arena.reserve(min(MOST_CARGO, self.weight * self.result_bytes * 5 // 4))
-            self.room = block and Room(block, codec.arena.view(block.reference))
+            self.room = Room(block, codec.arena.view(block.reference)) if block else None
         room = self.room and self.room.block.reference
         items = Items(
             entries,
@@ -210,7 +210,7 @@ class Batch(Job):
         plain: bool = False,
         cargo: int | None = None,
     ) -> Iterator[Stretch]:
-        """What is new among the first `count` outcomes on a worker's tray, with so many bytes of `cargo` if that is known."""
+        """What is new among the first `count` outcomes on a worker's tray. `cargo` is its bytes, if known."""
         outcomes = marshal.loads(b"".join([b"[", count.to_bytes(4, "little"), tray]))
         packed = [] if plain else [index for index, each in enumerate(outcomes) if type(each) is tuple]
         failed = [index for index in packed if index >= self.done and outcomes[index][1:] == (None,)]

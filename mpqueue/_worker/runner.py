@@ -195,7 +195,7 @@ class Runner:
     def _run_batch(self, claim: Claim, items: Items) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
 
-        An outcome is like an entry, except that an error is `(packet, None)` and a series' sample `(packet, constants)`.
+        An outcome is like an entry, but an error is `(packet, None)` and a series' sample `(packet, constants)`.
         """
         entries, star = items.entries[: self.allowance - self.done + 1], items.star
         row, tray, dumps = self._words, self._row.tray, marshal.dumps
