@@ -47,9 +47,7 @@ CLOSED = 10  # workers leave when they find no job
 STOPPING = 11
 REPORT_HEAD = 12
 REPORT_TAIL = 16
-SPINNER = (
-    24  # one more than the index of a worker that is watching for jobs and has not been counted on, or 0
-)
+SPINNER = 24  # 0, or a worker that watches for jobs, counted from 1; negative once a job is left to it
 CURSORS = 32
 
 # The cursors of a queue. Positions only grow; a position's slot is its remainder by the ring's size.

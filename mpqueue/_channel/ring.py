@@ -124,10 +124,9 @@ class CallerEnd(_Rings):
                 lock.wait(code)
             self.memory[at : at + len(record)] = record
             words[tail] = position + 1
-            if (sleepers := words[SLEEPERS]) and words[SPINNER]:
-                words[SPINNER] = sleepers = (
-                    0  # that worker takes the lock before it sleeps, and so finds the job
-                )
+            if (sleepers := words[SLEEPERS]) and (spinner := words[SPINNER]) > 0:
+                # That worker takes the lock before it sleeps, and so finds the job.
+                words[SPINNER], sleepers = -spinner, 0
             elif sleepers:
                 words[SLEEPERS] = sleepers - 1
             lock.give()

@@ -141,7 +141,7 @@ class Engine:
             for validator in settings.validators:
                 validator(info)
         if self._is_observed(job.options):
-            job.attempt = Attempt(job.name, queue, [(job.shown_id, *settings.redact(args, kwargs))], 1)
+            job.attempt = Attempt(job.name, queue, ((job.shown_id, *settings.redact(args, kwargs)),), 1)
 
     def _is_observed(self, options: JobOptions) -> bool:
         return self._listened_to or _is_logged(logging.INFO if options.retry.retries else logging.DEBUG)

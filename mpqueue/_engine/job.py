@@ -78,6 +78,11 @@ class Attempt(NamedTuple):
     """By `time.monotonic_ns`: when the first call started, and when each ended, as far as that is known."""
     start_told: bool = False
 
+    def ran(self, worker: int, times: Sequence[int]) -> Attempt:
+        """Like `_replace`, in a fifth of the time."""
+        name, queue, subjects, number, _, _, start_told = self
+        return tuple.__new__(Attempt, (name, queue, subjects, number, worker, times, start_told))
+
 
 class Job:
     """One call. A subclass may stand for several, which then have one outcome together."""

@@ -35,6 +35,7 @@ AHEAD_ITEMS = 1 << 16
 AHEAD_BYTES = 64 << 20
 
 _TARGET_SECONDS = 0.01
+_LONG_TURN, _PAUSE = 0.0005, 0.0001
 
 
 class Progress(Protocol):
@@ -107,6 +108,7 @@ class Map:
                 return False
             self.feeder, deadline = threading.get_ident(), time.monotonic() + seconds
             while not (self.exhausted or self.cancelled) and (room := self._room()) > 0:
+                began = time.monotonic()
                 if self._chunksize:
                     self._capturer.capture_chunk(self._chunksize)
                 else:
@@ -116,6 +118,8 @@ class Map:
                 self.exhausted = self.source.ended_at(self._capturer.count)
                 fed, self.fed_at = True, time.monotonic()
                 self._channel.wake()
+                if self.fed_at - began > _LONG_TURN and len(self._sent) < 4 * self._workers:
+                    time.sleep(_PAUSE)  # or the scheduler would wait 5 ms for the GIL, and the workers for it
                 if self.fed_at > deadline:
                     break
             self.feeder = None
@@ -257,7 +261,7 @@ class Map:
             part = batch if last else self._split(batch, length)
             part.nbytes = nbytes
             if part.attempt:
-                part.attempt = part.attempt._replace(worker=worker, times=spans or part.attempt.times)
+                part.attempt = part.attempt.ran(worker, spans or part.attempt.times)
             yield part, outcome
             if last:
                 return

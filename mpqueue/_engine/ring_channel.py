@@ -156,7 +156,7 @@ class RingChannel(Channel):
             elif job is None and kind == VALUE:
                 pass  # an interrupted call has settled it
             elif others is not None:
-                others.append(Report(job, *ring.report(position)[1:]))
+                others.append(tuple.__new__(Report, (job, *ring.report(position)[1:])))
             else:
                 return job if plain else self.wake()  # type: ignore[func-returns-value]
             if ring.read != position:  # a signal handler has polled in the middle of this

@@ -255,6 +255,7 @@ class Scheduler:
     # Hearing back.
 
     def _collect(self) -> None:
+        ended: list[tuple[Job, Any]] = []
         for report in self._channel.collect():
             job = report.job
             if report.kind == START_FAILED:
@@ -266,10 +267,13 @@ class Scheduler:
             elif isinstance(job, Batch) and report.kind != ERROR:
                 self._take_items(job, report)
             else:
-                if attempt := job.attempt:
-                    times = report.started, report.ended
-                    job.attempt = attempt._replace(worker=report.worker, times=times)
-                self._finish(job, job.outcome_of(self._codec, report.kind == ERROR, report.packet))
+                job.attempt = job.attempt and job.attempt.ran(report.worker, (report.started, report.ended))
+                ended.append((job, job.outcome_of(self._codec, report.kind == ERROR, report.packet)))
+        with (
+            self._channel.mutex
+        ):  # once for all: to take turns at it with a submitting thread doubles a job's cost
+            for job, outcome in ended:
+                self._finish(job, outcome)
 
     def _take_items(self, batch: Batch, report: Report) -> None:
         codec, each = self._codec, self.maps[batch.plan.map]
@@ -312,7 +316,7 @@ class Scheduler:
             return
         first = row.items == (job.done if isinstance(job, Batch) else 0)
         if first and self._channel.has_started(job) and row.ticket == job.ticket:
-            job.attempt = attempt._replace(worker=row.index, times=(started,))
+            job.attempt = attempt.ran(row.index, (started,))
             self.announce("started", job)
             job.attempt = job.attempt._replace(start_told=True)
 
@@ -346,7 +350,7 @@ class Scheduler:
             if not keep:
                 return
         if attempt := job.attempt:
-            job.attempt = attempt._replace(worker=row.index, times=(min(row.started, time.monotonic_ns()),))
+            job.attempt = attempt.ran(row.index, (min(row.started, time.monotonic_ns()),))
         self._finish(job, StoredError.of(explain(job)))
 
     # Ending.
@@ -375,7 +379,9 @@ class Scheduler:
                     raise  # an inline pool does this in the user's thread
                 outcome = StoredError.unloadable(job.name, error)
             else:
-                return self._pass(job, value, {index: error.peek() for index, error in errors.items()})
+                return self._pass(
+                    job, value, {at: error.peek() for at, error in errors.items()} if errors else {}
+                )
         self.command(self._decide, job, outcome, outcome.peek(), ran)
         self._channel.wake()
 
@@ -392,7 +398,7 @@ class Scheduler:
             self._events.post(self._settle_passed)
 
     def _settle_passed(self) -> None:
-        """All in one hold of the mutex: to take turns at it with a submitting thread doubles a job's cost."""
+        """All in one hold of the mutex, as in `_collect`."""
         with self._channel.mutex:
             while self._passed:
                 job, value, failures = self._passed.popleft()

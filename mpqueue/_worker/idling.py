@@ -38,7 +38,7 @@ class Idler:
             return True
         words[SPINNER] = me = self._ring.row.index + 1
         came = self._spinner.until(self._ring.has_job)
-        if words[SPINNER] == me:
+        if abs(words[SPINNER]) == me:
             words[SPINNER] = 0
         return came
 
