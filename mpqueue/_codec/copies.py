@@ -1,12 +1,15 @@
-"""Arrays and images that travel by value, as a short header and their raw bytes. They arrive private and writable.
+"""Quicker ways for the commonest values that travel as copies. They arrive private and writable.
 
-Their own ways cost several times as much: NumPy pickles a dtype for each array, and Pillow encodes each row.
+Arrays and images go as a short header and their raw bytes. Their own ways cost several times as much: NumPy pickles a
+dtype for each array, and Pillow encodes each row.
 """
 
 from __future__ import annotations
 
+import copyreg
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any
 
 IN_BAND = 2048
@@ -60,11 +63,19 @@ def _array_over(private: Any, shape: Any, dtype: Any, order: Any) -> Any:
     return numpy.ndarray(shape, dtype, private, 0, None, order)
 
 
-def reduce_image(image: Any) -> Any:
-    """For an exact `PIL.Image.Image`. `None` leaves it to Pillow."""
+def reducer_for(cls: type) -> Callable[[Any], Any] | None:
+    """By name, so that no library is imported. A reducer that the program has registered comes first."""
+    return None if cls in copyreg.dispatch_table else _REDUCERS.get((str(cls.__module__), cls.__name__))
+
+
+def _reduce_path(path: Any) -> Any:
+    return type(path), tuple(path._raw_paths)  # noqa: SLF001
+
+
+def _reduce_image(image: Any) -> Any:
     width, height = size = image.size
     if image.mode not in _CARRIERS or not width * height:
-        return None
+        return NotImplemented
     image.load()
     pixels = bytearray(width * height * _CARRIERS[image.mode][1])
     _laid_over(pixels, image.mode, size).paste(image.im, (0, 0, *size))
@@ -100,3 +111,8 @@ def _image_from(pixels: Any, mode: str, size: tuple[int, int], palette: Any) -> 
 
 def _set_info(image: Any, info: dict[Any, Any]) -> None:
     image.info = info
+
+
+_REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {("PIL.Image", "Image"): _reduce_image}
+if sys.version_info[:2] == (3, 12):  # It parses each path to pickle it, which 3.13 avoids in this way.
+    _REDUCERS |= {("pathlib", "PosixPath"): _reduce_path, ("pathlib", "PurePosixPath"): _reduce_path}

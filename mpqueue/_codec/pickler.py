@@ -9,7 +9,7 @@ import os
 import pickle
 import random
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar
 
@@ -108,19 +108,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reducer(self, obj)
         if _is_numpys(cls) and (reduction := self.codec.arrays.reduce(obj, self.pins)):
             return reduction
-        if _is_image(cls) and (reduction := copies.reduce_image(obj)):
-            return reduction
-        if issubclass(cls, BaseException):
-            return exception_state.reduce(obj)
-        reducer = _CLOUD_REDUCERS.get(cls) or self.process_reducers.get(cls) or arrow.reducer_for(cls)
+        reducer = self.reducer_for(cls)
         return reducer(obj) if reducer else NotImplemented
 
-    def treats_all_alike(self, obj: Any) -> bool:
-        """Whether every object of its class is left to pickle's own way, given that this one is."""
+    def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
+        """For what `goes_by_class`. `None` is pickle's own way."""
+        if issubclass(cls, BaseException):
+            return exception_state.reduce
+        return (
+            _CLOUD_REDUCERS.get(cls)
+            or self.process_reducers.get(cls)
+            or arrow.reducer_for(cls)
+            or copies.reducer_for(cls)
+        )
+
+    def goes_by_class(self, obj: Any) -> bool:
+        """Whether `reducer_override` leaves every object of its class to `reducer_for`."""
         cls = type(obj)
-        own_way = cls in REDUCERS or id(cls) in self.codec.shared_classes or arrow.reducer_for(cls)
         return not (
-            own_way or callable(obj) or issubclass(cls, BaseException) or _is_numpys(cls) or _is_image(cls)
+            callable(obj) or cls in REDUCERS or id(cls) in self.codec.shared_classes or _is_numpys(cls)
         )
 
     def _reduce_class(self, cls: type) -> Any:
@@ -199,10 +205,6 @@ REDUCERS = Pickler.reducers
 
 def _is_numpys(cls: type) -> bool:
     return hasattr(cls, "__array_finalize__") or cls.__name__ == "RandomState"
-
-
-def _is_image(cls: type) -> bool:
-    return cls.__name__ == "Image" and cls.__module__ == "PIL.Image" and cls not in copyreg.dispatch_table
 
 
 def _keep_in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:

@@ -48,7 +48,7 @@ class Series(Pickler):
         """Whether an array has found no room in the cargo, that it would find in a new one."""
         self._cargo: memoryview | None = None
         self._holder: list[Any] = []  # stands for the cargo, which the reader puts in its own copy of this
-        self._plain: set[type] = set()
+        self._reducers: dict[type, Callable[[Any], Any] | None] = {}
         self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
         self._base: Any = None
         self._patience = _MOST_MISSES
@@ -104,8 +104,8 @@ class Series(Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        if cls in self._plain:
-            return NotImplemented
+        if cls in self._reducers:
+            return reducer(obj) if (reducer := self._reducers[cls]) else NotImplemented
         if (
             cls is self._ndarray
             and copies.owns_memory(obj)
@@ -122,10 +122,9 @@ class Series(Pickler):
             raise pickle.PicklingError(
                 "it must not be pickled twice, which a piece that is given up would be"
             )
-        reduction = super().reducer_override(obj)
-        if reduction is NotImplemented and self.treats_all_alike(obj):
-            self._plain.add(cls)
-        return reduction
+        if self.goes_by_class(obj):
+            self._reducers[cls] = self.reducer_for(cls)
+        return super().reducer_override(obj)
 
     def _begin(self, sample: list[Any], cargo: Callable[[int], memoryview | None]) -> bool:
         constants = [self._holder, *filter(_is_constant, sample)][:_MOST_CONSTANTS]
