@@ -78,6 +78,9 @@ class Series(Pickler):
                     return piece
             except Exception:  # its packet will say why, if protocol 5 does no better
                 pass
+            except BaseException:  # the series goes on, and no later piece may refer to this one
+                self._give_up_piece()
+                raise
             self._give_up_piece()
         return None
 

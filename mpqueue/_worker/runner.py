@@ -230,9 +230,8 @@ class Runner:
                 value = fn(*item) if star else fn(item)
                 if state.leaving:
                     raise Interrupted
-                if (type(value) in NUMBERS or (type(value) is str and len(value) < ENTRY)) and len(
-                    outcome := dumps(value, MARSHAL_VERSION)
-                ) <= ENTRY:
+                scalar = type(value) in NUMBERS or (type(value) is str and len(value) < ENTRY)
+                if scalar and len(outcome := dumps(value, MARSHAL_VERSION)) <= ENTRY:
                     pass
                 elif series and (piece := series.add(value)):
                     outcome = dumps(piece, MARSHAL_VERSION)

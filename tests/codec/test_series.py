@@ -274,6 +274,21 @@ def test_a_value_that_cannot_travel_fails_alone(pool, bad, error):
             assert isinstance(result.error, error) if at % 97 == 0 else result == make(at)
 
 
+def test_a_result_whose_pickling_exits_leaves_no_trace_in_the_next(pool):
+    class Exits:
+        def __reduce__(self):
+            sys.exit(3)
+
+    kept = []
+
+    def work(number):
+        kept[:] = [number]
+        return [kept, Exits() if number % 100 == 99 else None]
+
+    for number, result in enumerate(pool.map(work, range(2000), errors="return")):
+        assert isinstance(result.error, SystemExit) if number % 100 == 99 else result == [[number], None]
+
+
 def test_a_class_that_workers_cannot_import_fails_only_its_own_items(pool, monkeypatch):
     pool.submit(int).result()
     monkeypatch.setitem(sys.modules, "json.absent", module := types.ModuleType("json.absent"))
