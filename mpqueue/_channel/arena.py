@@ -93,6 +93,7 @@ class Arena:
         self._mutex = Mutex()
         self._writes: set[Any] = set()
         self._closed = False
+        self._pid = os.getpid()
 
     def store(self, body: Sequence[Bytes], buffers: Sequence[memoryview] = ()) -> Block:
         """Copy a body, given in pieces, and flat buffers into a block."""
@@ -124,6 +125,10 @@ class Arena:
         """The memory of a block from `reserve`. It outlasts the files."""
         _, _, _, offset, size, _ = REFERENCE.unpack(reference)
         return self._window(offset, size)
+
+    def keeps_blocks(self) -> bool:
+        """Whether a block that this process holds stays as it is. In a forked child, the parent may reuse it."""
+        return self._closed or os.getpid() == self._pid
 
     def load(self, reference: bytes, *, borrow: bool = False) -> tuple[Bytes, list[Any]]:
         """Private, writable copies of a block's body and buffers.

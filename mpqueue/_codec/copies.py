@@ -81,7 +81,8 @@ def _reduce_image(image: Any) -> Any:
     _laid_over(pixels, image.mode, size).paste(image.im, (0, 0, *size))
     palette = None
     if image.mode in ("P", "PA") and image.palette:
-        palette = bytes(image.getpalette(mode := image.im.getpalettemode())), mode
+        mode = image.im.getpalettemode()  # `convert` adds transparency to the core's palette alone
+        palette = image.im.getpalette(mode, mode), mode, None if mode == image.palette.mode else image.palette
     # The metadata is state, so that it may lead back to the image.
     return (
         _image_from,
@@ -105,7 +106,10 @@ def _image_from(pixels: Any, mode: str, size: tuple[int, int], palette: Any) -> 
     image = Image.new(mode, size, None)
     image.im.paste(_laid_over(pixels, mode, size), (0, 0, *size))
     if palette:
-        image.putpalette(*palette)
+        colors, palette_mode, shown = palette
+        image.putpalette(colors, palette_mode)
+        image.load()  # which hands the palette to the core
+        image.palette = shown or image.palette
     return image
 
 

@@ -6,14 +6,18 @@ piece: so a value is private, and is complete as soon as it is written. The data
 cargo, which is one block of the caller's arena, whichever way the series travels.
 
 Pieces use protocol 3, the last whose memo has explicit indexes, so that each piece can reuse those of the one before.
+Objects are still asked to reduce themselves for protocol 4, since some leave things out for 3, such as a time's `fold`.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import io
 import itertools
+import operator
 import pickle
+import re
 import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
@@ -34,6 +38,9 @@ _MOST_MISSES = 16  # values that turn out not to suit it, and so are pickled twi
 _MOST_CONSTANTS = 48
 _ALIGNMENT = 64
 _IMMUTABLE = (str, bytes, tuple, type, types.FunctionType, types.BuiltinFunctionType)
+_REDUCE_FOR_4 = operator.methodcaller("__reduce_ex__", 4)
+_REENTRY = re.compile(b"R0[hj]")
+"""REDUCE, POP, GET: protocol 3's end of a set whose members lead back to it, and would be hashed half built."""
 
 
 class Series(Pickler):
@@ -49,6 +56,7 @@ class Series(Pickler):
         self._cargo: memoryview | None = None
         self._holder: list[Any] = []  # stands for the cargo, which the reader puts in its own copy of this
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
+        self._has_sets = False
         self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
         self._base: Any = None
         self._patience = _MOST_MISSES
@@ -74,7 +82,8 @@ class Series(Pickler):
             try:
                 self.dump(value)
                 self.memo = self._base
-                if len(piece := self.pieces.pop()) <= ENTRY and not self.pieces:
+                piece = self.pieces.pop()
+                if not (len(piece) > ENTRY or self.pieces or (self._has_sets and _REENTRY.search(piece))):
                     return piece
             except Exception:  # its packet will say why, if protocol 5 does no better
                 pass
@@ -94,6 +103,8 @@ class Series(Pickler):
                 if len(pieces[count]) > ENTRY or pieces[count] is not pieces[-1]:
                     break
                 count += 1
+        if self._has_sets:
+            count = next((index for index in range(count) if _REENTRY.search(pieces[index])), count)
         added = pieces[:count]
         pieces.clear()
         if count < len(values) and self._patience:
@@ -125,9 +136,15 @@ class Series(Pickler):
             raise pickle.PicklingError(
                 "it must not be pickled twice, which a piece that is given up would be"
             )
-        if self.goes_by_class(obj):
+        if obj is set:
+            self._has_sets = True
+        elif self.goes_by_class(obj):
             self._reducers[cls] = self.reducer_for(cls)
         return super().reducer_override(obj)
+
+    def reducer_for(self, cls: Any) -> Callable[[Any], Any] | None:
+        heeds_protocol = cls.__reduce_ex__ is not object.__reduce_ex__ and cls not in copyreg.dispatch_table
+        return super().reducer_for(cls) or (_REDUCE_FOR_4 if heeds_protocol else None)
 
     def _begin(self, sample: list[Any], cargo: Callable[[int], memoryview | None]) -> bool:
         constants = [self._holder, *filter(_is_constant, sample)][:_MOST_CONSTANTS]
@@ -182,7 +199,9 @@ class Reader:
         loaded, failures = list[Any](), {}
         while rest := pieces[len(loaded) :]:
             try:
-                loaded.extend(itertools.starmap(self.open(rest), itertools.repeat((), len(rest))))
+                load = self.open(rest)
+                loaded.append(load())  # `extend` would take this piece's `StopIteration` for the end, again
+                loaded.extend(itertools.starmap(load, itertools.repeat((), len(rest) - 1)))
             except Exception as error:
                 failures[len(loaded)] = self.cause_of(error)
                 loaded.append(None)

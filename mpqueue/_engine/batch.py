@@ -183,6 +183,8 @@ class Batch(Job):
         if not isinstance(packet, Results):
             values, plain = codec.unpack(packet)
             return Loaded(values, {}, plain), {}
+        if packet.cargo and not codec.arena.keeps_blocks():
+            raise RuntimeError("it lies in the memory of a pool that was open when this process was forked")
         values, errors = list(packet.values), {}
         if packet.constants:
             values, failures = Reader(packet.constants, packet.cargo and packet.cargo.memory).load_all(values)

@@ -123,7 +123,10 @@ class Capturer:
                 self.count += count
             if buffer.nbytes > MOST_CARGO or (series and series.is_full) or time.monotonic() > deadline:
                 break
-        self._expected = max(_FIRST_GUESS, 2 * (self.count - buffer.first))
+        # A slow input fills little of a cargo, and the rest would be held until its items have run.
+        self._expected = max(
+            0 if time.monotonic() > deadline else _FIRST_GUESS, 2 * (self.count - buffer.first)
+        )
 
     def _add(self, series: Series, items: Sequence[Any], buffer: _Buffer) -> int:
         """Returns for how many of the items it has made entries."""

@@ -1,6 +1,7 @@
 """However a map's items and results travel, they arrive equal, private and writable, and each fails alone."""
 
 import dataclasses
+import datetime
 import enum
 import os
 import pickle
@@ -304,3 +305,87 @@ def test_a_class_that_a_job_has_made_travels_with_its_instances(pool):
         return type("Made", (), {"number": number})()
 
     assert [each.number for each in pool.map(make, range(MANY))] == list(range(MANY))
+
+
+def test_times_keep_their_fold(pool):
+    times = [datetime.datetime(2020, 11, 1, 1, 30, fold=1), datetime.time(1, 30, fold=1)]
+    assert {each.fold for copy in round_trips(pool, times) for each in copy} == {1}
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Member:
+    name: str
+    group: set = dataclasses.field(compare=False)
+
+
+def test_a_set_whose_members_lead_back_to_it(pool):
+    group = set()
+    group.add(Member("one", group))
+    for copy in round_trips(pool, group):
+        assert copy == group
+        assert next(iter(copy)).group is copy
+
+
+class Exhausted:
+    def __reduce__(self):
+        return next, (iter(()),)
+
+
+def test_a_result_whose_loading_raises_stop_iteration_fails_alone(pool):
+    results = pool.map(lambda at: [Exhausted() if at % 50 == 49 else at], range(2000), errors="return")
+    for at, result in enumerate(results):
+        assert isinstance(result.error, pickle.UnpicklingError) if at % 50 == 49 else result == [at]
+
+
+def test_a_palette_stays_as_it_was_after_a_conversion(pool):
+    image = Image.linear_gradient("L").convert("RGB").quantize(7)
+    image.info["transparency"] = b"\0\x80"
+    converted = image.convert("RGBA")
+    for copy in round_trips(pool, image, 8):
+        assert (copy.palette.mode, copy.palette.tobytes()) == (image.palette.mode, image.palette.tobytes())
+        assert copy.convert("RGBA") == converted
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reserves cargoes")
+def test_a_slow_input_takes_little_more_shared_memory_than_its_items(pool, tmp_path, monkeypatch):
+    reserved, allocate = [], os.posix_fallocate
+
+    def frames():
+        for number in range(30):
+            time.sleep(0.006)  # longer than a capture lasts
+            yield np.full(6000, number)
+        (tmp_path / "go").touch()
+
+    def work(frame):
+        while not (tmp_path / "go").exists():
+            time.sleep(0.01)
+        return int(frame[0])
+
+    monkeypatch.setattr(os, "posix_fallocate", lambda *args: reserved.append(args[2]) or allocate(*args))
+    assert list(pool.map(work, frames())) == list(range(30))
+    assert sum(reserved) < 16 << 20
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_forked_child_never_reads_results_that_its_parent_has_overwritten(pool, closed):
+    results = pool.map(lambda number: np.full(400, number), range(2000), errors="return")
+    pool.shutdown() if closed else pool.drain()
+    go, release = os.pipe()
+    if not (child := os.fork()):
+        try:
+            os.read(go, 1)
+            right = [
+                not closed and "forked" in str(each.error) if type(each) is mpqueue.Failure else each[0] == at
+                for at, each in enumerate(results)
+            ]
+            os._exit(right != [True] * 2000)
+        finally:
+            os._exit(2)
+    list(results)
+    if not closed:
+        list(pool.map(lambda _: np.full(400, -1), range(2000)))
+    os.write(release, b"!")
+    os.close(go)
+    os.close(release)
+    assert os.waitpid(child, 0)[1] == 0
