@@ -81,8 +81,9 @@ def test_a_shared_object_keeps_its_type_and_value_and_is_not_copied_for_jobs(kin
     with mpqueue.Pool(1) as pool:
         shared = pool.share(original := make())
         assert pool._engine.codec.pack(shared, 0).size < 5000
-        plain = shared.drop(columns="object") if isinstance(shared, pd.DataFrame) else shared
-        assert len(pool._engine.codec.pack_whole(plain)) < 5000
+        is_frame = isinstance(shared, pd.DataFrame)
+        for part in (shared[name] for name in shared if name != "object") if is_frame else [shared]:
+            assert len(pool._engine.codec.pack_whole(part)) < 5000
         returned = list(pool.map(jobs.echo, [shared, shared]))
     for each in shared, *returned:
         assert type(each) is type(original) and same(each, original)

@@ -110,9 +110,11 @@ def test_a_runner_leaves_the_jobs_that_it_cannot_run(make_queue, caplog):
 def test_a_delayed_job_waits_and_lets_others_pass(jobs):
     now = jobs.register("now", time.time)
     pushed = time.time()
-    late, early = now.options(delay=0.4).push(), now.push()
-    jobs.run(1, until_empty=True)
-    assert late.result(0) >= max(pushed + 0.4, early.result(0))
+    distant, late, early = now.options(delay=3600).push(), now.options(delay=0.4).push(), now.push()
+    jobs.start(1)
+    assert early.result(60) >= pushed
+    assert late.result(60) >= pushed + 0.4
+    assert distant.state == "todo"
 
 
 def test_only_done_jobs_with_fresh_ids_are_removed_after_keep(make_queue):

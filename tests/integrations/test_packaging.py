@@ -74,7 +74,7 @@ def test_an_install_runs_the_thumbnails_and_the_bench(install, origin, tmp_path)
     assert (tmp_path / "thumbnails/astronaut.png.jpg").exists()
     done = run(commands / "mpqueue", "bench", "--quick", "--json", "--only", "script", cwd=tmp_path)
     [row] = json.loads(done.stdout)["rows"]
-    assert set(row["values"]) == {"mpqueue", "ProcessPoolExecutor", "multiprocessing.Pool"}
+    assert set(row["values"]) == {"mpqueue", "ProcessPoolExecutor"}
 
 
 def test_with_no_extras_what_is_missing_is_named(install, tmp_path):
@@ -84,7 +84,7 @@ def test_with_no_extras_what_is_missing_is_named(install, tmp_path):
     assert "skipped: needs NumPy" in shown
     assert "skipped: needs Pillow and scikit-image" in shown
     assert "left out: loky, joblib, pebble, mpire" in shown
-    assert "no peer measured" in shown
+    assert "multiprocessing.Pool" in shown  # the map's row needs no extra
 
     programs = {
         "joblib": "import mpqueue.integrations.joblib",

@@ -29,12 +29,16 @@ def machine() -> str:
     return f"Python {platform.python_version()}, {system}, {os.cpu_count()} cores, {WORKERS} workers"
 
 
-def table(comparisons: Iterable[Comparison]) -> Table:
-    """A line for each row, within 80 columns."""
+def table(comparisons: Iterable[Comparison]) -> Group:
+    """A line for each row, within 80 columns. Those that were skipped follow, with the reason."""
+    skipped = []
     lines = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
     for heading in ("", "", "mpqueue", "peer", "ratio", "best peer"):
         lines.add_column(heading, justify="right" if heading in ("mpqueue", "peer", "ratio") else "left")
     for comparison in comparisons:
+        if comparison.skipped:
+            skipped.append(Text(f"{comparison.row.title}, skipped: {comparison.skipped}"))
+            continue
         row, peer, ratio = comparison.row, comparison.best_peer, comparison.ratio
         figures = {name: figure(value) for name, value in comparison.values.items()}
         figures |= dict.fromkeys(comparison.errors, "failed")
@@ -44,9 +48,9 @@ def table(comparisons: Iterable[Comparison]) -> Table:
             figures.get(Mpqueue.name),
             peer and figures[peer],
             None if ratio is None else Text(f"{figure(ratio)}x", "bold"),
-            peer or comparison.skipped,
+            peer,
         )
-    return lines
+    return Group(lines, *skipped)
 
 
 def bars(comparison: Comparison) -> Group:
