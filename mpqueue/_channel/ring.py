@@ -219,7 +219,7 @@ class CallerEnd(_Rings):
         """
         with self.lock.held():
             ticket, row.ticket = row.ticket, 0
-            alone = all(other.ticket != ticket for other in self.rows)
+            alone = ticket not in [other.ticket for other in self.rows]
             return row.items > 0 or (alone and self.claimed(queue, position))
 
     def wake_all(self) -> None:

@@ -263,7 +263,8 @@ class Channel:
 
     def backlog(self) -> list[Job]:
         with self.mutex:
-            return [job for backlog in self._backlogs for job in backlog if job.position == IN_BACKLOG]
+            waiting = list(itertools.chain(*self._backlogs))
+        return [job for job in waiting if job.position == IN_BACKLOG]
 
     def flush(self, admit: Admit | None) -> list[Job]:
         """Move jobs from the backlogs towards the workers. Returns those that `admit` has refused."""
@@ -273,14 +274,16 @@ class Channel:
             ):
                 self._backlogs = [deque(job for job in each if not job.status) for each in self._backlogs]
                 self._cancelled_in_backlogs = 0
-            refused: list[Job] = []
-            for lane, backlog in enumerate(self._backlogs):
-                taken, room = list[Job](), self._room_in(lane) if backlog else 0
-                while backlog and len(taken) < room:
-                    if not (job := backlog.popleft()).status and job.position == IN_BACKLOG:
-                        (taken if admit is None or admit(job) else refused).append(job)
-                self._place(lane, taken)
-            return refused
+            return [job for lane in range(len(self._backlogs)) for job in self._flush_lane(lane, admit)]
+
+    def _flush_lane(self, lane: int, admit: Admit | None) -> list[Job]:
+        backlog, taken, refused = self._backlogs[lane], list[Job](), list[Job]()
+        room = self._room_in(lane) if backlog else 0
+        while backlog and len(taken) < room:
+            if not (job := backlog.popleft()).status and job.position == IN_BACKLOG:
+                (taken if admit is None or admit(job) else refused).append(job)
+        self._place(lane, taken)
+        return refused
 
     def park(self) -> bool:
         """If there is no job, have the next one wake the scheduler. Returns whether there is none."""

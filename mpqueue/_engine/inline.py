@@ -46,7 +46,7 @@ class InlineChannel(Channel):
 
     def run_one(self) -> bool:
         with self.mutex:
-            if not (ready := [lane for lane, job in enumerate(self._next) if job and not job.status]):
+            if not (ready := self._ready_lanes()):
                 return False
             lane = pick(list(self._settings.queues.values()), self._credits, ready)
             job, self._next[lane] = self._next[lane], None
@@ -74,6 +74,9 @@ class InlineChannel(Channel):
             job.pins = [*(job.pins or ()), *(pin for each in runner.results for pin in each.pins)]
             self._reports.append((Report(job, kind, packet, 0, started, time.monotonic_ns()), runner.results))
         return True
+
+    def _ready_lanes(self) -> list[int]:
+        return [lane for lane, job in enumerate(self._next) if job and not job.status]
 
     def _enter(self, job: Job) -> Entered:
         assert job.scope
@@ -166,8 +169,11 @@ class InlineEngine(Engine):
         inside = self._inside
         if not any(map(held_here, (inside.wake, inside.listener, self.channel.mutex, self._stepping))):
             with inside.wake:
-                while self.work_here():
-                    pass
+                self._work_off()
+
+    def _work_off(self) -> None:
+        while self.work_here():
+            pass
 
     def work_here(self) -> bool:
         if self.closed or self.lifecycle.inherited:

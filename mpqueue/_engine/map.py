@@ -102,32 +102,36 @@ class Map:
 
     def feed(self, seconds: float) -> bool:
         """Capture items for about that long, while there is room. Returns whether there were any."""
-        fed = False
         try:
             if self.exhausted or not self._feeding.acquire(blocking=False):
                 return False
-            self.feeder, deadline = threading.get_ident(), time.monotonic() + seconds
-            while not (self.exhausted or self.cancelled) and (room := self._room()) > 0:
-                began = time.monotonic()
-                if self._chunksize:
-                    self._capturer.capture_chunk(self._chunksize)
-                else:
-                    self._capturer.capture(room, self._wake_if_idle)
-                self.accept_captured()
-                self._capturer.release()
-                self.exhausted = self.source.ended_at(self._capturer.count)
-                fed, self.fed_at = True, time.monotonic()
-                self._channel.wake()
-                if self.fed_at - began > _LONG_TURN and len(self._sent) < 4 * self._workers:
-                    time.sleep(_PAUSE)  # or the scheduler would wait 5 ms for the GIL, and the workers for it
-                if self.fed_at > deadline:
-                    break
+            self.feeder = threading.get_ident()
+            fed = self._feed_until(time.monotonic() + seconds)
             self.feeder = None
             self._feeding.release()
         except BaseException:  # Ctrl-C: an item may have been taken and lost, so the map cannot go on
             self.feeder = None
             self.cancel()
             raise
+        return fed
+
+    def _feed_until(self, deadline: float) -> bool:
+        fed = False
+        while not (self.exhausted or self.cancelled) and (room := self._room()) > 0:
+            began = time.monotonic()
+            if self._chunksize:
+                self._capturer.capture_chunk(self._chunksize)
+            else:
+                self._capturer.capture(room, self._wake_if_idle)
+            self.accept_captured()
+            self._capturer.release()
+            self.exhausted = self.source.ended_at(self._capturer.count)
+            fed, self.fed_at = True, time.monotonic()
+            self._channel.wake()
+            if self.fed_at - began > _LONG_TURN and len(self._sent) < 4 * self._workers:
+                time.sleep(_PAUSE)  # or the scheduler would wait 5 ms for the GIL, and the workers for it
+            if self.fed_at > deadline:
+                break
         return fed
 
     def _wake_if_idle(self) -> None:

@@ -192,8 +192,10 @@ class RingChannel(Channel):
 
     def running(self) -> list[tuple[Row, Job]]:
         with self.mutex:
-            rows = () if self.is_closed else self._ring.rows
-            return [(row, job) for row in rows if (job := self.jobs.get(row.ticket))]
+            return [] if self.is_closed else self._on_rows()
+
+    def _on_rows(self) -> list[tuple[Row, Job]]:
+        return [(row, job) for row in self._ring.rows if (job := self.jobs.get(row.ticket))]
 
     def has_started(self, job: Job) -> bool:
         with self.mutex:

@@ -400,11 +400,14 @@ class Scheduler:
     def _settle_passed(self) -> None:
         """All in one hold of the mutex, as in `_collect`."""
         with self._channel.mutex:
-            while self._passed:
-                job, value, failures = self._passed.popleft()
-                self._channel.settle(job, SUCCEEDED, value)
-                if failures:
-                    self._channel.recount_as_failed(failures)
+            self._settle_each_passed()
+
+    def _settle_each_passed(self) -> None:
+        while self._passed:
+            job, value, failures = self._passed.popleft()
+            self._channel.settle(job, SUCCEEDED, value)
+            if failures:
+                self._channel.recount_as_failed(failures)
 
     def _decide(self, job: Job, stored: StoredError, error: BaseException, ran: bool) -> None:
         now, retry, kind, delay = time.monotonic(), job.options.retry, "failed", 0.0

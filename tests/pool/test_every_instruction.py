@@ -1,11 +1,16 @@
 """Each fault at each stage. A worker is killed, and the caller interrupted, at one bytecode after another."""
 
+import ast
 import concurrent.futures as cf
 import dis
 import functools
 import gc
 import itertools
+import re
+import sys
 import time
+import types
+from pathlib import Path
 
 import pytest
 
@@ -235,3 +240,31 @@ def test_ctrl_c_at_any_point_of_an_inline_pools_work_strands_no_job(call):
         for _ in interrupt_everywhere(step, 11 if EXHAUSTIVE else 101):
             pool.drain(20)
             step()
+
+
+def unguarded_jumps(code):
+    """The lines of jumps that CPython leaves outside the handler of their loop. It looks for signals at each."""
+    bytecode = dis.Bytecode(code)
+    guarded = {offset for entry in bytecode.exception_entries for offset in range(entry.start, entry.end)}
+    for step in bytecode:
+        if step.opname == "JUMP_BACKWARD" and step.argval in guarded and step.offset not in guarded:
+            yield step.positions.lineno
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType) and inner.co_name != "<genexpr>":
+            yield from unguarded_jumps(inner)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="handlers are a table from Python 3.11")
+def test_ctrl_c_at_the_end_of_a_loop_cannot_keep_a_lock():
+    found = []
+    for path in Path(mpqueue.__file__).parent.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        locked = {
+            line
+            for node in ast.walk(tree)
+            if isinstance(node, ast.With)
+            and re.search("mutex|lock|inside|_stepping", ast.unparse(node.items[0]))
+            for line in range(node.body[0].lineno, node.end_lineno + 1)
+        }
+        found += [f"{path}:{line}" for line in unguarded_jumps(compile(tree, path, "exec")) if line in locked]
+    assert not found
