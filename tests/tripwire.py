@@ -12,9 +12,13 @@ _SAMPLED = f"{PACKAGE}/_state"
 
 
 class Tripwire:
-    """Calls `action` before the bytecode number `steps` that this thread runs inside the package."""
+    """Calls `action` before the bytecode number `steps` that this thread runs inside the package.
 
-    def __init__(self, steps, action, folders=(PACKAGE,)):
+    With `start`, it counts from the first call of the function of that name.
+    """
+
+    def __init__(self, steps, action, folders=(PACKAGE,), start=None):
+        self.start = start
         self.steps, self.action, self.folders, self.tripped = steps, action, folders, None
 
     def __enter__(self):
@@ -40,7 +44,9 @@ class Tripwire:
         return None
 
     def _on_step(self, frame, event, arg):
-        if event == "opcode" and not self.tripped:
+        if frame.f_code.co_name == self.start:
+            self.start = None
+        if event == "opcode" and not (self.tripped or self.start):
             # Reading the caller's state takes thousands of bytecodes, and changes little, so it is sampled.
             self.steps -= 1 / 64 if frame.f_code.co_filename.startswith(_SAMPLED) else 1
             if self.steps < 0 and self.may_trip(frame):
@@ -52,7 +58,7 @@ class Tripwire:
         return True
 
 
-def die_after(steps, path):
+def die_after(steps, path, start=None):
     """A job. Its worker is killed that many bytecodes later, and leaves word of where."""
 
     def die(function):
@@ -61,7 +67,7 @@ def die_after(steps, path):
         os.kill(os.getpid(), signal.SIGKILL)
 
     # The codec touches nothing that is shared, so one point inside it is like any other.
-    Tripwire(steps, die, (f"{PACKAGE}/_channel", f"{PACKAGE}/_worker")).__enter__()
+    Tripwire(steps, die, (f"{PACKAGE}/_channel", f"{PACKAGE}/_worker"), start).__enter__()
 
 
 def disarm():

@@ -66,19 +66,20 @@ def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most
 def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(stride, tmp_path):
     where = str(tmp_path / "where")
 
-    def job(ran, steps, item):
+    def job(ran, steps, start, item):
         jobs.note(ran, item)
         if item == 30:
-            die_after(steps, where)
-        return disarm() if item == 59 else [item] * (item % 2 * 3000)
+            die_after(steps, where, start)
+        return disarm() if item == 59 and not start else [item] * (item % 2 * 3000)
 
+    # Where batches end depends on the clock, so the last points are counted from the report itself.
+    points = itertools.chain(range(0, 600, 2 * stride), range(600, 9000, 67 * min(stride, 5)))
+    points = [(steps, None) for steps in points] + [(steps, "exchange") for steps in range(0, 200, 40)]
     with mpqueue.Pool(1) as pool:
-        for kills, steps in enumerate(
-            itertools.chain(range(0, 600, 2 * stride), range(600, 9000, 67 * min(stride, 5))), 1
-        ):
-            ran = str(tmp_path / f"{steps}.ran")
+        for kills, (steps, start) in enumerate(points, 1):
+            ran = str(tmp_path / f"{kills}.ran")
             results = list(
-                pool.map(functools.partial(job, ran, steps), range(60), errors="return", timeout=20)
+                pool.map(functools.partial(job, ran, steps, start), range(60), errors="return", timeout=20)
             )
             pool.submit(disarm).exception(20)
             failed = {each.index for each in results if isinstance(each, mpqueue.Failure)}
@@ -92,15 +93,17 @@ def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(stride, tmp_path)
 def test_a_kill_on_the_way_to_sleep_or_back_loses_no_wake_up(stride, tmp_path):
     where = str(tmp_path / "where")
     with mpqueue.Pool(2) as pool:
-        for steps in range(150, 700, max(5, stride)):
-            pool.submit(die_after, steps, where).exception(20)
+        # How long a worker spins depends on the clock, so the first points are counted from its sleep.
+        points = [(steps, "sleep") for steps in range(0, 100, max(5, stride))]
+        for steps, start in points + [(steps, None) for steps in range(150, 700, max(5, stride))]:
+            pool.submit(die_after, steps, where, start).exception(20)
+            eventually(lambda: "sleep" in jobs.notes(where))
             time.sleep(0.002)
             gate = jobs.Gate(tmp_path / str(steps))
             futures = [pool.submit(lambda gate: disarm() or gate(), gate) for _ in range(3)]
             gate.await_jobs(2)
             gate.open()
             assert sum(future.exception(20) is not None for future in futures) <= 1
-    assert "sleep" in jobs.notes(where)
 
 
 class CtrlC(Tripwire):
