@@ -21,7 +21,7 @@ from .._tuples import NamedTuple
 from .arena import REFERENCE, SHARED_ARRAYS, Arena, Block, Bytes
 from .files import is_leased, take_lease
 from .mapping import Mapping
-from .mutex import Mutex
+from .mutex import Mutex, held_here
 from .segment import LINUX, discard, map_range
 
 UNPACKED = 1024
@@ -80,7 +80,7 @@ class Heap:
         return not (self._mappings or self._leased)
 
     def in_use_here(self) -> bool:
-        return self._mutex._is_owned() or self._arena.in_use_here()  # noqa: SLF001
+        return held_here(self._mutex) or self._arena.in_use_here()
 
     def close(self) -> None:
         """Refuse further allocations. Those that are in use stay valid, and are freed when they are dropped."""

@@ -287,9 +287,7 @@ def _view(key: int, source: Any, shape: Any, dtype: Any, offset: int, strides: A
 
 
 def _view_as(cls: type, attributes: dict[str, Any], *view: Any) -> Any:
-    array = _view(*view).view(cls)
-    if attributes:
-        vars(array).update(attributes)
+    array = memory.view_as(cls, _view(*view), attributes)
     if isinstance(array, sys.modules["numpy"].memmap) and isinstance(
         owner := memory.owner_of(array), Mapping
     ):

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._channel.arena import CALLER, Arena
-from .._channel.mutex import Mutex
+from .._channel.mutex import Mutex, held_here
 from . import modules, naming, sharing
 from .arrays import CallerArrays
 from .catalog import Catalog, Holder, hold, inheritable
@@ -65,8 +65,7 @@ class CallerCodec(Codec):
 
     def in_use_here(self) -> bool:
         """Whether this thread holds one of the codec's locks."""
-        owned: bool = self.mutex._is_owned()  # noqa: SLF001
-        return owned or self.arena.in_use_here() or self.arrays.heap.in_use_here()
+        return held_here(self.mutex) or self.arena.in_use_here() or self.arrays.heap.in_use_here()
 
     def close(self) -> None:
         """Keep only what unread results may need."""

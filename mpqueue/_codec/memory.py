@@ -112,6 +112,14 @@ def address_of(array: Any) -> int:
     return address
 
 
+def view_as(cls: type, plain: Any, attributes: dict[str, Any]) -> Any:
+    """An instance of a subclass of `ndarray` in the memory of a plain array."""
+    array = plain.view(cls)
+    if attributes:
+        vars(array).update(attributes)
+    return array
+
+
 def without_mapping(attributes: dict[str, Any]) -> dict[str, Any]:
     """A masked array keeps further copies of a memmap's attributes, in two dictionaries."""
     return {

@@ -113,7 +113,7 @@ class _Pickler(pickle.Pickler):
             if obj is masked.masked:
                 return NotImplemented
             attributes["_mask"] = masked.getmaskarray(obj)  # A mask that a job had to make would be private.
-        return _view_as, (type(obj), numpy.ndarray.view(obj, numpy.ndarray), attributes)
+        return memory.view_as, (type(obj), numpy.ndarray.view(obj, numpy.ndarray), attributes)
 
     def _replace(self, obj: Any) -> Any:
         if is_kept(obj):
@@ -137,10 +137,3 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, address: int) -> Any:
         return self._parts[address][1]
-
-
-def _view_as(cls: type, plain: Any, attributes: dict[str, Any]) -> Any:
-    array = plain.view(cls)
-    if attributes:
-        vars(array).update(attributes)
-    return array
