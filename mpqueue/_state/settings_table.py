@@ -113,7 +113,8 @@ def _watch_environment(os: Any) -> Check:
 
 
 def _read_time_zone(time: Any) -> dict[str, Any]:
-    return {"zone": (os.environ.get("TZ"), time.tzname, time.timezone)}
+    # Some builds of Python have no `tzset`, and there the zone cannot change.
+    return {"zone": (os.environ.get("TZ"), time.tzname, time.timezone)} if hasattr(time, "tzset") else {}
 
 
 def _watch_time_zone(time: Any) -> Check:

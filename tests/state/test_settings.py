@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 
@@ -38,7 +39,6 @@ STANDARD = [
     ("os.environ['ADDED'] = '\\udcff'", "os.environ.get('ADDED')"),
     ("os.environ['RENAMED'] = os.environ.pop('ADDED')", "os.environ.get('RENAMED')"),
     ("del os.environ['PYTHONPATH']", "os.environ.get('PYTHONPATH')"),
-    ("os.environ['TZ'] = 'ABC-3'; time.tzset()", "time.localtime(0).tm_hour"),
     ("sys.argv.append('--fast')", "sys.argv[1:]"),
     ("sys.setrecursionlimit(4321)", "sys.getrecursionlimit()"),
     ("sys.set_int_max_str_digits(9000)", "sys.get_int_max_str_digits()"),
@@ -53,6 +53,8 @@ STANDARD = [
     ("decimal.getcontext().traps[decimal.Overflow] = False", "decimal.getcontext().traps[decimal.Overflow]"),
     ("decimal.setcontext(decimal.Context(rounding='ROUND_UP'))", "decimal.getcontext().rounding"),
 ]
+if hasattr(time, "tzset"):  # conda-forge's Python 3.10 for Arm has none
+    STANDARD.append(("os.environ['TZ'] = 'ABC-3'; time.tzset()", "time.localtime(0).tm_hour"))
 LIBRARIES = [
     ("numpy.seterr(divide='raise')", "numpy.geterr()"),
     ("numpy.seterrcall(print)", "numpy.geterrcall()"),
