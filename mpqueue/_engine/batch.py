@@ -9,6 +9,7 @@ from typing import Any
 
 from .._channel.arena import Block
 from .._channel.layout import BATCH, CHUNK, INLINE, JOB
+from .._channel.scoreboard import Row
 from .._codec.series import FEWEST, LARGEST_SAMPLE, MOST_CARGO, Reader
 from .._codec.values import Codec, Detached, size_of
 from .._policy.redaction import digest
@@ -119,8 +120,16 @@ class Batch(Job):
         return digest(job_id) if self.captured.ids and not self.plan.shows_ids else job_id
 
     def id_at(self, item: int) -> Any:
-        index, ids = min(max(0, item - self.done), self.weight - 1), self.captured.ids
+        index, ids = self._offset_of(item), self.captured.ids
         return ids[self.first + index] if ids else generated_id(self.plan.map, self.start + index)
+
+    def item_at(self, row: Row) -> tuple[int, Any]:
+        """The item that the row's worker is at, after its index in the map."""
+        index = self._offset_of(row.items)
+        return self.start + index, self.captured.items[self.first + index]
+
+    def _offset_of(self, item: int) -> int:
+        return min(max(0, item - self.done), self.weight - 1)
 
     def part(self, ticket: int, first: int, end: int) -> Batch:
         """A new batch of some of its items."""

@@ -464,6 +464,14 @@ class Engine:
     def workers(self) -> list[WorkerInfo]:
         return []
 
+    def stack(self, index: int) -> str:
+        """The Python stack of that worker now."""
+        return ""
+
+    def end_workers(self, signum: int) -> None:
+        """Send every worker that signal, and close."""
+        self.advance(State.STOPPING, 0)
+
     def disown(self) -> None:
         """Called in a forked child."""
         self.lifecycle.advance(State.CLOSED)

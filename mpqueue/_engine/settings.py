@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     dedup: str
     max_tasks: int | None
     max_memory: int | None
+    memory_budget: int | None
     threads: int | None
     grace: float
     queues: dict[str, int]
@@ -62,7 +63,7 @@ class Settings(NamedTuple):
             raise TypeError(f"initargs must be a tuple, got {initargs!r}")
         if trace is not None and not isinstance(trace, str | os.PathLike):
             raise TypeError(f"trace must be a path, got {trace!r}")
-        cpus = usable_cpus()
+        cpus, budget = usable_cpus(), given.memory_budget
         return cls(
             name=name or f"pool-{next(_numbers)}",
             workers=cpus if workers is None else _bounded("max_workers", workers, MOST_WORKERS),
@@ -78,6 +79,7 @@ class Settings(NamedTuple):
             dedup=checks.choice("dedup", given.dedup, ("active", "waiting")),
             max_tasks=_count_or_none("max_tasks_per_child", given.max_tasks_per_child),
             max_memory=_count_or_none("max_memory", given.max_memory),
+            memory_budget=None if budget is None else checks.size("memory_budget", budget, least=1),
             threads=_count_or_none("threads_per_worker", given.threads_per_worker),
             grace=checks.seconds("grace", given.grace),
             queues=check_queues(given.queues),

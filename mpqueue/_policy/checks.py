@@ -28,6 +28,15 @@ def seconds(name: str, value: Any, *, zero: bool = True) -> float:
     return number
 
 
+def size(name: str, value: Any, least: int = 0) -> int:
+    """Takes floats too, since people write 2e9."""
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number of bytes, got {value!r}")
+    if not least <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a finite number of bytes, at least {least}, got {value!r}")
+    return math.ceil(float(value))
+
+
 def choice(name: str, value: T, allowed: Iterable[object]) -> T:
     options = list(allowed)
     if value not in options:

@@ -50,6 +50,7 @@ class Pool(Submitter):
         dedup: Literal["active", "waiting"] = "active",
         max_tasks_per_child: int | None = None,
         max_memory: int | None = None,
+        memory_budget: float | None = None,
         threads_per_worker: int | None = None,
         grace: float = 60,
         queues: Mapping[str, int] | None = None,

@@ -5,8 +5,7 @@ from __future__ import annotations
 import marshal
 import os
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from operator import length_hint
+from collections.abc import Callable, Sequence
 from time import monotonic_ns
 from typing import Any
 
@@ -105,7 +104,7 @@ class Runner:
         self._scope = Entered(None, "", None)
         self._claim: Claim | None = None
         self._identity: tuple[Claim, Identity] | None = None
-        self._items: tuple[Claim, Items, Callable[[], int]] | None = None
+        self._items: tuple[Claim, Items] | None = None
 
     def run(self, claim: Claim) -> tuple[int, bytes]:
         """The kind and payload of the job's report."""
@@ -140,8 +139,8 @@ class Runner:
             self._identity[1] if self._identity and self._identity[0] is claim else Identity()
         )
         if self._items and self._items[0] is claim:
-            _, items, running = self._items
-            job_id = items.ids[running()] if items.ids else generated_id(items.map, items.start + running())
+            items, at = self._items[1], self._row.items
+            job_id = items.ids[at] if items.ids else generated_id(items.map, items.start + at)
         return CurrentJob(
             generated_id(claim[0]) if job_id is None else job_id,
             name or self._scope.name,
@@ -184,13 +183,13 @@ class Runner:
             self._middleware, JobInfo(job.id, job.name, job.queue, job.attempt, args, kwargs, nbytes), fn
         )
 
-    def _begin_items(self, claim: Claim, items: Items, running: Callable[[], int]) -> Any:
-        """Returns what to call for each item. `running` says which one that is."""
-        self._items = claim, items._replace(entries=None), running
+    def _begin_items(self, claim: Claim, items: Items) -> Any:
+        """Returns what to call for each item."""
+        self._items = claim, items._replace(entries=None)
         fn, sizes = self._scope.function, items.sizes
         if not (self._middleware and sizes):
             return fn
-        return lambda *args: self._through_middleware(fn, args, {}, sizes[running()])
+        return lambda *args: self._through_middleware(fn, args, {}, sizes[self._words[ITEMS]])
 
     def _run_batch(self, claim: Claim, items: Items) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
@@ -200,7 +199,7 @@ class Runner:
         entries, star = items.entries[: self.allowance - self.done + 1], items.star
         row, tray, dumps = self._words, self._row.tray, marshal.dumps
         times = self._row.times if items.timed else None
-        fn = self._begin_items(claim, items, lambda: row[ITEMS])
+        fn = self._begin_items(claim, items)
         reader = Reader(items.constants or [], self._view(items.cargo))
         load: Callable[[], Any] | None = None
         series: Series | None = None
@@ -277,13 +276,12 @@ class Runner:
         """Returns stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
         (packet, first, end), star = items.entries, items.star
         whole = self._load(packet)
-        left: Iterator[Any] = iter(whole if end - first == len(whole) else whole[first:end])
-        fn, row = self._begin_items(claim, items, lambda: end - first - length_hint(left) - 1), self._words
+        fn, row = self._begin_items(claim, items), self._words
         stretches: list[tuple[int, bool, bytes]] = []
         results: list[Any] = []
         times = [monotonic_ns()]
         clocked = items.timed or items.careful
-        for item in left:
+        for row[ITEMS], item in enumerate(whole if end - first == len(whole) else whole[first:end]):
             try:
                 results.append(fn(*item) if star else fn(item))
             except BaseException as error:
