@@ -117,7 +117,7 @@ class Descriptors(NamedTuple):
         fds: list[int] = []
         try:
             fds.append(segment.open_segment(layout.tray(layout.workers)))
-            fds.append(-1 if lock.ROBUST else segment.open_file())
+            fds.append(-1 if lock.ROBUST and lock.robust_mutexes_work() else segment.open_file())
             fds.append(segment.open_growing_segment())
             fds.append(-1)
             with contextlib.suppress(OSError):  # with no folder to write in, there is just no spilling

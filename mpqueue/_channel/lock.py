@@ -23,12 +23,12 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 
 from .segment import LINUX, libc, libc_with_gil
 
 ROBUST = LINUX
-"""Whether the platform has robust mutexes."""
+"""Whether the C library has robust mutexes. See also `robust_mutexes_work`."""
 
 _PROCESS_SHARED, _ROBUST, _ERRORCHECK = 1, 1, 2
 _TRIES_BEFORE_SLEEP = range(40)
@@ -72,12 +72,7 @@ class RobustMutex(Lock):
         self.take = partial(libc_with_gil.pthread_mutex_trylock, self._mutex)
         self.give = partial(libc_with_gil.pthread_mutex_unlock, self._mutex)
         if create:
-            attributes = ctypes.create_string_buffer(64)
-            _check(libc.pthread_mutexattr_init(attributes))
-            _check(libc.pthread_mutexattr_setpshared(attributes, _PROCESS_SHARED))
-            _check(libc.pthread_mutexattr_setrobust(attributes, _ROBUST))
-            _check(libc.pthread_mutexattr_settype(attributes, _ERRORCHECK))
-            _check(libc.pthread_mutex_init(self._mutex, attributes))
+            _check(_initialize(self._mutex))
 
     def wait(self, code: int) -> None:
         for _ in _TRIES_BEFORE_SLEEP:
@@ -126,6 +121,34 @@ class FileLock(Lock):
         while self._threads._is_owned():  # type: ignore[attr-defined]  # noqa: SLF001
             fcntl.lockf(self._fd, fcntl.LOCK_UN)
             self._threads.release()
+
+
+@cache
+def robust_mutexes_work() -> bool:
+    """Let a thread end while it holds one, and see whether the next owner is told.
+
+    Under QEMU's user emulation the kernel never learns who holds them. glibc still makes them, and a dead
+    worker would keep the lock for ever.
+    """
+    mutex, thread = (ctypes.c_int64 * 8)(), ctypes.c_void_p()
+    if _initialize(mutex) or libc.pthread_create(ctypes.byref(thread), None, libc.pthread_mutex_lock, mutex):
+        return False
+    libc.pthread_join(thread, None)
+    told: bool = libc.pthread_mutex_trylock(mutex) == errno.EOWNERDEAD
+    libc.pthread_mutex_unlock(mutex)
+    return told
+
+
+def _initialize(mutex: object) -> int:
+    """Make a robust mutex at that address. Returns 0, or an error's number."""
+    attributes = ctypes.create_string_buffer(64)
+    return int(
+        libc.pthread_mutexattr_init(attributes)
+        or libc.pthread_mutexattr_setpshared(attributes, _PROCESS_SHARED)
+        or libc.pthread_mutexattr_setrobust(attributes, _ROBUST)
+        or libc.pthread_mutexattr_settype(attributes, _ERRORCHECK)
+        or libc.pthread_mutex_init(mutex, attributes)
+    )
 
 
 def _check(code: int) -> None:

@@ -92,7 +92,8 @@ def _set_title(title: str, name: str) -> None:
 @functools.cache
 def _command_line() -> tuple[int, int]:
     """Where it begins and ends in memory, which a fork does not change."""
-    with contextlib.suppress(OSError), open("/proc/self/stat", "rb", buffering=0) as stat:
+    # QEMU's user emulation makes this file up, and leaves these fields out.
+    with contextlib.suppress(OSError, ValueError), open("/proc/self/stat", "rb", buffering=0) as stat:
         start, end = stat.read().rpartition(b")")[2].split()[45:47]
         return int(start), int(end)
     return 0, 0
