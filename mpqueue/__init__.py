@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ._pool.pool import Pool
     from ._pool.submitter import Options
     from ._service import Service, ServiceWorker
-    from ._worker.context import CurrentJob, critical, current_job
+    from ._worker.context import CurrentJob, critical, current_job, current_worker
     from .durable.job import Job
     from .durable.queue import JobQueue, push, set_default
     from .durable.store import Store
@@ -40,7 +40,7 @@ else:
         "_engine.records": "Failure Stats WorkerInfo",
         "_pool.submitter": "Options",
         "_service": "Service ServiceWorker",
-        "_worker.context": "CurrentJob critical current_job",
+        "_worker.context": "CurrentJob critical current_job current_worker",
         "durable.job": "Job",
         "durable.queue": "JobQueue push set_default",
         "durable.store": "Store",
@@ -101,6 +101,7 @@ __all__ = [
     "WorkerInfo",
     "critical",
     "current_job",
+    "current_worker",
     "push",
     "set_default",
     "validators",

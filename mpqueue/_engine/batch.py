@@ -53,6 +53,7 @@ class Captured(NamedTuple):
     constants: list[bytes] | None = None
     cargo: bytes | None = None
     """With `constants`, what it takes to load the pieces among the entries."""
+    memory: Sequence[int] | None = None
 
 
 class Room(NamedTuple):
@@ -113,6 +114,11 @@ class Batch(Job):
     @property
     def ids(self) -> Sequence[Any]:
         return self._own(self.captured.ids) or ()
+
+    @property
+    def memory(self) -> int:
+        """Its items run one after another."""
+        return max(self._own(self.captured.memory)) if self.captured.memory else super().memory
 
     @property
     def shown_id(self) -> Any:
@@ -176,6 +182,7 @@ class Batch(Job):
             sizes,
             self.attempt is not None,
             careful,
+            plan.options.seed,
         )
         packed = codec.pack(tuple(items), INLINE)
         self.packet = packed.pins  # the place is free until there is a result

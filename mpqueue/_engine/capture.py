@@ -26,6 +26,7 @@ from .._worker.context import generated_id
 from ..validators import JobInfo
 from .batch import Batch, Captured, Plan
 from .job import Attempt, Subject
+from .records import Failure
 from .settings import Settings
 from .source import Source
 
@@ -35,7 +36,14 @@ _STRIDE = 128  # items of a sequence between two looks at the clock
 
 
 class Rejected(Exception):
-    """A validator, or the function that makes IDs, has raised this one's cause. The item never becomes a job."""
+    """A validator, or an option's function of the item, has raised this one's cause. The item never becomes a job."""
+
+
+class Passed(Exception):
+    """The item has failed in an earlier map. It never becomes a job, and that `Failure` is its result."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
 
 
 class _Buffer:
@@ -47,6 +55,7 @@ class _Buffer:
         self.entries: list[Any] = []
         self.ids: list[Any] = []
         self.sizes: list[int] = []
+        self.memory: list[int] = []
         self.subjects: list[Subject] = []
         self.errors: dict[int, BaseException] = {}  # by the index in the map
         self.pins: list[Any] = []
@@ -74,7 +83,7 @@ class Capturer:
         self._settings, self._codec, self._plan, self._source = settings, codec, plan, source
         self._fn, self._scope, self._observed = fn, scope, observed
         self._sized = bool(settings.validators or settings.setup.middleware)
-        self._screened = self._sized or observed or plan.options.id is not None
+        self._screened = self._sized or observed or plan.options.per_item is not None
         self._function_bytes = 0
         self._star = plan.star or fn is not None
         self._expected = _FIRST_GUESS  # how many items a capture will hold
@@ -106,6 +115,8 @@ class Capturer:
             size = 0
             if type(item) in scalars or (scalars and type(item) is str and (size := len(item)) < ENTRY):
                 entries.append(item)
+            elif source.stages and self._passes(item, buffer):
+                entries.append(None)
             elif not (series and self._add(series, (item,), buffer)):
                 size, begun = self._pack(item, buffer, 0 if series else expected)
                 series = series or begun
@@ -144,9 +155,11 @@ class Capturer:
         sent = items
         if self._screened or not source.is_sequence:
             for item in items:  # a generator may hand out the same buffer again, filled anew
-                buffer.entries.append(
-                    item if source.is_sequence or type(item) in ATOMS else values.Captured(codec, item)
-                )
+                if source.stages and self._passes(item, buffer):
+                    buffer.entries.append(None)
+                else:
+                    steady = source.is_sequence or type(item) in ATOMS
+                    buffer.entries.append(item if steady else values.Captured(codec, item))
                 if self._screened:
                     self._screen(item, self._size_of(item) if self._sized else 0, buffer)
                 buffer.items.append(item)
@@ -162,7 +175,8 @@ class Capturer:
             packed = Packed(b"", [], frozenset(), 0)
         each = (packed.size + weight_of(packed.pins)) / max(1, len(items))
         ids, sizes = buffer.ids or None, buffer.sizes or None
-        self._whole = Captured(items, (), ids, sizes, packed.packet, [], each, self._star), buffer
+        captured = Captured(items, (), ids, sizes, packed.packet, [], each, self._star)
+        self._whole = captured._replace(memory=buffer.memory or None), buffer
 
     def take(self, tickets: Iterator[int]) -> tuple[Batch, dict[int, BaseException]] | None:
         """All that has been captured since the last call, and the errors of those items that cannot run."""
@@ -177,8 +191,9 @@ class Capturer:
                 buffer.ids,
                 buffer.sizes,
                 buffer.subjects,
+                buffer.memory,
             )
-            items, entries, ids, sizes, subjects = (each[:count] for each in lists)
+            items, entries, ids, sizes, subjects, memory = (each[:count] for each in lists)
             for each in lists:
                 del each[:count]
             item_bytes = 8 + buffer.nbytes / (buffer.start + count - buffer.first)
@@ -193,6 +208,7 @@ class Capturer:
                 self._star,
                 buffer.constants,
                 buffer.cargo,
+                memory or None,
             )
         else:
             return None
@@ -218,6 +234,12 @@ class Capturer:
     def release(self) -> None:
         """All that was captured has been taken, and from now on only its batches keep its blocks."""
         self._buffer = None
+
+    def _passes(self, item: Any, buffer: _Buffer) -> bool:
+        args = item if self._plan.star else (item,)
+        if failure := next((args[at] for at in self._source.stages if type(args[at]) is Failure), None):
+            buffer.errors[self.count] = Passed(failure)
+        return failure is not None
 
     def _pack(self, item: Any, buffer: _Buffer, more: int) -> tuple[int, Series | None]:
         """Give the item a packet of its own. Returns its size, and the series that it has begun."""
@@ -261,20 +283,24 @@ class Capturer:
 
     def _screen(self, item: Any, size: int, buffer: _Buffer) -> None:
         """Apply the policies that have a say before an item becomes a job."""
-        settings, plan, job_id = self._settings, self._plan, None
-        make_id, args = plan.options.id, item if plan.star else (item,)
+        settings, plan, job_id, memory = self._settings, self._plan, None, 0
+        make_id, measure, args = plan.options.id, plan.options.memory, item if plan.star else (item,)
         if self._sized:
             size = (size or len(marshal.dumps(item if type(item) in ATOMS else None))) + self._function_bytes
             buffer.sizes.append(size)
         try:
-            if make_id is not None:
-                job_id = checks.job_id(make_id(item))
-            for validator in settings.validators:
-                named = generated_id(plan.map, self.count) if job_id is None else job_id
-                validator(JobInfo(named, plan.name, plan.options.queue, 1, args, {}, size))
+            if type(buffer.errors.get(self.count)) is not Passed:
+                job_id = None if make_id is None else checks.job_id(make_id(item))
+                for validator in settings.validators:
+                    named = generated_id(plan.map, self.count) if job_id is None else job_id
+                    validator(JobInfo(named, plan.name, plan.options.queue, 1, args, {}, size))
+                if callable(measure):
+                    memory = checks.size("what the function for memory returns", measure(item))
         except Exception as error:
             rejected = buffer.errors[self.count] = Rejected()
             rejected.__cause__ = error
+        if callable(measure):
+            buffer.memory.append(memory)
         if make_id is not None:
             buffer.ids.append(job_id)
         if self._observed:

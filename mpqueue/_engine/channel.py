@@ -141,6 +141,13 @@ class Channel:
             if not job.status:
                 self._send(job)
 
+    def set_aside(self, job: Job) -> bool:
+        """A held job must wait for a later `send`. Returns False if it has ended. Call it under the mutex."""
+        if not job.status:
+            job.position = IN_BACKLOG
+            self.attend(job)
+        return not job.status
+
     def _send(self, job: Job) -> None:
         job.position = IN_BACKLOG
         self._backlogs[job.options.lane].append(job)

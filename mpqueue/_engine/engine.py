@@ -12,7 +12,7 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -95,8 +95,9 @@ class Engine:
         channel = self.channel
         if not self.lifecycle.started:
             self.start(fn)
-        if options.id is not None:
-            identity = Identity(options.id)
+        if options.identifies:
+            seed = None if options.seed is None else (options.seed, next(options.submits))
+            identity = Identity(options.id, seed=seed)
         ticket = next(channel.tickets)
         try:
             scope, mode, payload, pins = self.codec.call(
@@ -114,7 +115,11 @@ class Engine:
         if identity:
             job.id, job.name = identity.shown_id or identity.id, identity.name or job.name
             job.future = None if options.id is None else future
-        if self._screened or _is_logged(logging.INFO if options.retry.retries else logging.DEBUG):
+        if (
+            self._screened
+            or options.limited
+            or _is_logged(logging.INFO if options.retry.retries else logging.DEBUG)
+        ):
             self._screen(job, args, kwargs)
             then = self._scheduler.take_over
         try:
@@ -220,14 +225,14 @@ class Engine:
     def new_map(
         self,
         fn: Any,
-        iterables: tuple[Iterable[Any], ...],
+        source: Source,
         options: JobOptions,
         chunksize: int | None,
         ahead: int | None,
     ) -> Map:
         """It does nothing until `run_map`."""
         self.lifecycle.refuse_if_closed()
-        source, settings, loose = Source(iterables), self.settings, None
+        settings, loose = self.settings, None
         try:
             scope = self.freeze(fn)
         except pickle.PicklingError:  # its pickle may load only once, so it is tried with each item
@@ -369,6 +374,9 @@ class Engine:
         self.refuse_to_deadlock()
         if self._is_feeding():
             raise RuntimeError("cannot drain a pool from the input of one of its maps")
+        for each in self._maps_of(view):
+            if each.source.loop_thread == threading.get_ident():  # this wait keeps its input from coming
+                each.cancel()
         with self.draining(view) as step:
             if not self.await_progress(lambda: step(0.02), timeout):
                 raise StillRunning(f"pool {self.settings.name!r} has not drained within {timeout} s")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._channel.arena import Block
 from .._channel.layout import JOB
 from .._codec.values import Codec, Detached
 from .._policy import checks
+from .._policy.admission import Cap
 from .._policy.retry import Retry
 from .._policy.weights import DEFAULT_QUEUE
 from .._state.scope import Scope
@@ -26,7 +28,7 @@ TICK = 0.05
 PENDING, SUCCEEDED, PACKED, FAILED, CANCELLED = range(5)
 
 # Where a pending job is, unless it has a position in a ring.
-IN_BACKLOG = -1
+IN_BACKLOG = -1  # or waiting for admission
 HELD = -2  # by the scheduler or by a map, as while it waits for a retry
 ENDED = -3  # an attempt is over, and what follows has yet to be decided
 
@@ -34,14 +36,17 @@ ENDED = -3  # an attempt is over, and what follows has yet to be decided
 class JobOptions:
     """What `Pool.options` sets. `parent` is the view that it was derived from."""
 
-    __slots__ = ("block", "given", "id", "lane", "parent", "queue", "retry", "tick", "time_limit")
+    __slots__ = (
+        "block", "caps", "given", "id", "identifies", "lane", "limited", "memory", "parent", "per_item", "queue",
+        "retry", "seed", "submits", "tick", "time_limit",
+    )  # fmt: skip
 
     def __init__(
         self, settings: Settings, given: Mapping[str, Any], parent: JobOptions | None = None
     ) -> None:
         self.parent = parent
         self.given: Mapping[str, Any] = {**parent.given, **given} if parent else given
-        given = self.given
+        own, given = given, self.given
         self.id = given.get("id")
         if self.id is not None and not callable(self.id):
             checks.job_id(self.id)
@@ -57,6 +62,20 @@ class JobOptions:
         if math.isinf(self.retry.backoff):
             raise ValueError(f"backoff must be finite, got {given['backoff']!r}")
         self.block = bool(given.get("block", True))
+        self.seed = checks.count("seed", given["seed"], least=0) if "seed" in given else None
+        self.submits: Iterator[int] = parent.submits if parent and "seed" not in own else itertools.count()
+        """Numbers the jobs of the view that was given the seed, and of those derived from it."""
+        memory = given.get("memory")
+        self.memory = memory if memory is None or callable(memory) else checks.size("memory", memory)
+        self.caps: tuple[Cap, ...] = parent.caps if parent else ()
+        if "max_running" in own:
+            self.caps += (Cap(checks.count("max_running", own["max_running"])),)
+        self.limited = memory is not None or bool(self.caps)
+        """Whether its jobs wait for admission."""
+        self.identifies = self.id is not None or self.seed is not None
+        """Whether its jobs have an `Identity`."""
+        self.per_item = next((name for name in ("id", "memory") if callable(given.get(name))), None)
+        """The name of an option that is a function of the item, and so serves only maps."""
 
     def derives_from(self, other: JobOptions) -> bool:
         return self is other or (self.parent is not None and self.parent.derives_from(other))
@@ -142,6 +161,11 @@ class Job:
     def ids(self) -> Sequence[Any]:
         """Those that it holds against duplicates."""
         return () if self.future is None else (self.id,)
+
+    @property
+    def memory(self) -> int:
+        """The bytes that it says it needs."""
+        return self.options.memory or 0
 
     def encode(self, codec: Codec) -> None:
         """Bring `record` up to date for the next attempt."""

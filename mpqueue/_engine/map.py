@@ -14,7 +14,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -23,10 +23,10 @@ from .._codec.series import MOST_CARGO
 from .._codec.values import Codec
 from .._policy.batching import BatchSizer
 from ..errors import DuplicateJob, QueueFull
-from .batch import Batch, Item, Plan, Stretch
-from .capture import Capturer, Rejected
+from .batch import Batch, Item, Loaded, Plan, Stretch
+from .capture import Capturer, Passed, Rejected
 from .channel import Channel
-from .job import CANCELLED, ENDED, FAILED, HELD, PACKED, Job
+from .job import CANCELLED, ENDED, FAILED, HELD, PACKED, SUCCEEDED, Job
 from .settings import Settings
 from .source import Source
 from .stored_error import StoredError
@@ -40,6 +40,7 @@ _LONG_TURN, _PAUSE = 0.0005, 0.0001
 
 class Progress(Protocol):
     def advance(self, n: int, failed: int) -> None: ...
+    def watch(self, running: Mapping[int, Any]) -> None: ...
     def close(self) -> None: ...
 
 
@@ -117,7 +118,9 @@ class Map:
 
     def _feed_until(self, deadline: float) -> bool:
         fed = False
-        while not (self.exhausted or self.cancelled) and (room := self._room()) > 0:
+        while (
+            not (self.exhausted or self.cancelled) and self.source.has_more() and (room := self._room()) > 0
+        ):
             began = time.monotonic()
             if self._chunksize:
                 self._capturer.capture_chunk(self._chunksize)
@@ -197,6 +200,9 @@ class Map:
                 seen.add(ids[index])
 
     def _accept(self, batch: Batch, error: BaseException | None) -> None:
+        if isinstance(error, Passed):
+            self.failed += 1
+            return self._channel.settle(batch, SUCCEEDED, Loaded([error.failure], {}, False))
         if isinstance(error, DuplicateJob):
             holder = self._channel.holder_of(batch.ids[0])
             error = self._duplicate(holder, batch.ids[0], batch.label) if holder else None

@@ -22,6 +22,7 @@ from typing import Any
 from .._channel.layout import ERROR, OUTCOMES, START_FAILED, STRETCHES
 from .._channel.scoreboard import Row
 from .._codec.exceptions import add_note
+from .._policy.admission import Admission, Line
 from .._policy.attempts import Attempts, Verdict
 from .._state.caller import CallerState
 from ..errors import CircuitOpen, JobKilled
@@ -30,7 +31,7 @@ from .announcer import Announcer
 from .batch import Batch, Stretch
 from .callbacks import TaskThread
 from .channel import Channel, Report
-from .job import ENDED, FAILED, HELD, PACKED, SUCCEEDED, Job
+from .job import CANCELLED, ENDED, FAILED, HELD, IN_BACKLOG, PACKED, SUCCEEDED, Job
 from .lifecycle import Lifecycle, State
 from .map import Map
 from .settings import Settings
@@ -38,6 +39,8 @@ from .stored_error import StoredError
 from .workers import Broken, Exited, Notice, Started, WorkerEvent, Workers
 
 _PARK_AFTER = 1.0
+_BUDGET_SECONDS = 1.0  # between two looks at the free memory, which are taken only while no job holds any
+_WATCH_SECONDS = 0.25  # between two looks at the running items, for progress bars
 
 
 class Scheduler:
@@ -58,13 +61,15 @@ class Scheduler:
         self._settings, self._codec, self._lifecycle, self._channel = settings, codec, lifecycle, channel
         self._announcer, (self._events, self._callbacks) = announcer, threads
         self._attempts = Attempts(settings.breaker)
+        self._admission = Admission[Job](list(settings.queues.values()))
+        self._budget_at = -math.inf
         self._commands: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
         self._retries: list[tuple[float, int, Job, BaseException]] = []
         self._passed: deque[tuple[Job, Any, int]] = deque()
         self._broken: Broken | None = None
         self._logged_breakdown = self._woken = False
         self._shown: dict[int, tuple[int, int]] = {}
-        self._busy_at = self._looked_at = self._look_at = 0.0
+        self._busy_at = self._looked_at = self._look_at = self._watched_at = 0.0
 
     # Any thread may call these.
 
@@ -77,7 +82,7 @@ class Scheduler:
         if job.attempt or self._settings.breaker:
             self._channel.attend(job)
             self.announce("submitted", job)
-        if job.refusal is None and not self._settings.breaker:
+        if job.refusal is None and not (self._settings.breaker or job.options.limited):
             return self._channel.send(job)
         self.command(self._place, job)
         if not self._woken:
@@ -162,6 +167,7 @@ class Scheduler:
         with self._channel.mutex:
             for job in list(self._channel.jobs.values()):
                 error = explain(job.label)
+                self._admission.release(job)
                 if job.attempt:
                     self._events.post(self._announcer.job, "failed", job.attempt, time.monotonic_ns(), error)
                 self._channel.settle(job, FAILED, StoredError.of(error, quiet=True))
@@ -194,9 +200,31 @@ class Scheduler:
                 job.encode(self._codec)
         except Exception as error:  # there is no room for it, or an ID cannot be pickled
             return self._finish(job, StoredError.of(error), ran=False)
-        self._channel.send(job)
+        if job.options.limited:
+            self._await_admission(job)
+        else:
+            self._channel.send(job)
+
+    def _await_admission(self, job: Job) -> None:
+        options, admission, now = job.options, self._admission, time.monotonic()
+        if options.memory is not None and not admission.memory and now - self._budget_at > _BUDGET_SECONDS:
+            from .memory import free_memory
+
+            admission.budget, self._budget_at = self._settings.memory_budget or free_memory(), now
+        with self._channel.mutex:
+            if self._channel.set_aside(job):
+                job.sinks += () if self._on_limited_end in job.sinks else (self._on_limited_end,)
+                admission.add(job, Line(options.lane, options.caps, options.memory is not None), job.memory)
+
+    def _on_limited_end(self, job: Job) -> None:
+        """Any other end passes through `_finish`."""
+        if job.status == CANCELLED:
+            self.command(self._admission.release, job)
+            self._channel.wake()
 
     def _flush(self, now: float) -> None:
+        for job in self._admission.admit(_is_set_aside):
+            self._channel.send(job)
         attempts = self._attempts
         for name, ticket in list(attempts.probes.items()):
             # The probe was cancelled, or its worker never came.
@@ -205,6 +233,7 @@ class Scheduler:
         admit = (lambda job: attempts.admit(job.name, job.ticket, now)) if self._settings.breaker else None
         for job in self._channel.flush(admit):
             self._refuse(job)
+            self._look_at = 0  # it may have made room for a job that waits for admission
 
     def _refuse(self, job: Job, earlier: BaseException | None = None) -> None:
         assert self._settings.breaker
@@ -305,9 +334,19 @@ class Scheduler:
                 self.maps[job.plan.map].slow_down()
                 self._divide(job, list(job.stretches_on(self._codec, tray, count)), times, row.index, keep=1)
             self._tell_start(row, job, now)
+        if now - self._watched_at > _WATCH_SECONDS:
+            self._watched_at = now
+            self._show_running()
         self._looked_at, self._look_at = now, math.inf
         due = now + self.workers.supervise(self._channel.jobs, self._lifecycle.stop_at)
         self._look_at = min(self._look_at, due)  # another thread may have killed a job meanwhile
+
+    def _show_running(self) -> None:
+        for each in list(self.maps.values()):
+            if each.progress:
+                own = [(row, job) for row, job in self._channel.running() if job in each.batches]
+                running = dict(job.item_at(row) for row, job in own if isinstance(job, Batch))
+                self._events.post(each.progress.watch, running)
 
     def _tell_start(self, row: Row, job: Job, now: float) -> None:
         """A short job's start is told with its end. This is for the others."""
@@ -358,6 +397,8 @@ class Scheduler:
     def _finish(self, job: Job, outcome: Any, *, ran: bool = True) -> None:
         """An attempt has ended, or will never start. The outcome is a `StoredError`, or what `job.load` takes."""
         channel = self._channel
+        if job.options.limited:
+            self._admission.release(job)
         with channel.mutex:
             if not channel.end_attempt(job):
                 return
@@ -450,3 +491,7 @@ class Scheduler:
             quiet, self._logged_breakdown = self._logged_breakdown, True
             self._finish(job, StoredError(partial(broken.error, job.label), quiet=quiet), ran=False)
             self._look_at = 0
+
+
+def _is_set_aside(job: Job) -> bool:
+    return not job.status and job.position == IN_BACKLOG

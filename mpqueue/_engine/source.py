@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Sized
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 
 class Source:
-    def __init__(self, iterables: tuple[Iterable[Any], ...]) -> None:
+    def __init__(self, iterables: tuple[Any, ...], stages: Sequence[int] = ()) -> None:
+        self.stages = stages
+        """Which of the iterables are earlier maps whose failures pass through this one."""
+        self.loop_thread: int | None = None
+        """The thread whose event loop brings the items, if one does."""
         self.star = len(iterables) != 1
         """Whether an item is a tuple of arguments."""
         self.is_sequence = bool(iterables) and all(type(each) in (list, tuple, range) for each in iterables)
@@ -20,8 +26,11 @@ class Source:
         self._ended = False
         self._sequences: list[Sequence[Any]] = []
         self._iterator: Iterator[Any] = iter(())
+        self._open(iterables)
+
+    def _open(self, iterables: tuple[Any, ...]) -> None:
         if self.is_sequence:
-            self._sequences = [each[:] for each in iterables]  # type: ignore[index]
+            self._sequences = [each[:] for each in iterables]
         else:
             self._iterator = self._noting_end(
                 zip(*iterables, strict=False) if self.star else iter(iterables[0])
@@ -33,6 +42,10 @@ class Source:
             return itertools.islice(self._iterator, most)
         slices = [each[start : start + most] for each in self._sequences]
         return list(zip(*slices, strict=False)) if self.star else slices[0]
+
+    def has_more(self) -> bool:
+        """Whether `read` would give an item or find the end, if need be after a wait."""
+        return True
 
     def ended_at(self, taken: int) -> bool:
         return taken >= self.length if self.is_sequence else self._ended
@@ -48,6 +61,30 @@ class Source:
         except Exception as error:
             self.error = error
         self._ended = True
+
+
+class AsyncSource(Source):
+    """Input that a task of the event loop hands over, one item at a time. `read` never waits for it."""
+
+    def _open(self, iterables: tuple[Any, ...]) -> None:
+        self.loop_thread = threading.get_ident()
+        self.handed: deque[Any] = deque()
+        self.on_read: Callable[[None], object] = id
+
+    def end(self, error: Exception | None) -> None:
+        self.error, self._ended = error, True
+
+    def read(self, start: int, most: int) -> Iterable[Any]:
+        items = [self.handed.popleft()] if self.handed else []
+        self.on_read(None)
+        return iter(items)
+
+    def has_more(self) -> bool:
+        return bool(self.handed) or self._ended
+
+    def let_go(self) -> None:
+        self.handed.clear()
+        self.on_read(None)
 
 
 def _length(iterable: Iterable[Any]) -> float:

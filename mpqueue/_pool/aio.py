@@ -7,14 +7,16 @@ import contextlib
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._engine.engine import Engine
 from .._engine.job import Job, JobOptions
 from .._engine.lifecycle import State
+from .._engine.map import Map
+from .._engine.source import AsyncSource, Source
 from .._engine.wakeup import LOOK_AGAIN
-from .results import Reader, raisable
+from .results import Counted, MapOptions, Reader, Stage, raisable
 
 T = TypeVar("T")
 
@@ -22,6 +24,8 @@ _lines: weakref.WeakKeyDictionary[Engine, weakref.WeakKeyDictionary[Any, asyncio
     weakref.WeakKeyDictionary()
 )
 """For each pool and event loop, the lock at which tasks queue up for room, so that thousands do not all look for it."""
+_handing_over: set[asyncio.Task[None]] = set()
+"""An event loop keeps only weak references to its tasks."""
 
 
 def _waker(event: asyncio.Event) -> Callable[[object], None]:
@@ -104,15 +108,61 @@ def _work_off(engine: Engine) -> bool:
     return False
 
 
-class AsyncResults(Generic[T]):
+def amap(
+    engine: Engine, job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOptions
+) -> AsyncResults[Any]:
+    awaited = any(hasattr(each, "__aiter__") and not hasattr(each, "__iter__") for each in iterables)
+    loop = asyncio.get_running_loop() if awaited else None
+    reader = Reader(engine, job, fn, iterables, options, AsyncSource if awaited else Source)
+    reader.start(0.002)
+    task = loop.create_task(_hand_over(iterables, reader.map)) if loop else None
+    if task:
+        _handing_over.add(task)
+        task.add_done_callback(_handing_over.discard)
+    return (AsyncResults if reader.total is None else _SizedAsyncResults)(reader, task)
+
+
+async def _hand_over(iterables: tuple[Any, ...], each: Map) -> None:
+    """Asks for an item only once the last has been captured, since a generator may fill the same buffer again."""
+    source = each.source
+    assert isinstance(source, AsyncSource)
+    source.on_read = _waker(read := asyncio.Event())
+    try:
+        iterators = [aiter(one) if hasattr(one, "__aiter__") else _awaitable(one) for one in iterables]
+        while not each.cancelled:
+            args = tuple([await anext(iterator) for iterator in iterators])
+            source.handed.append(args if source.star else args[0])
+            each.feed(0)
+            while source.handed and not each.cancelled:
+                await _pause(read, LOOK_AGAIN)
+                each.feed(0)
+            await asyncio.sleep(0)  # other tasks get their turn even when the input never waits
+    except Exception as error:
+        source.end(None if isinstance(error, StopAsyncIteration) else error)
+        each.feed(0)
+    except BaseException:
+        each.cancel()
+        raise
+
+
+async def _awaitable(iterable: Iterable[Any]) -> AsyncIterator[Any]:
+    for item in iterable:
+        yield item
+
+
+class AsyncResults(Stage, Generic[T]):
     """The asynchronous iterator that `amap` returns."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, reader: Reader, input_task: asyncio.Task[None] | None) -> None:
+        self._reader, self._input_task = reader, input_task
         self._parts = reader.parts()
         self._values: deque[T] = deque()
         self._news = asyncio.Event()
-        reader.start(0.002)
+
+    if TYPE_CHECKING:
+
+        def __len__(self) -> int:
+            """How many results there are in all. Raises `TypeError` if that is not known."""
 
     def __aiter__(self) -> AsyncResults[T]:
         return self
@@ -140,13 +190,23 @@ class AsyncResults(Generic[T]):
         """Cancel the items that have not started."""
         self._parts = iter(())
         self._values.clear()
+        self._close()
+
+    def _close(self) -> None:
         self._reader.close()
+        if self._input_task:
+            with contextlib.suppress(RuntimeError):  # the loop is closed
+                self._input_task.get_loop().call_soon_threadsafe(self._input_task.cancel)
 
     def __del__(self) -> None:
         if self._reader.map.seen:
-            self._reader.close()
+            self._close()
         else:
             self._reader.map.abandon()
+
+
+class _SizedAsyncResults(Counted, AsyncResults[T]):
+    pass
 
 
 _END: Iterator[Any] = iter(())

@@ -2,64 +2,149 @@
 
 from __future__ import annotations
 
+import reprlib
 import sys
+import threading
 import time
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 _REDRAW_SECONDS = 0.1
 _LINE_SECONDS = 10.0
+_SLOW_SECONDS, _SLOW_TIMES = 3.0, 10  # an item is slow past both that time and that multiple of the mean
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
 
 
 class Progress:
-    def __init__(self, description: str, total: int | None) -> None:
-        self._description = "".join(filter(str.isprintable, description))
-        self._total = total
+    def __init__(self, description: str, total: int | None, workers: int = 1) -> None:
+        self._description, self._total, self._workers = _printable(description), total, workers
         self._done = self._failed = 0
-        self._began = self._shown_at = time.monotonic()
+        self._began = self._shown_at = self._advanced_at = time.monotonic()
+        self._first_seen: dict[int, float] = {}
+        self._slow: tuple[int, str] | None = None
         self._in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-        self._bar: Any = None
-        if sys.stderr is not None and sys.stderr.isatty() and not self._in_notebook:
-            self._bar = _terminal_bar()
-            self._task = self._bar.add_task(self._description, total=total, failures="")
-            self._bar.start()
+        on_terminal = sys.stderr is not None and sys.stderr.isatty() and not self._in_notebook
+        self._bar = _Bar(self._description, total) if on_terminal else None
+        if self._in_notebook:
+            _Line.open.append(self)
 
     def advance(self, n: int = 1, failed: int = 0) -> None:
         """`failed` says how many of the `n` failed."""
         self._done += n
         self._failed += failed
+        self._advanced_at = time.monotonic()
+        self._show_if_due()
+
+    def watch(self, running: Mapping[int, Any]) -> None:
+        """Takes the running items by their indexes, now and then, and names one that is far slower than the rest."""
+        now, before = time.monotonic(), self._slow
+        self._first_seen = seen = {index: self._first_seen.get(index, now) for index in running}
+        self._slow = None
+        if seen and self._done:
+            index = min(seen, key=seen.__getitem__)
+            mean = (self._advanced_at - self._began) * self._workers / self._done
+            if before and before[0] == index:
+                self._slow = before
+            elif now - seen[index] > max(_SLOW_SECONDS, _SLOW_TIMES * mean):
+                self._slow = index, _printable(_brief.repr(running[index]))
+                return self._show(last=False)
+        self._show_if_due()
+
+    def close(self) -> None:
+        self._slow = None
+        self._show(last=True)
+        if self._bar:
+            self._bar.close()
+
+    def __str__(self) -> str:
+        count = f"{self._done}" if self._total is None else f"{self._done}/{self._total}"
+        return ", ".join(
+            [f"{self._description}: {count} in {self._shown_at - self._began:.1f} s", *self._remarks()]
+        )
+
+    def _remarks(self) -> list[str]:
+        remarks = [f"{self._failed} failed"] if self._failed else []
+        if self._slow:
+            index, item = self._slow
+            remarks.append(
+                f"item {index} has run for {self._shown_at - self._first_seen[index]:.0f} s: {item}"
+            )
+        return remarks
+
+    def _show_if_due(self) -> None:
         pause = _REDRAW_SECONDS if self._bar or self._in_notebook else _LINE_SECONDS
         if time.monotonic() - self._shown_at >= pause:
             self._show(last=False)
 
-    def close(self) -> None:
-        self._show(last=True)
-        if self._bar:
-            self._bar.stop()
-
     def _show(self, *, last: bool) -> None:
         self._shown_at = time.monotonic()
-        failures = f"{self._failed} failed" if self._failed else ""
         if self._bar:
             total = self._done if last and self._total is None else self._total
-            self._bar.update(self._task, completed=self._done, total=total, failures=failures, refresh=True)
+            self._bar.update(self._done, total, ", ".join(self._remarks()))
+        elif self._in_notebook:
+            _Line.draw(self if last else None)
         elif sys.stderr is not None:
-            count = f"{self._done}" if self._total is None else f"{self._done}/{self._total}"
-            line = f"{self._description}: {count} in {self._shown_at - self._began:.1f} s"
-            start, end = ("\r", "\n" * last) if self._in_notebook else ("", "\n")
-            sys.stderr.write(start + ", ".join(filter(None, [line, failures])) + end)
+            sys.stderr.write(f"{self}\n")
             sys.stderr.flush()
 
 
-def _terminal_bar() -> Any:
+class _Line:
+    """A notebook can rewrite only its last line, so all open bars share that."""
+
+    open: ClassVar[list[Progress]] = []
+    _width = 0
+
+    @classmethod
+    def draw(cls, ended: Progress | None) -> None:
+        text = str(ended) if ended else " | ".join(map(str, cls.open))
+        sys.stderr.write(f"\r{text:{cls._width}}" + "\n" * bool(ended))
+        sys.stderr.flush()
+        cls._width = 0 if ended else len(text)
+        if ended:
+            cls.open.remove(ended)
+
+
+class _Bar:
+    """A row of the one display that all open bars share, since two displays would draw over each other."""
+
+    _lock = threading.RLock()
+    _display: ClassVar[Any] = None
+    _open = 0
+
+    def __init__(self, description: str, total: int | None) -> None:
+        with self._lock:
+            _Bar._display = _Bar._display or _new_display()
+            _Bar._open += 1
+            self._task = self._display.add_task(description, total=total, remarks="")
+            self._display.start()
+
+    def update(self, done: int, total: int | None, remarks: str) -> None:
+        self._display.update(self._task, completed=done, total=total, remarks=remarks, refresh=True)
+
+    def close(self) -> None:
+        with self._lock:
+            _Bar._open -= 1
+            if not self._open:
+                self._display.stop()
+                _Bar._display = None
+
+
+def _new_display() -> Any:
     from rich import console, progress
 
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.fields[failures]}", style="red"),
         progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.fields[remarks]}", style="red", markup=False),
         console=console.Console(file=sys.stderr),
-        auto_refresh=False,  # its thread would make the next pool take a fresh template
+        auto_refresh=False,  # the pool's own thread draws it
         redirect_stdout=sys.stdout is not None and sys.stdout.isatty(),  # piped output must stay in its pipe
     )
+
+
+def _printable(text: str) -> str:
+    return "".join(filter(str.isprintable, text))

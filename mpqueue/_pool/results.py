@@ -8,7 +8,7 @@ import reprlib
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -17,6 +17,7 @@ from .._engine.batch import Batch, Loaded
 from .._engine.engine import Engine
 from .._engine.job import FAILED, JobOptions
 from .._engine.records import Failure
+from .._engine.source import AsyncSource, Source
 from .._engine.wakeup import LOOK_AGAIN, Wakeup
 from .._policy import checks
 from .._tuples import NamedTuple
@@ -36,7 +37,12 @@ class MapOptions(NamedTuple):
     ordered: bool = True
     errors: str = "raise"
     with_input: bool = False
-    progress: bool = False
+    progress: bool | str = False
+    total: int | None = None
+
+
+class Stage:
+    """What a map returns. As the input of another map, its failures can pass through that."""
 
 
 class Reader:
@@ -47,18 +53,26 @@ class Reader:
         engine: Engine,
         job: JobOptions,
         fn: Any,
-        iterables: tuple[Iterable[Any], ...],
+        iterables: tuple[Any, ...],
         options: MapOptions,
+        make_source: type[Source] = Source,
     ) -> None:
-        _check(job, fn, iterables, options)
+        _check(job, fn, iterables, options, make_source is AsyncSource)
         self.engine, self.options = engine, options
-        self.map = engine.new_map(fn, iterables, job, options.chunksize, options.buffersize)
+        stages = [
+            at for at, each in enumerate(iterables) if isinstance(each, Stage) and options.errors == "return"
+        ]
+        source = make_source(iterables, stages)
+        self.total = options.total
+        if self.total is None and source.length < math.inf:
+            self.total = int(source.length)
+        self.map = engine.new_map(fn, source, job, options.chunksize, options.buffersize)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
         self._early: dict[int, Batch] = {}
         self._next = 0
         if options.progress:
-            length = self.map.source.length
-            self.map.progress = Progress(self.map.plan.name, None if length == math.inf else int(length))
+            label = options.progress if isinstance(options.progress, str) else self.map.plan.name
+            self.map.progress = Progress(label, self.total, engine.settings.workers)
 
     def start(self, seconds: float) -> None:
         """Hand the map to the engine, and feed it for about that long."""
@@ -161,18 +175,23 @@ else:
         pass
 
 
-class Results(_Chain[T]):
+class Results(_Chain[T], Stage):
     """The iterator that `map` returns. As a `chain`, it runs no Python code for most items."""
 
     _reader: Reader | None = None
     _parts: Any
     _current: list[Iterator[Any]]
 
-    @classmethod
-    def of(cls, reader: Reader) -> Results[Any]:
+    if TYPE_CHECKING:
+
+        def __len__(self) -> int:
+            """How many results there are in all. Raises `TypeError` if that is not known."""
+
+    @staticmethod
+    def of(reader: Reader) -> Results[Any]:
         current: list[Iterator[Any]] = [iter(())]
         parts = _blocking(reader, current)
-        results: Any = cls.from_iterable(parts)
+        results: Any = (Results if reader.total is None else _SizedResults).from_iterable(parts)
         vars(results).update(_reader=reader, _parts=parts, _current=current)
         reader.start(0.02)
         return results  # type: ignore[no-any-return]
@@ -188,6 +207,22 @@ class Results(_Chain[T]):
     def __del__(self) -> None:
         if self._reader and not self._reader.map.seen:
             self._reader.map.abandon()  # it runs on; one that was read is cancelled by its generator's end
+
+
+class Counted:
+    """Only results with a known total get this, since libraries take any object with a `__len__` to have one."""
+
+    _reader: Any
+
+    def __len__(self) -> int:
+        return int(self._reader.total)
+
+    def __bool__(self) -> bool:
+        return True  # as any iterator is
+
+
+class _SizedResults(Counted, Results[T]):
+    pass
 
 
 def _blocking(reader: Reader, current: list[Iterator[Any]]) -> Iterator[Iterator[Any]]:
@@ -216,7 +251,7 @@ def raisable(error: BaseException) -> BaseException:
     return wrapper
 
 
-def _check(job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOptions) -> None:
+def _check(job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOptions, awaited: bool) -> None:
     checks.function("fn", fn)
     checks.choice("errors", options.errors, ("raise", "return"))
     if job.id is not None and not callable(job.id):
@@ -227,6 +262,10 @@ def _check(job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOpt
         raise ValueError(f"chunksize must be >= 1, got {options.chunksize!r}")
     if options.buffersize is not None:
         checks.count("buffersize", options.buffersize)
+    if options.total is not None:
+        checks.count("total", options.total, least=0)
+    if not isinstance(options.progress, int | str | None):
+        raise TypeError(f"progress must be True, False or a label, got {options.progress!r}")
     for each in iterables:
-        if not hasattr(each, "__iter__") and not hasattr(each, "__getitem__"):
+        if not any(hasattr(each, name) for name in ("__iter__", "__getitem__", *["__aiter__"] * awaited)):
             raise TypeError(f"map takes iterables, got {type(each).__name__!r}, which is not iterable")

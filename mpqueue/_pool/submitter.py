@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import concurrent.futures
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, overload
 
@@ -27,6 +27,7 @@ T = TypeVar("T")
 A = TypeVar("A")
 B = TypeVar("B")
 
+Input = Iterable[A] | AsyncIterable[A]
 Raise = Literal["raise"]
 Return = Literal["return"]
 No = Literal[False]
@@ -38,7 +39,8 @@ class _Pace(TypedDict, total=False):
     chunksize: int | None
     buffersize: int | None
     ordered: bool
-    progress: bool
+    progress: bool | str
+    total: int | None
 
 
 class Submitter(concurrent.futures.Executor):
@@ -60,14 +62,17 @@ class Submitter(concurrent.futures.Executor):
         retry_on: ErrorTypes | None = None,
         backoff: float | None = None,
         block: bool | None = None,
+        memory: float | Callable[[Any], float] | None = None,
+        max_running: int | None = None,
+        seed: int | None = None,
     ) -> Options:
-        """A view of the pool whose jobs have these options. With `map`, `id` is a function of the item."""
+        """A view of the pool whose jobs have these options. With `map`, `id` is a function of the item, and `memory` may be."""
         given = {name: value for name, value in locals().items() if value is not None and name != "self"}
         return Options(self, self._engine, JobOptions(self._engine.settings, given, self._options))
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Run `fn(*args, **kwargs)` in a worker."""
-        if not callable(fn) or callable(self._options.id):
+        if not callable(fn) or self._options.per_item:
             self._refuse(fn)
         return self._engine.submit(fn, args, kwargs, self._options)
 
@@ -75,15 +80,14 @@ class Submitter(concurrent.futures.Executor):
         """Run `fn(*args, **kwargs)` in a worker, and return its result. Cancelling the task kills the job."""
         from . import aio
 
-        if not callable(fn) or callable(self._options.id):
+        if not callable(fn) or self._options.per_item:
             self._refuse(fn)
         return await aio.run(self._engine, self._options, fn, args, kwargs)  # type: ignore[no-any-return]
 
     def _refuse(self, fn: object) -> None:
-        if callable(fn):
-            raise TypeError(
-                f"id can be a function only with map; for one job it is a value, got {self._options.id!r}"
-            )
+        if callable(fn) and (name := self._options.per_item):
+            got = self._options.given[name]
+            raise TypeError(f"{name} can be a function only with map; for one job it is a value, got {got!r}")
         raise TypeError(f"fn must be a callable, got {fn!r}")
 
     # fmt: off
@@ -123,46 +127,47 @@ class Submitter(concurrent.futures.Executor):
         ordered: bool = True,
         errors: str = "raise",
         with_input: bool = False,
-        progress: bool = False,
+        progress: bool | str = False,
+        total: int | None = None,
     ) -> Results[Any]:
         """`fn` of each item, streamed, in batches that size themselves.
 
         `errors="return"` yields a `Failure` for an item that fails, and `with_input` yields `(item, result)`.
         """
-        options = MapOptions(timeout, chunksize, buffersize, ordered, errors, with_input, progress)
+        options = MapOptions(timeout, chunksize, buffersize, ordered, errors, with_input, progress, total)
         return Results.of(Reader(self._engine, self._options, fn, iterables, options))
 
     # fmt: off
     @overload
-    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    def amap(self, fn: Callable[[A], T], items: Input[A], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
     @overload
-    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    def amap(self, fn: Callable[[A], T], items: Input[A], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
     @overload
-    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T]]: ...
+    def amap(self, fn: Callable[[A], T], items: Input[A], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T]]: ...
     @overload
-    def amap(self, fn: Callable[[A], T], items: Iterable[A], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T | Failure]]: ...
+    def amap(self, fn: Callable[[A], T], items: Input[A], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T | Failure]]: ...
     @overload
-    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    def amap(self, fn: Callable[[A, B], T], a: Input[A], b: Input[B], /, *, errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
     @overload
-    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    def amap(self, fn: Callable[[A, B], T], a: Input[A], b: Input[B], /, *, errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
     @overload
-    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[A, B], T]]: ...
+    def amap(self, fn: Callable[[A, B], T], a: Input[A], b: Input[B], /, *, errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[A, B], T]]: ...
     @overload
-    def amap(self, fn: Callable[[A, B], T], a: Iterable[A], b: Iterable[B], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[A, B], T | Failure]]: ...
+    def amap(self, fn: Callable[[A, B], T], a: Input[A], b: Input[B], /, *, errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[A, B], T | Failure]]: ...
     @overload
-    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], c: Input[Any], /, *more: Input[Any], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
     @overload
-    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], c: Input[Any], /, *more: Input[Any], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
     @overload
-    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T]]: ...
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], c: Input[Any], /, *more: Input[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T]]: ...
     @overload
-    def amap(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T | Failure]]: ...
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], c: Input[Any], /, *more: Input[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T | Failure]]: ...
     # fmt: on
-    def amap(self, fn: Callable[..., Any], /, *iterables: Iterable[Any], **options: Any) -> AsyncResults[Any]:
+    def amap(self, fn: Callable[..., Any], /, *iterables: Input[Any], **options: Any) -> AsyncResults[Any]:
         """`map` for `async for`. Cancelling the task that waits for a result kills the running items."""
-        from .aio import AsyncResults
+        from . import aio
 
-        return AsyncResults(Reader(self._engine, self._options, fn, iterables, MapOptions(**options)))
+        return aio.amap(self._engine, self._options, fn, iterables, MapOptions(**options))
 
 
 class Options(Submitter):

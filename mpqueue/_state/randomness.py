@@ -30,24 +30,33 @@ class Seed(NamedTuple):
 
 class _Module(NamedTuple):
     state: Callable[[Any], Any]
+    restore: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
 
 
-_MODULES = {
-    "random": _Module(lambda module: module.getstate(), lambda module, seed: module.seed(seed)),
+MODULES = {
+    "random": _Module(
+        lambda module: module.getstate(),
+        lambda module, state: module.setstate(state),
+        lambda module, seed: module.seed(seed),
+    ),
     "numpy.random": _Module(
-        lambda module: module.get_state(legacy=False), lambda module, seed: _seed_numpy(module, seed)
+        lambda module: module.get_state(legacy=False),
+        lambda module, state: module.set_state(state),
+        lambda module, seed: _seed_numpy(module, seed),
     ),
     "torch": _Module(
         lambda module: module.default_generator.get_state(),
+        lambda module, state: module.default_generator.set_state(state),
         lambda module, seed: module.default_generator.manual_seed(seed % 2**64),
     ),
 }
+"""The modules whose functions draw from a generator of their own."""
 
 
 def caller_seed() -> Seed:
     """Taken in the caller when a pool starts."""
-    modules = {name: _digest(row.state(module)) for name, row in _MODULES.items() if (module := loaded(name))}
+    modules = {name: _digest(row.state(module)) for name, row in MODULES.items() if (module := loaded(name))}
     return Seed(_lineage, modules)
 
 
@@ -93,16 +102,16 @@ class Streams:
 
     def seed_modules(self) -> None:
         """Seed the generator of each module that the caller had: now, or when this worker imports it."""
-        for name in _MODULES:
+        for name in MODULES:
             if name in self._modules:
                 when_loaded(name, functools.partial(self._seed_module, name))
             elif module := loaded(name):  # The template imported it, so all workers have the same state.
-                _MODULES[name].seed(module, int.from_bytes(os.urandom(32), "little"))
+                MODULES[name].seed(module, int.from_bytes(os.urandom(32), "little"))
 
     def _seed_module(self, name: str, module: Any) -> None:
         # Children that a job forks before the import must not all get this seed.
         if os.getpid() == self._pid:
-            _MODULES[name].seed(module, _digest(self._modules[name], self._serials))
+            MODULES[name].seed(module, _digest(self._modules[name], self._serials))
 
     def derive(self, generators: Iterable[Any]) -> None:
         """Seed, in place, the generators that have arrived together, unless this worker has done so before."""
@@ -114,8 +123,7 @@ class Streams:
             if not self._is_derived(source):
                 _reseed(source, (*self._serials, self._arrivals))
                 self._remember(source)
-            if source is not generator and hasattr(generator, "set_state"):
-                generator.set_state(source.state)  # This drops the gaussian that a `RandomState` has cached.
+            _drop_gaussian(generator)
 
     def _is_derived(self, source: Any) -> bool:
         key = id(_token(source))
@@ -127,6 +135,39 @@ class Streams:
             self._derived[id(token)] = token
         except TypeError:
             self._kept[id(token)] = token
+
+
+def fix(generator: Any, seed: int) -> None:
+    """Give it, in place, the stream of that seed."""
+    _seed(_source(generator), seed)
+    _drop_gaussian(generator)
+
+
+def saved(generator: Any) -> Callable[[], object]:
+    """A function that gives it back the state that it has now."""
+    source = _source(generator)
+    if isinstance(source, random.Random):
+        return functools.partial(_restore, source, source.getstate(), dict(vars(source)))
+    if _is_seed_sequence(source):
+        return functools.partial(source.__init__, **source.state)
+    if _is_bit_generator(source):
+        bits, legacy = (
+            source.__getstate__(),
+            hasattr(generator, "get_state") and generator.get_state(legacy=False),
+        )
+        return lambda: (source.__setstate__(bits), legacy and generator.set_state(legacy))
+    return functools.partial(source.set_state, source.get_state())
+
+
+def _restore(generator: random.Random, state: Any, attributes: dict[str, Any]) -> None:
+    generator.setstate(state)
+    vars(generator).update(attributes)
+
+
+def _drop_gaussian(generator: Any) -> None:
+    """A `RandomState` caches one, apart from its source."""
+    if (source := _source(generator)) is not generator and hasattr(generator, "set_state"):
+        generator.set_state(source.state)
 
 
 def _source(generator: Any) -> Any:
@@ -158,19 +199,28 @@ def _reseed(source: Any, serials: tuple[int, ...]) -> None:
     if isinstance(source, random.Random):
         # A subclass with an algorithm of its own may keep its state in attributes that `getstate` leaves out.
         own = {name: value for name, value in vars(source).items() if type(value) in (int, float, str, bytes)}
-        source.seed(_digest(source.getstate(), own, serials))
-        source.gauss_next = None  # type: ignore[attr-defined]
+        _seed(source, _digest(source.getstate(), own, serials))
     elif _is_seed_sequence(source):
         # It gives the same seed as before, and only numbers its children from elsewhere.
         source.__init__(**source.state | {"n_children_spawned": _digest(source.state, serials) % 2**31})
+    else:
+        _seed(source, _digest(source.state if _is_bit_generator(source) else source.get_state(), serials))
+
+
+def _seed(source: Any, seed: int) -> None:
+    if isinstance(source, random.Random):
+        source.seed(seed)
+        source.gauss_next = None  # type: ignore[attr-defined]
+    elif _is_seed_sequence(source):
+        source.__init__(seed, pool_size=source.pool_size)
     elif _is_bit_generator(source):
         # `spawn` makes children from the seed sequence and not from the state, so both are replaced.
-        sequence = loaded("numpy.random").SeedSequence(_digest(source.state, serials))
+        sequence = loaded("numpy.random").SeedSequence(seed)
         source.__setstate__(type(source)(sequence).__getstate__())
         if source._seed_seq is not sequence:  # Before NumPy 2, only the constructor sets it.  # noqa: SLF001
             source.__init__(sequence)
     else:
-        source.manual_seed(_digest(source.get_state(), serials) % 2**64)
+        source.manual_seed(seed % 2**64)
 
 
 def _seed_numpy(module: Any, seed: int) -> None:

@@ -21,8 +21,10 @@ INTERRUPT = signal.SIGURG
 class CurrentJob:
     """The job that is running: its `id`, `name`, `queue`, `attempt` (from 1) and `worker` (an index)."""
 
-    def __init__(self, id: Any, name: str, queue: str, attempt: int, worker: int) -> None:
+    def __init__(self, id: Any, name: str, queue: str, attempt: int, worker: int, seed: int | None) -> None:
         self.id, self.name, self.queue, self.attempt, self.worker = id, name, queue, attempt, worker
+        self.seed = seed
+        """Under `options(seed=)`, an integer of this job's own, for generators that mpqueue does not seed."""
 
     def __repr__(self) -> str:
         return f"CurrentJob({', '.join(f'{key}={value!r}' for key, value in vars(self).items())})"
@@ -68,6 +70,13 @@ def generated_id(ticket: int, item: int | None = None) -> str:
 def current_job() -> CurrentJob | None:
     """The job that is running in this process, or `None` outside a job."""
     return (inline_job.get() or state.describe)()
+
+
+def current_worker() -> int | None:
+    """The index of this worker, also in its initializer, or `None` in the caller. An inline pool's is 0."""
+    if inline_job.get():
+        return 0
+    return None if state.ring is None else state.ring.row.index
 
 
 def stopping() -> bool:

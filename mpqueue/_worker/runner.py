@@ -31,6 +31,7 @@ from .._codec.naming import name_of
 from .._codec.series import FEWEST, Reader, Series, pieces_among
 from .._codec.values import MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
+from .._state.seeding import Seeder, job_seed
 from .._state.worker import Entered
 from .._tuples import NamedTuple
 from ..errors import Interrupted
@@ -50,6 +51,8 @@ class Identity(NamedTuple):
     attempt: int | None = None
     shown_id: Any = None
     """What logs and errors show in place of an ID that they must not."""
+    seed: tuple[int, int] | None = None
+    """Its view's seed, and its number among that view's jobs."""
 
 
 class Items(NamedTuple):
@@ -74,6 +77,7 @@ class Items(NamedTuple):
     """Whether the caller wants to know when the first item started, and when each ended."""
     careful: bool
     """For a batch, whether it ends at its first error. For a chunk, whether each item has a time limit."""
+    seed: int | None
 
 
 class Runner:
@@ -102,6 +106,7 @@ class Runner:
         self._cwd: bytes | None = None
         self._key = b""
         self._scope = Entered(None, "", None)
+        self._seeder: Seeder | None = None
         self._claim: Claim | None = None
         self._identity: tuple[Claim, Identity] | None = None
         self._items: tuple[Claim, Items] | None = None
@@ -118,9 +123,9 @@ class Runner:
             if mode == ARGS and not self._middleware:
                 value = self._scope.function(*marshal.loads(payload))
             elif mode == BATCH:
-                return OUTCOMES, self._run_batch(claim, Items(*self._load(payload)))
+                return OUTCOMES, self._run_items(self._run_batch, claim)
             elif mode == CHUNK:
-                return STRETCHES, self._run_chunk(claim, Items(*self._load(payload)))
+                return STRETCHES, self._run_items(self._run_chunk, claim)
             else:
                 value = self._call(claim)
             if state.leaving:
@@ -135,22 +140,24 @@ class Runner:
         claim = self._claim
         if claim is None or claim[0] != self._row.ticket:
             return None
-        job_id, name, queue, attempt, _ = (
+        job_id, name, queue, attempt, _, seed = (
             self._identity[1] if self._identity and self._identity[0] is claim else Identity()
         )
         if self._items and self._items[0] is claim:
             items, at = self._items[1], self._row.items
             job_id = items.ids[at] if items.ids else generated_id(items.map, items.start + at)
+            seed = None if items.seed is None else (items.seed, items.start + at)
         return CurrentJob(
             generated_id(claim[0]) if job_id is None else job_id,
             name or self._scope.name,
             queue or self._queues[self._row.queue],
             attempt or claim[2],
             self._row.index,
+            seed and job_seed(*seed),
         )
 
     def _enter(self, key: bytes) -> None:
-        self._key = b""
+        self._key, self._seeder = b"", None
         self._words[STARTED] += _IMPORT_ALLOWANCE
         state.loading = True
         try:
@@ -174,6 +181,11 @@ class Runner:
             if identity or not self._scope.name:
                 job_id, name, *rest = identity or Identity()
                 self._identity = claim, Identity(job_id, name or self._scope.name or name_of(fn), *rest)
+                if seed := self._identity[1].seed:
+                    self._seeder = seeder = self._seeder or Seeder()
+                    with seeder.restoring():
+                        seeder.seed(*seed, fn, args, kwargs)
+                        return self._through_middleware(fn, args, kwargs, nbytes)
         return self._through_middleware(fn, args, kwargs, nbytes) if self._middleware else fn(*args, **kwargs)
 
     def _through_middleware(self, fn: Any, args: Any, kwargs: Any, nbytes: int) -> Any:
@@ -183,15 +195,25 @@ class Runner:
             self._middleware, JobInfo(job.id, job.name, job.queue, job.attempt, args, kwargs, nbytes), fn
         )
 
-    def _begin_items(self, claim: Claim, items: Items) -> Any:
-        """Returns what to call for each item."""
+    def _run_items(self, run: Callable[[Claim, Items, Any], bytes], claim: Claim) -> bytes:
+        """`run` gets what to call for each item."""
+        items, fn, row = Items(*self._load(claim[4])), self._scope.function, self._words
         self._items = claim, items._replace(entries=None)
-        fn, sizes = self._scope.function, items.sizes
-        if not (self._middleware and sizes):
-            return fn
-        return lambda *args: self._through_middleware(fn, args, {}, sizes[self._words[ITEMS]])
+        call, sizes, seed = fn, items.sizes, items.seed
+        if self._middleware and sizes:
+            call = lambda *args: self._through_middleware(fn, args, {}, sizes[row[ITEMS]])  # noqa: E731
+        if seed is None:
+            return run(claim, items, call)
+        self._seeder = seeder = self._seeder or Seeder()
 
-    def _run_batch(self, claim: Claim, items: Items) -> bytes:
+        def seeded(*args: Any) -> Any:
+            seeder.seed(seed, items.start + row[ITEMS], fn, args, {})
+            return call(*args)
+
+        with seeder.restoring():
+            return run(claim, items, seeded)
+
+    def _run_batch(self, claim: Claim, items: Items, fn: Any) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
 
         An outcome is like an entry, but an error is `(packet, None)` and a series' sample `(packet, constants)`.
@@ -199,7 +221,6 @@ class Runner:
         entries, star = items.entries[: self.allowance - self.done + 1], items.star
         row, tray, dumps = self._words, self._row.tray, marshal.dumps
         times = self._row.times if items.timed else None
-        fn = self._begin_items(claim, items)
         reader = Reader(items.constants or [], self._view(items.cargo))
         load: Callable[[], Any] | None = None
         series: Series | None = None
@@ -272,11 +293,11 @@ class Runner:
             raise self._unpicklable(value, error) from error
         return (self._kept(packed), series.constants) if series else (self._kept(packed),), series
 
-    def _run_chunk(self, claim: Claim, items: Items) -> bytes:
+    def _run_chunk(self, claim: Claim, items: Items, fn: Any) -> bytes:
         """Returns stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
         (packet, first, end), star = items.entries, items.star
         whole = self._load(packet)
-        fn, row = self._begin_items(claim, items), self._words
+        row = self._words
         stretches: list[tuple[int, bool, bytes]] = []
         results: list[Any] = []
         times = [monotonic_ns()]

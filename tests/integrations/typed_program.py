@@ -53,6 +53,10 @@ def mapping(numbers: list[int], units: list[str]) -> Iterator[str]:
             if not isinstance(outcome, Failure):
                 assert_type(outcome, str)
         pool.map(label, numbers).close()
+        assert_type(len(pool.map(label, numbers, progress="labels", total=3)), int)
+        assert_type(next(pool.options(memory=2e9, max_running=1, seed=0).map(label, numbers)), str)
+        pool.options(memory="2 GB")  # wrong
+        pool.options(seed=0.5)  # wrong
         pool.map(label, units)  # wrong
         pool.map(label, numbers, errors="ignore")  # wrong
         return pool.map(label, numbers)
@@ -62,6 +66,8 @@ async def awaiting(pool: mpqueue.Pool) -> None:
     assert_type(await pool.arun(label, 1), str)
     async for result in pool.amap(label, [1]):
         assert_type(result, str)
+    async for words in pool.amap(str.split, pool.amap(label, [1])):
+        words.append("")
     await pool.arun(label, "one")  # wrong
 
 

@@ -1,0 +1,142 @@
+"""Gives each call under `options(seed=)` random streams that depend only on the seed and the call's number.
+
+A generator's stream also depends on where the call finds it, such as the name of a global, so that two of them
+differ. Its own state plays no part: it may be unseeded, and other jobs have drawn from it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+from .._codec import modules, naming
+from .._codec.values import ATOMS
+from . import randomness
+from .libraries import loaded, when_loaded
+from .names import ANY_MODULE, Name
+from .owners import Variable, namespace_of
+from .snapshot import Snapshot
+from .wire import is_variable
+
+Placed = list[tuple[str, Any]]
+"""Generators, each after the name of its place."""
+
+_ODD = 0x4F1BBCDD
+
+
+def job_seed(seed: int, number: int) -> int:
+    """Below 2**31, which every library takes, and different for each number below that."""
+    return (_stream(seed, 0, "job") + number * _ODD) % 2**31
+
+
+class Seeder:
+    """Seeds calls that all see the same variables."""
+
+    _awaited: ClassVar[set[str]] = set()
+    _seed_late: ClassVar[Callable[[str, Any], None] | None] = None
+    """Seeds a module that the running call imports."""
+
+    def __init__(self) -> None:
+        self._reached: dict[frozenset[Name], Placed] = {}
+        self._contents: dict[Variable, tuple[list[Any], set[Name]]] = {}
+        self._function: tuple[Any, Placed, frozenset[Name]] = None, [], frozenset()
+        self._undo: dict[Any, Callable[[], object]] = {}
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Afterwards the generators are as they were, or jobs with no seed would repeat each other."""
+        outer = Seeder._seed_late
+        try:
+            yield
+        finally:
+            Seeder._seed_late = outer
+            while self._undo:
+                self._undo.popitem()[1]()
+
+    def seed(self, seed: int, number: int, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        """Call it inside `restoring`. A generator among the arguments stays as it is."""
+        Seeder._seed_late = seed_module = partial(self._seed_module, seed, number)
+        for name in randomness.MODULES:
+            if module := loaded(name):
+                seed_module(name, module)
+            elif name not in self._awaited:
+                self._awaited.add(name)
+                when_loaded(name, partial(self._on_import, name))
+        if self._function[0] is not fn:
+            held = Snapshot(fn)
+            self._function = fn, _placed("function", held.generators), frozenset(held.names)
+        _, own, names = self._function
+        if kwargs or not ATOMS.issuperset(map(type, args)):
+            names |= Snapshot((*args, *kwargs.values())).names
+        if names not in self._reached:
+            self._reached[names] = self._reach(names)
+        for place, generator in own + self._reached[names]:
+            if id(generator) not in self._undo:
+                self._undo[id(generator)] = randomness.saved(generator)
+            randomness.fix(generator, _stream(seed, number, place))
+
+    @classmethod
+    def _on_import(cls, name: str, module: Any) -> None:
+        cls._awaited.discard(name)
+        if cls._seed_late:
+            cls._seed_late(name, module)
+
+    def _seed_module(self, seed: int, number: int, name: str, module: Any) -> None:
+        row = randomness.MODULES[name]
+        if name not in self._undo:
+            self._undo[name] = partial(row.restore, module, row.state(module))
+        row.seed(module, _stream(seed, number, name))
+
+    def _reach(self, names: frozenset[Name]) -> Placed:
+        """In the order of their places, which decides for a generator that has two."""
+        seen, pending, found = set(names), list(names), dict[str, Any]()
+        while pending:
+            for variable in _variables(pending.pop()):
+                owner, name = variable
+                if variable not in self._contents:
+                    held = Snapshot(namespace_of(owner).get(name))
+                    self._contents[variable] = held.generators, held.names
+                generators, further = self._contents[variable]
+                home = owner if isinstance(owner, str) else f"{owner.__module__}.{owner.__qualname__}"
+                found.update(_placed(f"{home}.{name}", generators))
+                pending += further - seen
+                seen |= further
+        return sorted(found.items())
+
+
+def _variables(name: Name) -> Iterator[Variable]:
+    """The user's variables that a name stands for."""
+    if isinstance(name, type):
+        for cls in name.__mro__:
+            if modules.is_users(cls.__module__):
+                yield from _all_of(cls)
+        return
+    if name == ANY_MODULE:
+        for each in modules.own_files():
+            yield from _all_of(each)
+        return
+    owner, *attributes = name
+    for attribute in attributes:
+        if not modules.is_users(owner):
+            return
+        if (module := naming.name_of_module(namespace_of(owner).get(attribute))) is None:
+            yield from _all_of(owner) if attribute == "__dict__" else [(owner, attribute)]
+            return
+        owner = module
+    if modules.is_users(owner):
+        yield from _all_of(owner)
+
+
+def _all_of(owner: str | type) -> list[Variable]:
+    return [(owner, name) for name, value in list(namespace_of(owner).items()) if is_variable(name, value)]
+
+
+def _placed(holder: str, generators: list[Any]) -> Placed:
+    return [(f"{holder} {index}", generator) for index, generator in enumerate(generators)]
+
+
+def _stream(seed: int, number: int, place: str) -> int:
+    return int.from_bytes(hashlib.sha256(f"{seed} {number} {place}".encode()).digest(), "little")
