@@ -7,6 +7,9 @@ nothing to repair: the next worker in that seat starts the region afresh.
     file:   │ caller's region │ shared arrays │ worker 0 │ worker 1 │ ...
     block:  │ the buffers' sizes │ body │ buffer │ buffer │ ... │
 
+The caller, the shared arrays and the workers each have a third. The length of the file in shared memory never
+changes, and tells every process how much that is: terabytes, unless `ulimit -f` allows less.
+
 Small blocks, and those on disk, are written and read by system calls. Large ones in shared memory go through
 mappings that are kept, which is more than twice as fast. Their pages are reserved first, so that a full
 /dev/shm is an error and never SIGBUS.
@@ -22,11 +25,11 @@ import os
 import struct
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .mutex import Mutex, held_here
-from .segment import LINUX, discard, map_range
+from .segment import LINUX, addresses_are_limited, discard, map_range
 
 REFERENCE = struct.Struct("<B?2xIqqq")
 """A zero, on disk, number of buffers, offset, size of the body, a serial number that makes it unique."""
@@ -38,11 +41,11 @@ KEPT = 256 << 20
 
 CALLER, SHARED_ARRAYS, FIRST_WORKER = range(3)
 
-_QUARTER = 1 << 42  # ext4's largest file is four of these
 _MAPPED = 1 << 18
 _MOST_WINDOWS = 512
 _LONG_COPY = 1 << 20
 _STRIDE = 16 << 20
+_NO_ROOM = errno.ENOSPC, errno.ENOMEM, errno.EFBIG
 _LARGEST_CALL = 1 << 30  # the kernel moves less than 2 GB at a time
 
 Bytes = bytes | bytearray | memoryview
@@ -73,13 +76,17 @@ class Arena:
     def __init__(self, files: tuple[int, int], region: int, workers: int) -> None:
         self.files = files
         """Indexed by `on_disk`."""
+        self.make_room: Callable[[], bool] = bool
+        """Called when a block fits in neither file. Returns whether blocks have been dropped meanwhile."""
+        self._third = third = _whole_pages(os.fstat(files[False]).st_size // 3)
         if region < FIRST_WORKER:
-            start, size = region * _QUARTER, _QUARTER
+            start, size = region * third, third
         else:
-            size = _QUARTER >> (workers - 1).bit_length()
-            start = FIRST_WORKER * _QUARTER + (region - FIRST_WORKER) * size
-        self._end = start + size
-        self._unused = [start, start]
+            size = _whole_pages(third // workers)
+            start = FIRST_WORKER * third + (region - FIRST_WORKER) * size
+        self._region = start, start + size
+        # In each file, new extents are cut from the gap between these two offsets.
+        self._unused, self._end = [start, start], [start + size, start + size]
         self._free: tuple[dict[int, list[_Extent]], ...] = ({}, {})  # by capacity
         self._taken: dict[int, _Extent] = {}
         # The weak references' callback is a C method: Ctrl-C in Python code there would be swallowed.
@@ -87,7 +94,7 @@ class Arena:
         self._windows: dict[tuple[int, int], memoryview] = {}
         self._in_use = self._kept = 0
         self._few = 2 * workers + 2 if region == CALLER else 2
-        self._budget = _QUARTER if region == SHARED_ARRAYS else IN_USE
+        self._budget = size if region == SHARED_ARRAYS else min(IN_USE, size // 2)
         self._keeps_pages = region == CALLER  # `trim_workers` takes those of a worker without telling it
         self._serials = itertools.count()
         self._mutex = Mutex()
@@ -104,12 +111,12 @@ class Arena:
             size += sum(sizes) + 8 * len(sizes)
         # A few blocks are always allowed, so that the largest payloads, too, keep all workers busy.
         on_disk = self._in_use + size > self._budget and len(self._taken) >= self._few and self.files[1] >= 0
-        try:
-            return self._write(on_disk, body, size, body_size, len(buffers))
-        except OSError as error:
-            if on_disk or error.errno not in (errno.ENOSPC, errno.ENOMEM) or self.files[1] < 0:
-                raise
-        return self._write(True, body, size, body_size, len(buffers))
+        while True:
+            try:
+                return self._write_to_either(on_disk, body, size, body_size, len(buffers))
+            except OSError as error:
+                if error.errno not in _NO_ROOM or not self.make_room():
+                    raise
 
     def reserve(self, size: int) -> Block | None:
         """A block to be filled in place through its `view`, if shared memory has room for it."""
@@ -167,7 +174,7 @@ class Arena:
     def trim_workers(self) -> None:
         """Give the workers' regions back to the system. No report may be on its way."""
         for fd in self.files:
-            discard(fd, FIRST_WORKER * _QUARTER, _QUARTER)
+            discard(fd, FIRST_WORKER * self._third, self._third)
 
     def in_use_here(self) -> bool:
         return any(map(held_here, (self._mutex, *self._writes)))
@@ -179,6 +186,17 @@ class Arena:
         for writing in list(self._writes):
             with writing:
                 pass
+
+    def _write_to_either(
+        self, on_disk: bool, pieces: Sequence[Bytes], size: int, body_size: int, count: int
+    ) -> Block:
+        try:
+            return self._write(on_disk, pieces, size, body_size, count)
+        except OSError as error:
+            # A full disk does not lift the budget, or a long queue would go on to fill the memory too.
+            if error.errno not in ((errno.EFBIG,) if on_disk else _NO_ROOM) or self.files[1] < 0:
+                raise
+        return self._write(not on_disk, pieces, size, body_size, count)
 
     def _write(
         self, on_disk: bool, pieces: Sequence[Bytes] | None, size: int, body_size: int, count: int
@@ -194,14 +212,15 @@ class Arena:
                 self._writes.add(writing)
             try:
                 if pieces is None or _is_mapped(on_disk, size):
-                    if size > backed:
-                        os.posix_fallocate(self.files[on_disk], extent.offset + backed, size - backed)
-                    window = self._window(extent.offset, size)
-                    for piece in pieces or ():
-                        _copy(memoryview(piece), window)
-                        window = window[len(piece) :]
+                    self._write_mapped(pieces or (), size, extent.offset, backed)
                 else:
-                    _write(self.files[on_disk], pieces, size, extent.offset)
+                    try:
+                        _write(self.files[on_disk], pieces, size, extent.offset)
+                    except OSError as error:
+                        if error.errno != errno.EFBIG or on_disk or not LINUX:
+                            raise
+                        # This process has lowered its limit on the size of files, which a mapping is free of.
+                        self._write_mapped(pieces, size, extent.offset, backed)
             except OSError:
                 discard(self.files[on_disk], extent.offset, extent.capacity)
                 raise
@@ -213,9 +232,20 @@ class Arena:
         block.reference = REFERENCE.pack(0, on_disk, count, extent.offset, body_size, next(self._serials))
         return block
 
+    def _write_mapped(self, pieces: Sequence[Bytes], size: int, offset: int, backed: int) -> None:
+        if size > backed:
+            os.posix_fallocate(self.files[False], offset + backed, size - backed)
+        page = _whole_pages(offset)
+        window = self._window(page, offset - page + size)[offset - page :]
+        for piece in pieces:
+            _copy(memoryview(piece), window)
+            window = window[len(piece) :]
+
     def _window(self, offset: int, size: int) -> memoryview:
         key = offset, _capacity(size)
         if (window := self._windows.get(key)) is None:
+            if addresses_are_limited():
+                return memoryview(map_range(self.files[False], offset, size)).cast("B")
             if len(self._windows) >= _MOST_WINDOWS:
                 self._windows = {}
             window = self._windows[key] = memoryview(map_range(self.files[False], *key)).cast("B")
@@ -230,12 +260,16 @@ class Arena:
             last = free.pop()
             offset, backed = last.offset, last.backed
             self._kept -= last.size
-        else:
-            alignment = min(capacity, mmap.PAGESIZE)
-            offset = self._unused[on_disk] + -self._unused[on_disk] % alignment
-            self._unused[on_disk] = offset + capacity  # at once, before a signal handler can come between
-            if offset + capacity > self._end:
-                raise OSError(errno.ENOSPC, f"the pool's arena has no room for {size} more bytes")
+        elif (offset := self._cut(on_disk, capacity)) < 0:
+            if reuse:
+                self._move_to_widest_gap(on_disk)
+            if (offset := self._cut(on_disk, capacity)) < 0:
+                start, end = self._region
+                raise OSError(
+                    errno.EFBIG,
+                    f"the pool has no room for {size} more bytes: under the limit on the size of files (ulimit -f), "
+                    f"this process's share of the pool's memory is {end - start} bytes",
+                )
         extent = _Extent(block, self._dropped.append)
         extent.on_disk, extent.offset, extent.capacity, extent.size = on_disk, offset, capacity, size
         extent.backed = 0
@@ -243,6 +277,28 @@ class Arena:
         if not on_disk:
             self._in_use += size
         return extent, backed
+
+    def _cut(self, on_disk: bool, capacity: int) -> int:
+        """The offset of new space, or -1."""
+        alignment = min(capacity, mmap.PAGESIZE)
+        offset = self._unused[on_disk] + -self._unused[on_disk] % alignment
+        self._unused[on_disk] = offset + capacity  # at once, before a signal handler can come between
+        return offset if offset + capacity <= self._end[on_disk] else -1
+
+    def _move_to_widest_gap(self, on_disk: bool) -> None:
+        """Merge the free extents, whose sizes no longer suit. Only a region that `ulimit -f` has cut needs it."""
+        self._end[on_disk] = 0  # until the last line, a signal handler finds no gap
+        while self._free[on_disk]:
+            for extent in self._free[on_disk].popitem()[1]:
+                self._kept -= extent.size
+                self._discard(extent)
+        edges = list(self._region)
+        for extent in list(self._taken.values()):
+            if extent.on_disk == on_disk:
+                edges += extent.offset, extent.offset + extent.capacity
+        edges.sort()
+        gaps = zip(edges[::2], edges[1::2], strict=True)
+        _, self._unused[on_disk], self._end[on_disk] = max([(end - start, start, end) for start, end in gaps])
 
     def _collect(self) -> None:
         while self._dropped:
@@ -263,6 +319,10 @@ class Arena:
 
 def _is_mapped(on_disk: bool, size: int) -> bool:
     return LINUX and size >= _MAPPED and not on_disk
+
+
+def _whole_pages(size: int) -> int:
+    return size - size % mmap.PAGESIZE
 
 
 def _capacity(size: int) -> int:

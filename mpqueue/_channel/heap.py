@@ -22,7 +22,7 @@ from .arena import REFERENCE, SHARED_ARRAYS, Arena, Block, Bytes
 from .files import is_leased, take_lease
 from .mapping import Mapping
 from .mutex import Mutex, held_here
-from .segment import LINUX, discard, map_range
+from .segment import LINUX, addresses_are_limited, discard, map_range
 
 UNPACKED = 1024
 """With this many chunks in use, small arrays begin to share one, for a process may have only 65,530 mappings."""
@@ -143,7 +143,9 @@ class HeapReader:
         if (window := self._windows.get(place)) is None:
             if len(self._windows) >= _MOST_WINDOWS:
                 self._windows.clear()
-            window = self._windows[place] = Mapping.over(map_range(fd, chunk.offset, chunk.size), None)
+            window = Mapping.over(map_range(fd, chunk.offset, chunk.size), None)
+            if not addresses_are_limited():
+                self._windows[place] = window
         return Mapping(window.address, chunk.size, chunk, (window, _lease(fd, chunk.offset)))
 
 

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
+import resource
 import signal
 import sys
 import tempfile
@@ -19,6 +21,7 @@ from typing import Any
 
 LINUX = sys.platform == "linux"
 
+_LONGEST_FILE = 3 << 42  # ext4 allows a little less than 4 << 42
 _PUNCH_HOLE_KEEP_SIZE = 3
 _PR_SET_PDEATHSIG = 1
 
@@ -49,6 +52,11 @@ class _Segment(shared_memory.SharedMemory):
 
 def open_segment(size: int) -> int:
     """A descriptor of `size` zero bytes that are safe to map; on disk if shared memory has no room."""
+    if size > (limit := _longest_file()):
+        raise OSError(
+            errno.EFBIG,
+            f"the pool needs a file of {size} bytes, but the limit on the size of files (ulimit -f) is {limit} bytes",
+        )
     try:
         segment = _Segment(f"mpq-{os.getpid()}-{os.urandom(6).hex()}", create=True, size=size)
         with contextlib.closing(segment):
@@ -56,21 +64,36 @@ def open_segment(size: int) -> int:
             if LINUX:
                 os.posix_fallocate(segment._fd, 0, size)  # or a full /dev/shm would end in SIGBUS  # noqa: SLF001
             return os.dup(segment._fd)  # noqa: SLF001
-    except OSError:
-        fd = open_file()
-        with open(fd, "wb", closefd=False) as file:
-            file.write(bytes(size))
-        return fd
+    except OSError as error:
+        if error.errno == errno.EMFILE:  # `tempfile` would blame the folders for it
+            raise
+        return open_file(size)
 
 
 def open_growing_segment() -> int:
-    """A descriptor of memory that grows as it is written. Only on Linux can a segment do that."""
-    return open_segment(1) if LINUX else open_file()
+    """A descriptor of the longest file allowed, whose pages come to exist as they are written.
+
+    Only on Linux can that be a segment.
+    """
+    fd = open_segment(1) if LINUX else open_file()
+    try:
+        os.ftruncate(fd, _longest_file())
+    except BaseException:
+        os.close(fd)
+        raise
+    return fd
 
 
-def open_file() -> int:
-    with tempfile.TemporaryFile(buffering=0) as file:
+def open_file(size: int = 0) -> int:
+    with tempfile.TemporaryFile() as file:
+        file.write(bytes(size))
+        file.flush()
         return os.dup(file.fileno())
+
+
+def _longest_file() -> int:
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return _LONGEST_FILE if limit == resource.RLIM_INFINITY else min(limit, _LONGEST_FILE)
 
 
 def map_range(
@@ -87,6 +110,11 @@ def map_range(
     mapped = (ctypes.c_char * size).from_address(address)
     weakref.finalize(mapped, libc.munmap, ctypes.c_void_p(address), ctypes.c_size_t(size)).atexit = False
     return mapped
+
+
+def addresses_are_limited() -> bool:
+    """Under `ulimit -v`, a mapping that is kept for later takes room from the program's own data."""
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
 def discard(fd: int, offset: int, size: int) -> None:

@@ -88,9 +88,15 @@ def _disconnect(kept: Collection[int]) -> None:
 
 def _disable(fd: int) -> None:
     """Make it fail on use. Its number stays taken, because the object that owns it is still around."""
-    dead = os.open("/", getattr(os, "O_PATH", os.O_RDONLY))
-    os.dup2(dead, fd, inheritable=False)
-    os.close(dead)
+    _renumber(os.open("/", getattr(os, "O_PATH", os.O_RDONLY)), fd, inheritable=False)
+
+
+def _renumber(new: int, fd: int, *, inheritable: bool) -> None:
+    try:
+        os.dup2(new, fd, inheritable)
+    except OSError:  # `ulimit -n` has been lowered below this number, so no other file can get it either
+        os.close(fd)
+    os.close(new)
 
 
 def own_positions(positions: Iterable[files.Position]) -> None:
@@ -107,8 +113,7 @@ def _reopen(fd: int, offset: int) -> None:
     except OSError:  # the program has given up the right to, and an error is better than the wrong bytes
         _disable(fd)
     else:
-        os.dup2(own, fd, os.get_inheritable(fd))
-        os.close(own)
+        _renumber(own, fd, inheritable=os.get_inheritable(fd))
         os.lseek(fd, offset, os.SEEK_SET)
 
 

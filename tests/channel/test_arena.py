@@ -12,9 +12,11 @@ from mpqueue._channel.arena import CALLER, FIRST_WORKER, Arena
 
 
 @contextlib.contextmanager
-def files():
+def files(size=None):
     fds = segment.open_growing_segment(), segment.open_file()
     try:
+        if size:
+            os.ftruncate(fds[0], size)
         yield fds
     finally:
         for fd in fds:
@@ -32,10 +34,10 @@ steps = st.one_of(
 )
 
 
-@given(script=st.lists(steps, max_size=50), seed=st.integers())
-def test_every_live_block_keeps_its_bytes(script, seed):
+@given(script=st.lists(steps, max_size=50), seed=st.integers(), size=st.sampled_from([None, 1 << 20]))
+def test_every_live_block_keeps_its_bytes(script, seed, size):
     chance = random.Random(seed)
-    with files() as fds, pytest.MonkeyPatch.context() as patch:
+    with files(size) as fds, pytest.MonkeyPatch.context() as patch:
         patch.setattr(arena, "IN_USE", 100_000)
         patch.setattr(arena, "KEPT", 50_000)
         patch.setattr(arena, "_MAPPED", 8000)
@@ -44,7 +46,8 @@ def test_every_live_block_keeps_its_bytes(script, seed):
         for step, which, lengths in script:
             if step == "store":
                 body, *buffers = map(chance.randbytes, lengths)
-                model.append((writers[which].store([body[:7], body[7:]], buffers), body, buffers))
+                with contextlib.suppress(*[OSError] if size else []):
+                    model.append((writers[which].store([body[:7], body[7:]], buffers), body, buffers))
             elif step == "trim":
                 writers[which % 3].trim()
             elif model:
@@ -71,9 +74,34 @@ def test_what_passes_the_budget_goes_to_disk(monkeypatch):
         assert [writer.load(block.reference)[0][-1] for block in blocks] == list(range(40))
 
 
+def test_small_blocks_that_have_filled_a_region_make_way_for_a_large_one():
+    with files(3 << 20) as fds:
+        writer = Arena(fds, CALLER, 1)
+        blocks = [writer.store([bytes([n % 256]) * 1024]) for n in range(2048)]
+        with pytest.raises(OSError, match="ulimit -f"):
+            writer.store([b"x"])
+        del blocks[10:]
+        large = writer.store([b"x" * (1 << 20)])
+        assert writer.load(large.reference)[0] == b"x" * (1 << 20)
+        assert [writer.load(each.reference)[0] for each in blocks] == [bytes([n]) * 1024 for n in range(10)]
+
+
+def test_a_writer_with_no_room_asks_for_some():
+    with files(3 << 20) as fds:
+        writer = Arena(fds, CALLER, 1)
+        blocks = [writer.store([bytes(1 << 20)]) for _ in fds]
+        writer.make_room = lambda: bool(blocks and blocks.pop())
+        kept = [writer.store([bytes(1 << 20)]) for _ in fds]
+        with pytest.raises(OSError, match="no room"):
+            kept.append(writer.store([b"x"]))
+
+
 def test_a_full_disk_is_an_error():
-    with open("/dev/full", "wb", buffering=0) as full, pytest.raises(OSError) as caught:
-        Arena((full.fileno(), full.fileno()), CALLER, 1).store([b"x"])
+    with files(3 << 20) as fds, open("/dev/full", "wb", buffering=0) as full:
+        writer = Arena((fds[0], full.fileno()), CALLER, 1)
+        blocks = [writer.store([bytes(1 << 17)]) for _ in range(4)]
+        with pytest.raises(OSError) as caught:
+            blocks.append(writer.store([b"x"]))
     assert caught.value.errno == errno.ENOSPC
 
 
