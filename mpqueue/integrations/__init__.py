@@ -1,4 +1,4 @@
-"""Runs other libraries' work on a `Pool`. Each module needs the extra of its own name."""
+"""Runs work that was written for other libraries on mpqueue. `joblib` and `dask` need the extra of that name."""
 
 
 def _missing(extra: str) -> ModuleNotFoundError:

@@ -7,6 +7,7 @@ from typing_extensions import assert_type
 
 import mpqueue
 from mpqueue import Failure
+from mpqueue.integrations import multiprocessing
 
 
 def label(number: int, unit: str = "m") -> str:
@@ -69,6 +70,14 @@ async def awaiting(pool: mpqueue.Pool) -> None:
     async for words in pool.amap(str.split, pool.amap(label, [1])):
         words.append("")
     await pool.arun(label, "one")  # wrong
+
+
+def ported(pool: multiprocessing.Pool) -> None:
+    assert_type(pool.apply_async(label, (1,)).get(), str)
+    assert_type(pool.starmap(label, [(1, "km")]), list[str])
+    assert_type(pool.map_async(label, [1]), multiprocessing.AsyncResult[list[str]])
+    assert_type(pool.imap(label, [1]).next(timeout=1), str)
+    pool.map(label, ["one"])  # wrong
 
 
 def tasks(jobs: mpqueue.JobQueue) -> None:

@@ -1,0 +1,220 @@
+"""What the calls of `mpqueue.integrations.multiprocessing.Pool` return."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import multiprocessing
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any, Generic, TypeVar
+
+from mpqueue._engine.engine import Engine
+from mpqueue._engine.future import Future
+from mpqueue._engine.stored_error import StoredError
+from mpqueue._engine.wakeup import LOOK_AGAIN, Wakeup
+from mpqueue._pool.results import raisable
+from mpqueue.errors import JobKilled, StillRunning
+from mpqueue.integrations._background_map import BackgroundMap
+
+T = TypeVar("T")
+ErrorCallback = Callable[[BaseException], object]
+
+
+class AsyncResult(Generic[T]):
+    """The outcome of `apply_async`, `map_async` or `starmap_async`. It is ready only after its callback."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        ended: Future[Any],
+        callback: Callable[[T], object] | None,
+        error_callback: ErrorCallback | None,
+    ) -> None:
+        self._engine = engine
+        self._outcome: T | StoredError
+        self._ready = False
+        self._has_callbacks = callback is not None or error_callback is not None
+        if self._has_callbacks:
+            self._called_back, self._news = False, Wakeup()
+            ended.add_done_callback(lambda _: self._call_back(callback, error_callback))
+
+    def ready(self) -> bool:
+        self.wait(0)
+        return self._ready
+
+    def successful(self) -> bool:
+        """Whether it has ended without an error. Raises `ValueError` if it is not ready."""
+        if not self.ready():
+            raise ValueError(f"{self!r} not ready")
+        if isinstance(self._outcome, StoredError):
+            self._outcome.dismiss()
+        return not isinstance(self._outcome, StoredError)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Return when it is ready, the time is up, or the pool has been terminated."""
+        engine = self._engine
+        if engine.submitted:
+            engine.note_wait()
+        if self._has_callbacks:
+            _wait_until(engine, lambda: self._called_back, self._news, timeout)
+        elif not self._ready and self._load(timeout):
+            self._ready = True
+
+    def get(self, timeout: float | None = None) -> T:
+        """The result. Raises the job's error, or `multiprocessing.TimeoutError`."""
+        self.wait(timeout)
+        if not self._ready:
+            raise _not_ready(self._engine, timeout)
+        if isinstance(self._outcome, StoredError):
+            raise self._outcome.error()
+        return self._outcome
+
+    def _call_back(
+        self, callback: Callable[[T], object] | None, error_callback: ErrorCallback | None
+    ) -> None:
+        loaded = False
+        try:
+            if terminated(self._engine) or not (loaded := self._load(None)):
+                return
+            if not isinstance(self._outcome, StoredError):
+                if callback is not None:
+                    callback(self._outcome)
+            elif error_callback is not None:
+                error_callback(self._outcome.error())
+        finally:
+            self._ready, self._called_back = loaded, True
+            self._news()
+
+    def _fail(self, error: BaseException, label: str) -> bool:
+        """As `_load` does. Work that `terminate` has ended has no outcome."""
+        if isinstance(error, JobKilled) and terminated(self._engine):
+            return False
+        stored = StoredError(lambda: error)
+        if vars(self).setdefault("_outcome", stored) is stored:  # several threads may be waiting
+            stored.log_unless_seen(f"{self._engine.settings.name}: {label}")
+        return True
+
+    def _load(self, timeout: float | None) -> bool:
+        """Wait for the work to end, and set `_outcome`. Returns False if there is none."""
+        raise NotImplementedError
+
+
+class ApplyResult(AsyncResult[T]):
+    def __init__(
+        self,
+        engine: Engine,
+        future: Future[T],
+        callback: Callable[[T], object] | None,
+        error_callback: ErrorCallback | None,
+    ) -> None:
+        self._future = future
+        super().__init__(engine, future, callback, error_callback)
+
+    def _load(self, timeout: float | None) -> bool:
+        future = self._future
+        try:
+            error = future.exception(timeout)
+        except (StillRunning, CancelledError):
+            return False
+        if error is not None:
+            return self._fail(error, f"job {future.id!r}")
+        self._outcome = future.result()
+        return True
+
+
+class MapResult(AsyncResult[list[T]]):
+    def __init__(
+        self,
+        engine: Engine,
+        running: BackgroundMap,
+        callback: Callable[[list[T]], object] | None,
+        error_callback: ErrorCallback | None,
+    ) -> None:
+        self._map = running
+        super().__init__(engine, running.ended, callback, error_callback)
+
+    def _load(self, timeout: float | None) -> bool:
+        running = self._map
+        self._engine.note_wait()
+        if not (_wait_until(self._engine, self._collect_all, running.news, timeout) and running.complete):
+            return False
+        if running.failed:
+            first = next(each for each in running.outcomes if type(each) is StoredError)
+            return self._fail(first.peek(), f"a map of {running.name!r}")
+        self._outcome = list(running.outcomes)
+        return True
+
+    def _collect_all(self) -> bool:
+        over = self._map.over  # before the last look for outcomes, so that none comes after it
+        while self._map.collect():
+            pass
+        return over
+
+
+class IMapIterator(Generic[T]):
+    """The results of `imap` or `imap_unordered`. It raises the error of an item that failed, and can go on after it."""
+
+    def __init__(self, pool: object, engine: Engine, running: BackgroundMap) -> None:
+        self._pool = pool  # which would begin to close if it were dropped
+        self._engine, self._map, self._take = engine, running, running.outcomes.popleft
+
+    def __iter__(self) -> IMapIterator[T]:
+        return self
+
+    def next(self, timeout: float | None = None) -> T:
+        """Raises `multiprocessing.TimeoutError` if the next result does not come within that many seconds."""
+        try:
+            outcome = self._take()
+        except IndexError:
+            outcome = _NONE_YET
+        if outcome is _NONE_YET:  # out here, so that the `IndexError` is not the context of what this raises
+            outcome = self._wait_for_next(timeout)
+        if type(outcome) is StoredError:
+            raise raisable(outcome.error())
+        return outcome  # type: ignore[no-any-return]
+
+    __next__ = next
+
+    def _wait_for_next(self, timeout: float | None) -> Any:
+        running, taken = self._map, list[Any]()
+
+        def take_or_end() -> bool:
+            over = running.over  # before the last look for outcomes, so that none comes after it
+            while not taken and (running.collect() or running.outcomes):
+                with contextlib.suppress(IndexError):  # another thread was quicker
+                    taken.append(self._take())
+            return bool(taken) or over
+
+        running.wait_for_reader()
+        self._engine.note_wait()
+        in_time = _wait_until(self._engine, take_or_end, running.news, timeout)
+        if taken:
+            return taken[0]
+        raise StopIteration if in_time and running.complete else _not_ready(self._engine, timeout)
+
+
+_NONE_YET: Any = object()
+
+
+def terminated(engine: Engine) -> bool:
+    return engine.lifecycle.stop_at < math.inf
+
+
+def _wait_until(engine: Engine, reached: Callable[[], bool], news: Wakeup, timeout: float | None) -> bool:
+    """`news` wakes one thread, so each also looks again by itself."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while not reached():
+        if (left := deadline - time.monotonic()) <= 0:
+            return False
+        engine.refuse_to_deadlock()
+        news.wait(min(left, LOOK_AGAIN))
+    return True
+
+
+def _not_ready(engine: Engine, timeout: float | None) -> Exception:
+    cause = "the pool was terminated first" if terminated(engine) else None
+    if timeout is None:  # the standard pool would wait for ever
+        return JobKilled(f"there is no result: {cause or 'the map was interrupted'}")
+    return multiprocessing.TimeoutError(f"there is no result: {cause or f'{timeout} s have passed'}")
