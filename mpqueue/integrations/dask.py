@@ -13,13 +13,17 @@ from mpqueue import Interrupted, Pool
 from mpqueue.integrations import _missing
 
 try:
-    from dask.task_spec import Task
+    from dask.task_spec import Alias, Task, TaskRef
     from distributed import Status, Worker, WorkerPlugin
+
+    from mpqueue.integrations import _dask_coordination as coordination
 except ModuleNotFoundError as error:
     raise _missing("dask") from error
 
 # A shuffle's steps are functions of `distributed`, but for the first, which data frames wrap in their own.
 _DASKS_OWN = re.compile(r"distributed\..+|dask\..+_transfer")
+# Which argument is the target, in the steps of `dask.array.store`.
+_TARGET_OF = {"dask.array.core.load_store_chunk": 1, "dask.array.core.load_chunk": 0}
 
 
 class PoolPlugin(WorkerPlugin):
@@ -28,6 +32,7 @@ class PoolPlugin(WorkerPlugin):
     Each Dask worker gets a pool with one process for each of its threads; other keywords go to that pool.
     A task that calls `get_worker` or `worker_client` must stay in the Dask worker's own process: submit it
     under `dask.annotate(executor="threads")`. Dask's own such tasks, as in a shuffle, stay there unasked.
+    Dask's locks, semaphores, events, queues and variables work in any task.
     """
 
     name = "mpqueue"
@@ -42,7 +47,10 @@ class PoolPlugin(WorkerPlugin):
 
     async def setup(self, worker: Worker) -> None:
         keywords = {"max_workers": worker.state.nthreads, **self.pool_keywords}
-        self._worker = worker
+        self._worker, self._server = worker, coordination.Server(worker)
+        if not keywords.get("inline"):
+            own = keywords.get("initializer"), *keywords.get("initargs", ())
+            keywords |= {"initializer": _initialize, "initargs": (self._server.address, *own)}
         self._pool = Pool(**keywords)
         await asyncio.to_thread(self._pool.start)
         worker.executors["threads"] = worker.executors["default"]
@@ -51,7 +59,10 @@ class PoolPlugin(WorkerPlugin):
     def transition(self, key: Any, start: str, finish: str, **details: Any) -> None:
         if finish == "executing":
             task, actors = self._worker.state.tasks[key], self._worker.state.actors
-            if _is_dasks_own(task.run_spec) or any(each.key in actors for each in (task, *task.dependencies)):
+            # In a cluster that is all one process, a task's arguments are the caller's own objects.
+            copied = not self._worker.address.startswith("inproc://")
+            uses_actor = any(each.key in actors for each in (task, *task.dependencies))
+            if uses_actor or _needs_worker(task.run_spec, {}, copied):
                 task.annotations = {"executor": "threads", **(task.annotations or {})}
 
     async def teardown(self, worker: Worker) -> None:
@@ -60,6 +71,7 @@ class PoolPlugin(WorkerPlugin):
             await asyncio.to_thread(
                 self._pool.stop if worker.status is Status.closing else self._pool.shutdown
             )
+        await asyncio.to_thread(self._server.close)
 
 
 class _TaskExecutor(Executor):
@@ -68,6 +80,12 @@ class _TaskExecutor(Executor):
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         return self._limited.submit(_run_task, fn, *args, **kwargs)
+
+
+def _initialize(address: coordination.Address, initializer: Any, *initargs: Any) -> None:
+    coordination.forward_to(address)
+    if initializer is not None:
+        initializer(*initargs)
 
 
 def _run_task(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -83,11 +101,20 @@ def _run_task(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return outcome
 
 
-def _is_dasks_own(node: object) -> bool:
-    """Whether a task, or one that was fused into it, is a step of Dask's own that needs its worker."""
-    if isinstance(node, dict):
-        return any(map(_is_dasks_own, node.values()))
+def _needs_worker(node: object, inputs: dict[Any, Any], copied: bool) -> bool:
+    """Whether a task, or one that was fused into it, is a step of Dask's own that needs its worker.
+
+    A store does if its target lives there, since the pool would write to a copy. `inputs` are those of the fused
+    task that holds `node`, and `copied` says whether values that are written into a task are copies anyway.
+    """
     if not isinstance(node, Task):
         return False
     name = f"{getattr(node.func, '__module__', '')}.{getattr(node.func, '__name__', '')}"
-    return bool(_DASKS_OWN.fullmatch(name)) or any(map(_is_dasks_own, node.args))
+    args = [inputs.get(each.key, each) if isinstance(each, TaskRef) else each for each in node.args]
+    if name in _TARGET_OF and (not copied or isinstance(args[_TARGET_OF[name]], Task | TaskRef | Alias)):
+        return True
+    parts = [part for each in node.args for part in (each.values() if isinstance(each, dict) else (each,))]
+    match args:
+        case [dict(), _, tuple(keys), *values] if name.endswith("._execute_subgraph"):
+            inputs = inputs | dict(zip(keys, values, strict=False))
+    return bool(_DASKS_OWN.fullmatch(name)) or any(_needs_worker(each, inputs, copied) for each in parts)

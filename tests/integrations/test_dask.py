@@ -125,3 +125,88 @@ def test_the_plugin_can_be_replaced_and_removed(run_script):
         assert not psutil.pid_exists(first) and not psutil.pid_exists(second)
     """
     run_script(IMPORTS, on_cluster(body))
+
+
+def test_a_store_reaches_its_target_under_a_lock(run_script):
+    body = """
+        import dask.array, numpy as np
+        from dask.utils import SerializableLock
+
+        class Table:
+            '''Rewrites its whole file for each chunk, so it loses chunks unless the lock works.'''
+
+            def __setitem__(self, place, chunk):
+                assert mpqueue.current_job()
+                whole = np.load("table.npy")
+                time.sleep(0.01)
+                whole[place] = chunk
+                np.save("table.npy", whole)
+
+        client.register_plugin(PoolPlugin())
+        source = dask.array.arange(16, chunks=2) + 1
+        for lock in True, SerializableLock():
+            np.save("table.npy", np.zeros(16))
+            dask.array.store(source, Table(), lock=lock)
+            assert np.load("table.npy").tolist() == list(range(1, 17))
+
+        held = dask.delayed(np.zeros)(16).persist()
+        dask.array.store(source, held)
+        assert held.compute().tolist() == list(range(1, 17))
+    """
+    run_script(IMPORTS, on_cluster(body))
+
+
+def test_dasks_locks_and_the_like_work_in_tasks(run_script):
+    run_script(
+        IMPORTS,
+        """
+        import dask.array, distributed.utils, numpy as np
+        from dask.utils import SerializableLock
+        from distributed import Client, Event, Lock, MultiLock, Queue, Semaphore, Variable
+        from mpqueue.integrations.dask import PoolPlugin
+
+        # Dask names a cluster in one process after its route to the internet. This one stays on loopback.
+        distributed.utils._get_ip = lambda *args, **kwargs: "127.0.0.1"
+
+        def talk(questions, go):
+            assert mpqueue.current_job() and not go.is_set()
+            Queue("answers").put(questions.get() + Variable("offset").get())
+            go.wait()
+            with pytest.raises(RuntimeError, match="too often"):
+                Semaphore(2).release()
+            with Semaphore(2, "seats") as seats, MultiLock(["a", "b"]):
+                return seats.get_value(), MultiLock(["b"]).acquire(blocking=False)
+
+        def crash_with(lock):
+            with lock:
+                ctypes.string_at(0)
+
+        def take(lock):
+            taken = lock.acquire(blocking=False)
+            if taken:
+                lock.release()
+            return taken
+
+        with Client(processes=False, n_workers=1, threads_per_worker=2, dashboard_address="127.0.0.1:0") as client:
+            client.register_plugin(PoolPlugin())
+            questions, go = Queue(), Event()
+            Variable("offset").set(2)
+            questions.put(40)
+            talking = client.submit(talk, questions, go)
+            assert Queue("answers").get(timeout=60) == 42
+            go.set()
+            assert talking.result() == (1, False)
+
+            for lock in Lock(), SerializableLock():
+                with lock:
+                    assert not client.submit(take, lock, pure=False).result()
+                assert client.submit(take, lock, pure=False).result()
+                assert isinstance(client.submit(crash_with, lock).exception(), mpqueue.WorkerCrashed)
+                assert lock.acquire(timeout=60)
+                lock.release()
+
+            target = np.zeros(8)  # in a cluster that is all one process, Dask writes to the caller's own array
+            stored = dask.array.store(dask.array.arange(8, chunks=2), target, return_stored=True)
+            assert stored.compute().tolist() == target.tolist() == list(range(8))
+        """,
+    )
