@@ -5,7 +5,9 @@ A large array is copied into shared memory once for all batches of a call, and a
 
 from __future__ import annotations
 
+import os
 import sys
+import tempfile
 import weakref
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -20,8 +22,9 @@ from mpqueue._codec.values import codecs, embedded
 class SharedCopies:
     """The shared copies of large arrays. Each lasts as long as its original, or this object."""
 
-    def __init__(self, codec: CallerCodec, max_nbytes: int | None) -> None:
-        self._codec, self._max_nbytes = codec, max_nbytes
+    def __init__(self, codec: CallerCodec, max_nbytes: int | None, folder: str | None) -> None:
+        """With a `folder`, the copies are files in it."""
+        self._codec, self._max_nbytes, self._folder = codec, max_nbytes, folder
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def suits(self, array: Any) -> bool:
@@ -31,8 +34,19 @@ class SharedCopies:
         copies, key = self._copies, id(array)
         if key not in copies:
             original = weakref.ref(array, lambda _: copies.pop(key, None))
-            copies[key] = original, self._codec.share(array.ravel(order).view("uint8"), None, None)
+            copies[key] = original, self._share(array.ravel(order).view("uint8"))
         return copies[key][1]
+
+    def _share(self, flat: Any) -> Any:
+        if self._folder is None or not flat.size:
+            return self._codec.share(flat, None, None)
+        import numpy
+
+        os.makedirs(self._folder, exist_ok=True)
+        with tempfile.TemporaryFile(dir=self._folder) as file:  # it has no name, so it cannot be left behind
+            file.write(flat)
+            file.flush()
+            return numpy.memmap(file, "uint8", "r")
 
     def clear(self) -> None:
         self._copies.clear()

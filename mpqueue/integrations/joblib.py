@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +11,8 @@ from typing import Any
 
 from mpqueue._engine.engine import Engine
 from mpqueue._engine.lifecycle import State
-from mpqueue._pool.pool import open_engine
+from mpqueue._policy import checks
+from mpqueue._pool.pool import open_engine, settings_of
 from mpqueue.integrations import _missing
 from mpqueue.integrations._batches import Batch, SharedCopies
 
@@ -20,9 +22,12 @@ try:
 except ModuleNotFoundError as error:
     raise _missing("joblib") from error
 
+# `Parallel` gives these to every backend, together with the keywords that it does not know.
+_JOBLIBS_OWN = {"context", "max_nbytes", "mmap_mode", "prefer", "require", "temp_folder", "verbose"}
+
 
 class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """Runs joblib's batches on a `Pool`, which gets the keywords that `parallel_config` does not know."""
+    """Runs joblib's batches on a `Pool`, which gets the keywords that joblib does not know."""
 
     default_n_jobs = -1
     supports_retrieve_callback = True
@@ -48,13 +53,21 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
     def configure(self, n_jobs: int | None = 1, parallel: Any = None, **keywords: Any) -> int:
         self.parallel = parallel
         workers = self.effective_n_jobs(n_jobs)
-        if workers > 1:  # joblib runs the calls itself otherwise
-            settings = {"threads_per_worker": self.inner_max_num_threads, **self.backend_kwargs}
-            settings |= {key: keywords[key] for key in ("initializer", "initargs") if key in keywords}
+        mode = checks.choice("mmap_mode", keywords.get("mmap_mode") or "c", ("r", "r+", "w+", "c"))
+        given = {name: value for name, value in keywords.items() if name not in _JOBLIBS_OWN}
+        settings = {"threads_per_worker": self.inner_max_num_threads, **self.backend_kwargs, **given}
+        if "inner_max_num_threads" in settings:
+            settings["threads_per_worker"] = settings.pop("inner_max_num_threads")
+        if workers > 1:
             pool = _reused_pool(workers, settings)
             # With any other mode a call may write to its arrays, so each batch needs its own.
-            max_nbytes = keywords.get("max_nbytes") if keywords.get("mmap_mode") == "r" else None
-            self._open[parallel] = pool, SharedCopies(pool.engine.codec, max_nbytes)
+            max_nbytes = keywords.get("max_nbytes") if mode == "r" else None
+            copies = SharedCopies(pool.engine.codec, max_nbytes, keywords.get("temp_folder"))
+            self._open[parallel] = pool, copies
+        elif given:
+            settings_of(workers, **settings)  # a wrong keyword is an error with any number of workers
+            text = f"with n_jobs=1 joblib runs the calls itself, so mpqueue cannot apply {', '.join(given)}"
+            warnings.warn(text, RuntimeWarning, stacklevel=4)
         return workers
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Future[Any]:
@@ -111,12 +124,18 @@ _latest: tuple[object, object, _Pool] | None = None
 def _reused_pool(workers: int, settings: dict[str, Any]) -> _Pool:
     """The next call finds its workers started and its libraries imported."""
     global _latest
-    # Settings are compared by identity, as they may hold arrays; keeping them keeps their identities.
-    key = os.getpid(), workers, {name: id(value) for name, value in settings.items()}
+    key = os.getpid(), workers, {name: _fingerprint(value) for name, value in settings.items()}
     latest = _latest
     if latest is None or latest[0] != key:
         latest = _latest = key, settings, _Pool(workers, settings)
     return latest[2]
+
+
+def _fingerprint(setting: object) -> object:
+    """Objects are compared by identity, as they may be arrays. `_latest` keeps them, and so their identities."""
+    if type(setting) is tuple:
+        return [_fingerprint(each) for each in setting]
+    return type(setting), setting if isinstance(setting, int | float | str) else id(setting)
 
 
 def _run(calls: Callable[[], Any]) -> Any:

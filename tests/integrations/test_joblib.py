@@ -237,3 +237,50 @@ def test_calls_see_the_state_that_a_plain_call_would(run_script):
                 assert set(Parallel(batch_size=1)(delayed(look)(n) for n in range(30))) == {look(0)}
         """,
     )
+
+
+def test_no_keyword_of_parallel_is_ignored(run_script):
+    run_script(
+        IMPORTS,
+        """
+        import numpy as np
+
+        def hog():
+            held = b"x" * (400 << 20)
+            time.sleep(600)
+
+        def blas_threads():
+            import threadpoolctl
+            return {library["num_threads"] for library in threadpoolctl.threadpool_info()}
+
+        def file_under(array):
+            for line in open("/proc/self/maps"):
+                start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+                if start <= array.ctypes.data < end:
+                    return Path(line.split()[5]).parent, array.sum(), array.flags.writeable
+
+        def run(call, n_jobs=2, **keywords):
+            return Parallel(n_jobs, backend="mpqueue", **keywords)([call])[0]
+
+        with pytest.raises(mpqueue.WorkerCrashed, match="max_memory"):
+            run(delayed(hog)(), max_memory=100 << 20)
+        assert run(delayed(blas_threads)(), inner_max_num_threads=2) == {2}
+        with parallel_config(backend="mpqueue", n_jobs=2, initializer=os.umask, initargs=(0o111,)):
+            assert Parallel(initargs=(0o123,))([delayed(os.umask)(0)]) == [0o123]
+
+        folder = Path("copies").resolve()
+        assert run(delayed(file_under)(np.ones(10**6)), temp_folder=folder) == (folder, 10**6, False)
+        assert not os.listdir(folder)
+
+        # Equal settings keep the workers.
+        assert len({run(delayed(os.getppid)(), max_memory=int("9" * 10)) for _ in range(2)}) == 1
+
+        for n_jobs in 1, 2:
+            with pytest.raises(TypeError, match="max_memroy"):
+                run(delayed(abs)(1), n_jobs, max_memroy=1)
+        with pytest.raises(ValueError, match="mmap_mode"):
+            run(delayed(abs)(1), mmap_mode="rw")
+        with pytest.warns(RuntimeWarning, match="n_jobs=1.*max_memory"):
+            assert run(delayed(abs)(-1), 1, max_memory=1 << 30) == 1
+        """,
+    )
