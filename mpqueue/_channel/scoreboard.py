@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from .layout import ROW_WORDS, TIMES, TRAY, Layout
+from .segment import map_range
 
 TICKET, STARTED, ITEMS, BATCH, QUEUE, STATE, DONE, CRITICAL = range(8)
 ORDER, ORDER_ITEM, GENTLE, HANDLED, _STATUS_OF, _STATUS = range(8, 14)
@@ -22,6 +23,12 @@ BORN, INITIALIZING, READY, LEAVING = range(4)
 ANY_ITEM = -1
 NOT_YET = 1 << 62
 """As a starting time: the worker is between two things, and no deadline runs."""
+
+
+def any_running(segment: int, layout: Layout) -> bool:
+    """Whether any worker has a job. It is for a process that has the segment's descriptor, and no mapping."""
+    words = memoryview(map_range(segment, 0, layout.row(layout.workers) * 8)).cast("B").cast("q")
+    return any(words[layout.row(0) + TICKET :: ROW_WORDS])
 
 
 def _word(index: int) -> Any:

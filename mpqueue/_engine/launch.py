@@ -8,6 +8,7 @@ import logging
 import multiprocessing
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
@@ -30,7 +31,7 @@ from .._state.randomness import caller_seed
 from .._state.scope import Scope
 from .._state.threads import module_that_needs_a_thread, other_threads
 from .._worker import inheritance, locks, measuring, template, tree
-from .._worker.plan import NEWS, REQUEST, Forked, Fresh, Plan, Setup, fresh_notice
+from .._worker.plan import BUSY, NEWS, REQUEST, Forked, Fresh, Plan, Setup, fresh_notice, socket_of
 from ..events import logger
 from .settings import Settings
 
@@ -62,11 +63,21 @@ class Template:
         """The names of the caller's threads that the fork did not copy."""
         self._pid = self._group = pid
         self._fresh, self._pins = fresh, pins
+        self._poller = select.poll()
+        self._poller.register(link, select.POLLIN)
 
     def ask_for(self, indexes: Iterable[int]) -> None:
         """Have these workers forked."""
         with contextlib.suppress(OSError):  # its death is the next news
             os.write(self.link.fileno(), b"".join(REQUEST.pack(self._pid, index) for index in indexes))
+
+    def tell_busy(self) -> None:
+        """It never waits, since the template may be stopped."""
+        with contextlib.suppress(OSError), socket_of(self.link) as link:
+            link.send(REQUEST.pack(*BUSY), socket.MSG_DONTWAIT)
+
+    def has_news(self) -> bool:
+        return not self.link.closed and bool(self._poller.poll(0))
 
     def news(self) -> list[tuple[int, int, int]]:
         """Call it when the link is readable. It is empty once the template is gone, and no spare is left."""
@@ -76,7 +87,7 @@ class Template:
             return []
 
     def children(self) -> list[int]:
-        return [each.pid for each in tree.descendants(self._pid, recursive=False)] if self._pid else []
+        return tree.children(self._pid) if self._pid else []
 
     def reap(self, successor: int = 0) -> int | None:
         """The exit code of the template that has died, if it was this process's child."""

@@ -21,6 +21,7 @@ from .callbacks import OwnThread
 from .engine import Engine
 from .launch import launch
 from .lifecycle import State
+from .pauses import Pauses
 from .records import WorkerInfo
 from .ring_channel import RingChannel, open_ring
 from .settings import Settings
@@ -72,8 +73,9 @@ class ProcessEngine(Engine):
             undo.callback(self.lifecycle.advance, State.STOPPING)  # a ring serves only one set of workers
             undo.callback(template.end)
             left_behind = () if settings.may_wait_for_ever else template.left_behind
-            watchdog = Watchdog(settings.max_memory, left_behind, self.channel.running_item)
-            processes = Processes(settings, ring, template, watchdog)
+            pauses = Pauses()
+            watchdog = Watchdog(settings.max_memory, left_behind, self.channel.running_item, pauses)
+            processes = Processes(settings, ring, template, watchdog, pauses)
             deliver = partial(output.deliver_all, ring.fds.messages_read, ring.rows, self._warn)
             self._reader = reader = OwnThread(f"{settings.name}-output", deliver)
             reader.start()

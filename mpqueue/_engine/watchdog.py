@@ -18,6 +18,7 @@ from .._worker.context import INTERRUPT
 from ..errors import JobKilled, JobTimeout, WorkerCrashed
 from .deadlock import DeadlockWatch
 from .job import Job
+from .pauses import Pauses
 
 PATIENCE = 0.25
 """Seconds from an interrupt to the kill: the time that `finally` blocks have."""
@@ -45,13 +46,15 @@ class Watchdog:
         max_memory: int | None,
         left_behind: Sequence[str],
         running_item: Callable[[Row], tuple[int, int, float]],
+        pauses: Pauses,
     ) -> None:
         """`left_behind` names the caller's threads that a worker might wait for in vain."""
         self._max_memory, self._left_behind, self._running_item = max_memory, left_behind, running_item
+        self._pauses = pauses
         self._orders: dict[int, _Order] = {}
         self._deadlocks: dict[int, DeadlockWatch] = {}
 
-    def check(self, row: Row, pid: int, job: Job | None, stop_at: float) -> float:
+    def check(self, row: Row, pid: int, job: Job | None, stop_at: float, now: float) -> float:
         """Returns the seconds until the next look at this worker is due."""
         order = self._orders.get(row.index)
         if order and not order.applies(row):
@@ -60,17 +63,16 @@ class Watchdog:
         if job is None:
             return math.inf
         if order is None or order.gentle:
-            wanted = self._judge(job, row, pid, stop_at)
+            wanted = self._judge(job, row, pid, stop_at, now)
             if not isinstance(wanted, _Order):
                 return wanted
             if order is None or not wanted.gentle:
                 wanted.programs.update(order.programs if order else (), tree.descendants(pid))
                 order = self._orders[row.index] = wanted
                 row.order_item, row.gentle, row.order = order.item, order.gentle, order.ticket
-        now = time.monotonic()
         if order.gentle and row.critical:
             order.since = now
-        elif now - order.since < (_PATIENCE_ON_STOP if order.gentle else PATIENCE):
+        elif self._pauses.age(order.since, now) < (_PATIENCE_ON_STOP if order.gentle else PATIENCE):
             tree.send(pid, INTERRUPT)
         else:
             order.programs.update(tree.descendants(pid))
@@ -92,12 +94,12 @@ class Watchdog:
             watch = self._deadlocks[row.index] = DeadlockWatch(pid, self._left_behind, now)
         return watch.check(now)
 
-    def _judge(self, job: Job, row: Row, pid: int, stop_at: float) -> _Order | float:
+    def _judge(self, job: Job, row: Row, pid: int, stop_at: float, now: float) -> _Order | float:
         """An order, or the seconds for which the job may run on."""
         limit, left = job.options.time_limit, math.inf
         if job.refusal is not None:
             return _Order(job.ticket, ANY_ITEM, job.refusal)
-        if limit and (left := limit - (time.monotonic_ns() - row.started) / 1e9) <= 0:
+        if limit and (left := limit - self._pauses.age(row.started / 1e9, now)) <= 0:
             ticket, item, age = self._running_item(row)
             if ticket == job.ticket and age >= limit:
                 return _Order(ticket, item, JobTimeout(f"{job.label} ran past its time limit of {limit:g} s"))
@@ -106,13 +108,13 @@ class Watchdog:
             order = _Order(
                 job.ticket, ANY_ITEM, WorkerCrashed(f"{job.label} crashed: {why}", -signal.SIGKILL)
             )
-            order.since -= PATIENCE
+            order.since = 0
             return order
         if stuck := self.deadlock(row, pid):
             error = WorkerCrashed(f"{job.label} is stuck: its worker {stuck}", -signal.SIGKILL)
             return _Order(job.ticket, row.items, error)
         if stop_at < math.inf:
-            return _Order(job.ticket, ANY_ITEM, stopped(job), gentle=time.monotonic() < stop_at)
+            return _Order(job.ticket, ANY_ITEM, stopped(job), gentle=now < stop_at)
         return max(left, 0)
 
 

@@ -18,10 +18,11 @@ from .._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
 from .._codec.exceptions import describe
 from .._tuples import NamedTuple
 from .._worker import tree
-from .._worker.plan import EXITED, NOT_FORKED, REPLACED, SPAWNED
+from .._worker.plan import BUSY_EVERY, EXITED, NOT_FORKED, PAUSED, REPLACED, RESUMED, SPAWNED
 from ..errors import WorkerCrashed
 from .job import Job
 from .launch import Template
+from .pauses import Pauses
 from .records import WorkerInfo
 from .settings import Settings
 from .stored_error import StoredError
@@ -114,13 +115,16 @@ class _Worker:
 
 
 class Processes(Workers):
-    def __init__(self, settings: Settings, ring: CallerEnd, template: Template, watchdog: Watchdog) -> None:
+    def __init__(
+        self, settings: Settings, ring: CallerEnd, template: Template, watchdog: Watchdog, pauses: Pauses
+    ) -> None:
         super().__init__()
         self.template = template
-        self._settings, self._ring, self._watchdog = settings, ring, watchdog
+        self._settings, self._ring, self._watchdog, self._pauses = settings, ring, watchdog, pauses
         self._all = [_Worker(row) for row in ring.rows]
         self._notices: list[Notice] = []
-        self._stop_at = self._dismissed_at = math.inf
+        self._stop_at = self._stop_seen_at = self._dismissed_at = math.inf
+        self._told_busy_at = time.monotonic()
         self._killed_starts = 0
         ring.lock.on_stall = self._free_the_lock
         template.ask_for(range(settings.workers))
@@ -149,8 +153,13 @@ class Processes(Workers):
                 )
             elif kind == REPLACED:
                 yield from self._replace_all(self.template.reap(number))
+            elif kind == PAUSED:
+                self._pauses.begin(number / 1e9)
+            elif kind == RESUMED:
+                self._pauses.end(number / 1e9)
 
     def _replace_all(self, code: int | None) -> Iterator[WorkerEvent]:
+        self._pauses.end(time.monotonic())
         pids = self._kill_all()
         deadline = time.monotonic() + 1
         while any(map(tree.exists, pids)) and time.monotonic() < deadline:  # or their rows might still change
@@ -214,25 +223,32 @@ class Processes(Workers):
             )
 
     def supervise(self, jobs: Mapping[int, Job], stop_at: float) -> float:
-        if stop_at < math.inf and self._stop_at == math.inf:
+        now, due = time.monotonic(), math.inf
+        if stop_at < self._stop_at:
             self._ring.announce_stop()
-        self._stop_at, due = stop_at, math.inf
+            self._stop_at, self._stop_seen_at = stop_at, now
+        if self.template.has_news():  # it may be of a pause that began before `now`
+            return 0
+        if now - self._told_busy_at > BUSY_EVERY:
+            self._told_busy_at = now
+            self.template.tell_busy()
+        stop_at += self._pauses.between(self._stop_seen_at, now)
         self._ring.wake_if_overlooked()
         for worker in self._all:
             if worker.wanted and worker.pid:
                 row, pid = worker.row, worker.pid
-                due = min(due, self._watchdog.check(row, pid, jobs.get(row.ticket), stop_at))
-                due = min(due, self._hasten_exit(worker, pid, needed=bool(jobs)))
+                due = min(due, self._watchdog.check(row, pid, jobs.get(row.ticket), stop_at, now))
+                due = min(due, self._hasten_exit(worker, pid, now, needed=bool(jobs)))
                 if row.state < READY and (why := self._watchdog.deadlock(row, pid)):
                     worker.stuck = f"a worker's initializer is stuck: the worker {why}"
                     tree.kill_group(pid)
         return 0 if self._notices else due
 
-    def _hasten_exit(self, worker: _Worker, pid: int, *, needed: bool) -> float:
+    def _hasten_exit(self, worker: _Worker, pid: int, now: float, *, needed: bool) -> float:
         """Threads that jobs left behind can keep a worker from exiting. That is allowed while it harms nobody."""
         leaving, stopping = worker.row.state == LEAVING, self._stop_at < math.inf
         since = worker.row.started / 1e9 if leaving and needed else self._dismissed_at
-        left = (PATIENCE if stopping else _LINGER) - (time.monotonic() - since)
+        left = (PATIENCE if stopping else _LINGER) - self._pauses.age(since, now)
         if left <= 0 and not worker.killed:
             worker.killed = True
             tree.send(pid, signal.SIGKILL)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from typing import Any
 
 from .._channel.layout import Descriptors, Layout
@@ -18,12 +20,16 @@ from .._tuples import NamedTuple
 
 REQUEST = struct.Struct("ii")
 """From the caller: the pid of the template that is meant, and the index of a worker to fork."""
-NEWS = struct.Struct("iii")
+BUSY = 0, 0
+"""In place of a request: jobs may be running, so the template has to keep watch."""
+BUSY_EVERY = 0.5
+NEWS = struct.Struct("iiq")
 """From the template: one of the kinds below, a worker's index, and a number."""
 SPAWNED = 0  # with the pid
 EXITED = 1  # with the exit code
 NOT_FORKED = 2  # with the errno
 REPLACED = 3  # with the new template's pid. The old one has died, and its workers with it
+PAUSED, RESUMED = 4, 5  # with the moment, by `time.monotonic_ns`, at which all workers stop or go on
 
 
 class Setup(NamedTuple):
@@ -89,6 +95,17 @@ class Plan(NamedTuple):
     serial: int
     """Counts the pools that the caller has started."""
     setup: Setup | Fresh
+
+
+@contextlib.contextmanager
+def socket_of(link: Connection) -> Iterator[socket.socket]:
+    """Borrows the link between the caller and the template, for what only a socket can do."""
+    borrowed = socket.socket(fileno=link.fileno())
+    try:
+        borrowed.setblocking(True)  # whatever the program's default timeout is
+        yield borrowed
+    finally:
+        borrowed.detach()
 
 
 def fresh_notice(pool: str, why: str) -> str:

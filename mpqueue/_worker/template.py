@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import math
 import multiprocessing
 import multiprocessing.popen_fork  # or each template would import it before its first worker
 import os
@@ -22,11 +23,27 @@ from multiprocessing.connection import Connection
 from multiprocessing.context import ForkProcess
 from typing import NoReturn
 
+from .._channel.scoreboard import any_running
 from .._state import baseline
 from . import inheritance, loop, measuring, process, threads, tree
-from .plan import EXITED, NEWS, NOT_FORKED, REPLACED, REQUEST, SPAWNED, Fresh, Plan, Setup
+from .pausing import Pause
+from .plan import (
+    BUSY,
+    BUSY_EVERY,
+    EXITED,
+    NEWS,
+    NOT_FORKED,
+    PAUSED,
+    REPLACED,
+    REQUEST,
+    RESUMED,
+    SPAWNED,
+    Fresh,
+    Plan,
+    Setup,
+)
 
-_CALLER_CHECK_MS = 1000
+_BUSY_LOOK, _IDLE_LOOK = 0.05, 1.0  # seconds between two looks at the caller
 
 
 def run_fresh(fd: int) -> NoReturn:
@@ -73,6 +90,8 @@ class _Template:
         self._serials = itertools.count()
         self._helpers: list[int] = []  # the children that answer the caller's questions
         self._spare: tuple[int, int] | None = None  # its pid, and a pipe whose closing wakes it
+        self._pause: Pause | None = None
+        self._look_at, self._busy_until = math.inf, 0.0
         self._limiter = threads.Limiter(plan.threads, plan.threads_are_explicit)
         self._signalled = os.pipe()
         os.set_blocking(self._signalled[1], False)
@@ -87,7 +106,7 @@ class _Template:
         with contextlib.suppress(EOFError, ConnectionError):
             while self._caller_lives():
                 # One at a time, since a spare takes over inside this loop.
-                for fd, _ in poller.poll(_CALLER_CHECK_MS)[:1]:
+                for fd, _ in poller.poll(self._keep_watch() * 1000)[:1]:
                     if fd == self._signalled[0]:
                         os.read(fd, 4096)
                         self._reap()
@@ -100,10 +119,42 @@ class _Template:
     def _caller_lives(self) -> bool:
         return tree.exists(self._plan.caller) if self._generation else os.getppid() == self._plan.caller
 
+    def _keep_watch(self) -> float:
+        """Returns the seconds until the next look is due."""
+        if not (self._workers or self._pause):
+            return _IDLE_LOOK
+        now = time.monotonic()
+        if now >= self._look_at:
+            self._follow_caller()
+            # A caller that holds the GIL for long, or is stopped, cannot say that it is busy.
+            busy = (
+                self._pause
+                or now < self._busy_until
+                or any_running(self._plan.fds.segment, self._plan.layout)
+            )
+            self._look_at = now + (_BUSY_LOOK if busy else _IDLE_LOOK)
+        return self._look_at - now
+
+    def _follow_caller(self) -> None:
+        if tree.state_of(self._plan.caller) == "T":
+            if self._pause is None:
+                self._tell(PAUSED, 0, time.monotonic_ns())
+                self._pause = Pause()
+            self._pause.include(self._pids().values())
+        elif self._pause:
+            self._pause.end()
+            self._pause = None
+            self._tell(RESUMED, 0, time.monotonic_ns())
+
+    def _pids(self) -> dict[int, int]:
+        return {index: worker.pid for index, worker in self._workers.items() if worker.pid}
+
     def _take_requests(self) -> None:
         if not (data := os.read(self._link.fileno(), REQUEST.size << 12)):
             raise EOFError
-        requests = list(REQUEST.iter_unpack(data))
+        now = time.monotonic()
+        self._look_at, self._busy_until = min(self._look_at, now + _BUSY_LOOK), now + 2 * BUSY_EVERY
+        requests = [request for request in REQUEST.iter_unpack(data) if request != BUSY]
         for number, (template, index) in enumerate(requests, 1):
             if number == min(2, len(requests)):  # while the first worker gets ready
                 self._keep_spare()
@@ -155,7 +206,7 @@ class _Template:
         os.close(asleep)
         while os.getppid() == self._pid:  # its workers are killed as its children get a new parent
             time.sleep(0.001)
-        self._pid, self._workers, self._helpers = os.getpid(), {}, []
+        self._pid, self._workers, self._helpers, self._pause = os.getpid(), {}, [], None
         self._generation += 1
         signal.set_wakeup_fd(self._signalled[1], warn_on_full_buffer=False)  # asyncio unsets it in a fork
         self._tell(REPLACED, 0, self._pid)

@@ -11,12 +11,22 @@ import signal
 from collections.abc import Iterable
 from typing import Any
 
+from .._channel.segment import LINUX
 
-def descendants(pid: int, *, recursive: bool = True) -> list[Any]:
+
+def children(pid: int) -> list[int]:
+    with contextlib.suppress(OSError):  # Linux can tell without a look at every process
+        tasks = os.listdir(f"/proc/{pid}/task")
+        return [int(child) for task in tasks for child in read_proc(pid, f"task/{task}/children").split()]
+    return [child.pid for child in _children_by_psutil(pid, recursive=False)]
+
+
+def descendants(pid: int) -> list[Any]:
     """Taken while the worker lives: those that left its process group cannot be traced afterwards."""
-    with contextlib.suppress(OSError):  # Linux can tell at once that there are none
-        if not any(_has_children(pid, task) for task in os.listdir(f"/proc/{pid}/task")):
-            return []
+    return _children_by_psutil(pid, recursive=True) if children(pid) else []
+
+
+def _children_by_psutil(pid: int, *, recursive: bool) -> list[Any]:
     import psutil
 
     try:
@@ -25,15 +35,26 @@ def descendants(pid: int, *, recursive: bool = True) -> list[Any]:
         return []
 
 
-def _has_children(pid: int, task: str) -> bool:
-    with open(f"/proc/{pid}/task/{task}/children", "rb") as children:
-        return bool(children.read(1))
+def read_proc(pid: int, name: str) -> bytes:
+    with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        return file.read()
+
+
+def name_of(pid: int) -> str | None:
+    """As `top` shows it. It is known on Linux only."""
+    with contextlib.suppress(OSError):
+        return os.fsdecode(read_proc(pid, "comm").strip())
+    return None
 
 
 def kill_group(pid: int) -> None:
     """Kill a worker, if it still lives, and all that are in its process group."""
+    send_to_group(pid, signal.SIGKILL)
+
+
+def send_to_group(pid: int, signum: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)
+        os.killpg(pid, signum)
 
 
 def kill_each(processes: Iterable[Any]) -> None:
@@ -45,7 +66,7 @@ def kill_each(processes: Iterable[Any]) -> None:
 
 
 def send(pid: int, signum: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # a program may run as another user
         os.kill(pid, signum)
 
 
@@ -62,17 +83,23 @@ def memory_past(pid: int, limit: int) -> int | None:
 
 def exists(pid: int) -> bool:
     """Whether the process runs, or could run again. A zombie cannot."""
-    return state_of(pid) not in (None, "zombie")
+    return state_of(pid) not in ("", "Z")
 
 
 def is_stopped(pid: int) -> bool:
-    return state_of(pid) in ("stopped", "tracing-stop")
+    return state_of(pid) in ("T", "t")
 
 
-def state_of(pid: int) -> str | None:
+def state_of(pid: int) -> str:
+    """As `ps` has it: Z for a zombie, T if a signal has stopped it, and t if a debugger has. Empty if it is gone."""
+    if LINUX:
+        try:
+            return read_proc(pid, "stat").rpartition(b") ")[2][:1].decode()
+        except OSError:
+            return ""
     import psutil
 
     try:
-        return psutil.Process(pid).status()
+        return {"zombie": "Z", "stopped": "T"}.get(psutil.Process(pid).status(), "R")
     except psutil.Error:
-        return None
+        return ""
