@@ -15,8 +15,10 @@ from .invocation import Options, command, say
 
 # A command's module loads when the command is called, so that `push` starts quickly.
 _COMMANDS_BY_MODULE = {
+    "mapping": ("map",),
     "pushing": ("init", "push"),
-    "running": ("run", "one", "work"),
+    "running": ("run", "one"),
+    "working": ("work",),
     "listing": ("list", "show", "stats"),
     "top": ("top",),
     "managing": ("retry", "kick", "hold", "make", "rm"),
@@ -60,7 +62,6 @@ class _LazyGroup(click.Group):
     cls=_LazyGroup,
     invoke_without_command=True,
     context_settings={"help_option_names": ["-h", "--help"]},
-    epilog="\b\nExample:\n  ls *.wav | mpqueue push --from -\n  mpqueue run --nowait flac --best",
 )
 @click.option(
     "--store",
@@ -74,7 +75,17 @@ class _LazyGroup(click.Group):
 @click.version_option(package_name="mpqueue", message="mpqueue %(version)s")
 @click.pass_context
 def cli(ctx: click.Context, store: str | None, verbose: bool, quiet: bool, debug: bool) -> None:
-    """A durable queue of commands and Python tasks, run on every core."""
+    """Run a command for each of many arguments, on every core:
+
+    \b
+      mpqueue map flac --best ::: *.wav
+
+    Or keep jobs in a queue that outlives the command, and run them from there:
+
+    \b
+      mpqueue push --each *.wav
+      mpqueue run --nowait flac --best
+    """
     if quiet and (verbose or debug):
         raise click.UsageError("--quiet cannot go with --verbose or --debug")
     ctx.obj = Options(store, verbose, quiet, debug)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import click
 
 from ..durable.locations import DEFAULT_STORE, MEMORY, open_store
-from ..durable.store import LOCK, SHELL, Record, Store
+from ..durable.store import LOCK, SHELL, WAITING, Record, Store
 from .quoting import printable, quote
 
 FAILED = 1
@@ -91,6 +91,16 @@ def read_stdin(what: str) -> bytes:
     return text
 
 
+def write(data: str | bytes) -> None:
+    """Write all of it to stdout. Under `PYTHONUNBUFFERED`, `print` would drop the rest after a short write."""
+    if isinstance(data, str):  # a job may have been pushed under another locale
+        data = data.encode(sys.stdout.encoding, "backslashreplace")
+    rest = memoryview(data)
+    while rest:
+        rest = rest[sys.stdout.buffer.write(rest) or 0 :]
+    sys.stdout.buffer.flush()
+
+
 def say(message: str) -> None:
     """Write one line for the user. Data goes to stdout instead."""
     click.echo(f"mpqueue: {printable(message)}", err=True)
@@ -100,6 +110,17 @@ def tell(message: str) -> None:
     """Like `say`, for what `--quiet` leaves out."""
     if not options().quiet:
         say(message)
+
+
+def tell_no_job(store: Store, then: str = "") -> None:
+    """Say that there is nothing to run, and what the store holds instead."""
+    survey = store.survey()
+    held = ", ".join(f"{n:,} {state}" for state, n in survey.by_state().items() if n)
+    if any(state in WAITING for state, _, _ in survey.counts):
+        held += " (the waiting jobs are for another queue or another kind of runner)"
+    elif survey.by_state()["fail"]:
+        held += " ('mpqueue retry --all' requeues the failed)"
+    tell(f"there is no job to run: {store} {f'holds {held}' if held else 'is empty'}{then}")
 
 
 def counted(n: int, noun: str) -> str:

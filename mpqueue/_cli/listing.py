@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from datetime import datetime
 from typing import Any
 
@@ -11,8 +10,8 @@ import click
 
 from ..durable.payload import decode_call
 from ..durable.store import SHELL, STATES, Record, pages
-from .invocation import command, connect, find
-from .quoting import printable, quote
+from .invocation import command, connect, find, write
+from .quoting import printable, quote, shortened
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -27,12 +26,12 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def list_(state: Any, as_json: bool) -> None:
     """Print a line for each job: its state and arguments.
 
-    The lines are quoted for a shell's eval. A task's job is listed by its ID.
+    The lines are quoted for a shell's eval. A task's job is listed by its ID, with its call as a comment.
     STATE is todo, running, done, retry, fail or hold.
     """
     for page in pages(connect(), None if state == "all" else state):
-        lines = (json.dumps(_fields(job)) if as_json else f"{job.state} {label(job)}" for job in page)
-        sys.stdout.write("\n".join(lines) + "\n")
+        lines = (json.dumps(_fields(job)) if as_json else _line(job) for job in page)
+        write("\n".join(lines) + "\n")
 
 
 @command("show", "mpqueue show photos/a.jpg")
@@ -46,7 +45,7 @@ def show(as_json: bool, arguments: tuple[str, ...]) -> None:
     if job.name != SHELL and job.state == "done":
         fields["result"] = stored
     if as_json:
-        click.echo(json.dumps(fields | texts))
+        write(json.dumps(fields | texts) + "\n")
         return
     fields["id"] = label(job)
     for key, value in fields.items():
@@ -57,10 +56,10 @@ def show(as_json: bool, arguments: tuple[str, ...]) -> None:
         elif key in ("args", "kwargs", "result"):
             value = json.dumps(value, ensure_ascii=False)
         title = {"id": "job", "exit_code": "exit code", "error": "cause" if job.state == "hold" else "error"}
-        click.echo(f"{title.get(key, key) + ':':<11}{printable(str(value))}")
+        write(f"{title.get(key, key) + ':':<11}{printable(str(value))}\n")
     for key in ("stdout", "stderr", "traceback"):
         if texts.get(key):
-            click.echo(f"{key}:\n" + printable(texts[key], keep="\n\t").removesuffix("\n"))
+            write(f"{key}:\n" + printable(texts[key], keep="\n\t").removesuffix("\n") + "\n")
 
 
 @command("stats", "mpqueue stats --json | jq .fail")
@@ -82,9 +81,20 @@ def label(job: Record) -> str:
     return job.id if job.name == SHELL else quote([job.id])
 
 
+def call_of(job: Record) -> str:
+    """A task's name and arguments, cut to fit on a line."""
+    args, kwargs = decode_call(job.payload)
+    arguments = ", ".join([*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())])
+    return printable(f"{job.name}({shortened(arguments)})")
+
+
 def exit_code(job: Record) -> int | None:
     code: int | None = json.loads(job.result)["exit_code"] if job.name == SHELL and job.result else None
     return code
+
+
+def _line(job: Record) -> str:
+    return f"{job.state} {label(job)}" + ("" if job.name == SHELL else f" # {call_of(job)}")
 
 
 def _fields(job: Record) -> dict[str, Any]:

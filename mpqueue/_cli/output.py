@@ -1,16 +1,15 @@
-"""Prints each job's output in one piece, in the order of the jobs if asked, above the status line."""
+"""A job's stdout and stderr in the runner: holding them, printing them whole, and what the store keeps."""
 
 from __future__ import annotations
 
 import io
 import os
+import select
 import sys
-import time
-from collections import OrderedDict
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO
 
-from ..durable.store import WAITING, Store
 from .invocation import say
 from .process import KEPT
 
@@ -20,104 +19,76 @@ if TYPE_CHECKING:
 Stream = bytes | str
 """The bytes themselves, or the path of a spool file, which does not exist if there were none."""
 
-
-class Output(NamedTuple):
-    stdout: Stream = b""
-    stderr: Stream = b""
-    message: str | None = None
-
-
-class _Place:
-    """A job's place in the order of output."""
-
-    def __init__(self) -> None:
-        self.outputs: list[Output] = []
-        self.running = True
-        self.will_retry = False
+_PATIENCE = 0.25
+"""Seconds for which a reader may take nothing, once the runner is due to end."""
 
 
 class Printer:
-    def __init__(self, store: Store, *, keep_order: bool, quiet: bool, status: StatusLine | None) -> None:
-        self._store = store
-        self._keep_order = keep_order
+    """Writes jobs' output and the runner's messages above the status line."""
+
+    def __init__(self, *, quiet: bool, status: StatusLine | None) -> None:
         self._quiet = quiet
-        self._status = status
-        self._order: OrderedDict[str, _Place] = OrderedDict()
-        self._next_check = 0.0
-        self.write_error: OSError | None = None
+        self.status = status
+        self.overdue: Callable[[], bool] = lambda: False
+        """Whether the runner is due to end, and so no longer waits for a reader that has stalled."""
+        self.error: OSError | None = None
+        """Why output was lost. Nothing is written after that."""
 
-    def reserve(self, job_id: str) -> None:
-        if self._keep_order:
-            self._order.setdefault(job_id, _Place()).running = True
-
-    def add(self, job_id: str, output: Output) -> None:
-        if self._keep_order:
-            self._order[job_id].outputs.append(output)
-        else:
-            self._print(output)
-
-    def release(self, job_id: str, *, will_retry: bool = False) -> None:
-        if place := self._order.get(job_id):
-            place.running, place.will_retry = False, will_retry
-            self._advance()
-
-    def progress(self, done: int, failed: int, left: int) -> None:
-        if self._order and time.monotonic() > self._next_check:
-            self._next_check = time.monotonic() + 0.5
-            self._check_awaited_retry()
-        if self._status:
-            self._status.draw(done, failed, left)
+    def print(self, stdout: Stream, stderr: Stream) -> bool:
+        """Say whether all of both was written."""
+        for stream, target in (stdout, sys.stdout), (stderr, sys.stderr):
+            if stream and self.error is None:
+                self.erase_status()
+                try:
+                    self._copy(stream, target.fileno())
+                except OSError as error:
+                    self.error = error
+        return self.error is None
 
     def tell(self, message: str) -> None:
-        if not self._quiet:
+        if not self._quiet and self.error is None:
             self.erase_status()
             say(message)
 
     def erase_status(self) -> None:
-        if self._status:
-            self._status.erase()
+        if self.status:
+            self.status.erase()
 
-    def close(self) -> None:
-        for place in self._order.values():
-            place.running = place.will_retry = False
-        self._advance()
-        self.erase_status()
+    def _copy(self, stream: Stream, fd: int) -> None:
+        with _open(stream) as source:
+            while chunk := source.read(KEPT):
+                self._write(memoryview(chunk), fd)
+                if self.status and os.isatty(fd):
+                    self.status.mid_line = not chunk.endswith(b"\n")
 
-    def _check_awaited_retry(self) -> None:
-        """Stop waiting for the first job's retry if another runner has taken it, or it was removed."""
-        job_id, place = next(iter(self._order.items()))
-        if not place.running:
-            record = self._store.get([job_id]).get(job_id)
-            self.release(job_id, will_retry=bool(record and record.state in WAITING))
+    def _write(self, data: memoryview, fd: int) -> None:
+        """A pipe that is ready takes `PIPE_BUF` bytes without blocking, so a stop is never held up in `write`."""
+        step = len(data) if os.path.isfile(fd) else select.PIPE_BUF
+        while data:
+            if select.select([], [fd], [], _PATIENCE)[1]:
+                with suppress(BlockingIOError):  # another writer has filled the pipe
+                    data = data[os.write(fd, data[:step]) :]
+            elif self.overdue():
+                raise InterruptedError("the reader of the output has stalled")
 
-    def _advance(self) -> None:
-        """Print the output of the jobs at the front of the order that have ended for good."""
-        while self._order:
-            place = next(iter(self._order.values()))
-            if place.running or place.will_retry:
-                return
-            for output in self._order.popitem(last=False)[1].outputs:
-                self._print(output)
 
-    def _print(self, output: Output) -> None:
-        for stream, target in (output.stdout, sys.stdout), (output.stderr, sys.stderr):
-            if not stream or self.write_error is not None:
-                continue
-            try:
-                self.erase_status()
-                with _open(stream) as source:
-                    while chunk := source.read(KEPT):
-                        target.buffer.write(chunk)
-                        target.buffer.flush()
-                        if self._status and target.isatty():
-                            self._status.mid_line = not chunk.endswith(b"\n")
-            except OSError as error:
-                self.write_error = error
-            if isinstance(stream, str):
-                with suppress(FileNotFoundError):
-                    os.unlink(stream)
-        if output.message:
-            self.tell(output.message)
+def size_in_memory(stream: Stream) -> int:
+    return len(stream) if isinstance(stream, bytes) else 0
+
+
+def spooled(stream: Stream, path: str) -> Stream:
+    """The same stream, moved to this file if it is in memory."""
+    if not isinstance(stream, bytes) or not stream:
+        return stream
+    with open(path, "wb") as file:
+        file.write(stream)
+    return path
+
+
+def discard(stream: Stream) -> None:
+    if isinstance(stream, str):
+        with suppress(FileNotFoundError):
+            os.unlink(stream)
 
 
 def kept(stream: Stream) -> str:

@@ -1,12 +1,10 @@
-"""From `run`'s command and a job's arguments to the words of a process."""
+"""From a command and a job's arguments to the words of a process."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Callable, Sequence
-
-_PLACEHOLDER = re.compile(r"\{(|\.|/|//|/\.)\}")
 
 
 def _without_extension(path: str) -> str:
@@ -27,19 +25,35 @@ _PARTS: dict[str, Callable[[str], str]] = {
 }
 
 
-def has_placeholder(word: str) -> bool:
-    return bool(_PLACEHOLDER.search(word))
+class SeveralArguments(Exception):
+    """A job has several arguments, and the command has a placeholder for only one."""
 
 
-def expand(command: Sequence[str], arguments: Sequence[str]) -> list[str]:
-    """A word with placeholders stands once for each argument. With no such word, the arguments follow."""
-    if not any(map(has_placeholder, command)):
-        return [*command, *arguments]
-    words = []
-    for word in command:
-        words += [_fill(word, argument) for argument in arguments] if has_placeholder(word) else [word]
-    return words
+class Template:
+    """A command's words. `{1}` and its like are placeholders only up to `positions`, and text beyond it."""
 
+    def __init__(self, words: Sequence[str], positions: int = 0) -> None:
+        self.words = words
+        numbers = "|".join(map(str, range(1, positions + 1)))
+        self._placeholder = re.compile(rf"\{{(|{numbers})(|\.|/|//|/\.)\}}")
+        found = [number for word in words for number, _ in self._placeholder.findall(word)]
+        self._appends = not found
+        self.takes_one = "" in found
+        """Whether a placeholder has no number, so that it fits only a job of one argument."""
+        self.program = None if self._placeholder.search(words[0]) else words[0]
+        """`None` if each job names its own."""
 
-def _fill(word: str, argument: str) -> str:
-    return _PLACEHOLDER.sub(lambda found: _PARTS[found[1]](argument), word)
+    def expand(self, arguments: Sequence[str]) -> list[str]:
+        """Fill in the placeholders. If there are none, the arguments follow the command."""
+        if self._appends:
+            return [*self.words, *arguments]
+        if self.takes_one and len(arguments) > 1:
+            raise SeveralArguments(
+                f"it has {len(arguments):,} arguments, and a placeholder stands for only one; "
+                f"'mpqueue push --each' makes a job of each argument"
+            )
+
+        def fill(found: re.Match[str]) -> str:
+            return _PARTS[found[2]](arguments[int(found[1] or 1) - 1])
+
+        return [self._placeholder.sub(fill, word) for word in self.words]

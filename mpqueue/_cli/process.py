@@ -7,29 +7,29 @@ import errno
 import os
 import select
 import signal
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import cached_property, partial
-from typing import NamedTuple
 
 from .._channel.segment import LINUX, libc
 from .._policy.redaction import digest
 from .._worker import tree
 from ..errors import Interrupted
 from ..validators import JobInfo
-from .placeholders import expand, has_placeholder
+from .placeholders import Template
+from .quoting import printable
 
 KEPT = 1 << 20
 """Bytes of each stream that the store keeps. Longer output travels to the runner in a file."""
 _EXIT_POLL_MS = 50
+_CLEANUP = 0.1
+"""Seconds from SIGTERM to SIGKILL. It is well within the time that the pool gives an interrupted worker."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Completed(NamedTuple):
-    status: int
-    """Negative for a signal."""
-    output: tuple[bytes | None, bytes | None]
-    """stdout and stderr; `None` for one that is in its spool file."""
+Completed = tuple[int, bytes | None, bytes | None]
+"""The exit status, negative for a signal; then stdout and stderr, each `None` if it is in its spool file."""
 
 
 class CannotStart(Exception):
@@ -37,8 +37,8 @@ class CannotStart(Exception):
 
 
 class Command:
-    def __init__(self, words: Sequence[str], program: str | None, store: str, spool: str) -> None:
-        self._words = words
+    def __init__(self, template: Template, program: str | None, store: str | None, spool: str) -> None:
+        self._template = template
         self._program = program
         self._store = store
         self._spool = spool
@@ -49,29 +49,32 @@ class Command:
 
     @cached_property
     def _environment(self) -> dict[bytes, bytes]:
+        if self._store is None:
+            return dict(os.environb)
         return {**os.environb, b"Q": os.fsencode(self._store), b"MPQUEUE_STORE": os.fsencode(self._store)}
 
     def __call__(self, job: JobInfo) -> Completed:
+        words = self._template.expand(job.args)
         with ExitStack() as stack:
             streams = [
                 stack.enter_context(_Stream(partial(self.spool_file, job.id, job.attempt, number)))
                 for number in (0, 1)
             ]
             try:
-                pid = self._spawn(job, streams)
+                pid = self._spawn(words, job, streams)
             except OSError as error:
                 return self._not_started(error)
             try:
                 status = _read_until_exit(pid, streams)
             except Interrupted:
+                _ask_to_end(streams)
                 for stream in streams:
                     stream.spill()
                 _end_descendants()
                 raise
-            return Completed(os.waitstatus_to_exitcode(status), (streams[0].take(), streams[1].take()))
+            return os.waitstatus_to_exitcode(status), streams[0].take(), streams[1].take()
 
-    def _spawn(self, job: JobInfo, streams: Sequence[_Stream]) -> int:
-        words = expand(self._words, job.args)
+    def _spawn(self, words: list[str], job: JobInfo, streams: Sequence[_Stream]) -> int:
         self._environment[b"Qn"] = b"%d" % job.attempt
         self._environment[b"Qd"] = os.fsencode(job.kwargs.get("data", ""))
         try:
@@ -90,11 +93,13 @@ class Command:
 
     def _not_started(self, error: OSError) -> Completed:
         """Fail the job if it names the program or its arguments are too long. Otherwise blame the command."""
-        if error.errno != errno.E2BIG and not has_placeholder(self._words[0]):
+        if error.errno != errno.E2BIG and self._template.program is not None:
             hint = " (does it start with a correct #! line?)" * (error.errno in (errno.ENOEXEC, errno.ENOENT))
-            raise CannotStart(f"cannot run {self._words[0]}: {error.strerror}{hint}")
-        return Completed(
-            127 if error.errno == errno.ENOENT else 126, (b"", os.fsencode(f"mpqueue: {error}\n"))
+            raise CannotStart(f"cannot run {self._template.program}: {error.strerror}{hint}")
+        return (
+            127 if error.errno == errno.ENOENT else 126,
+            b"",
+            os.fsencode(f"mpqueue: {printable(str(error))}\n"),
         )
 
 
@@ -139,6 +144,15 @@ def adopt_orphans() -> None:
     """Keep a process in this worker's tree when its parent ends, as a daemon's does."""
     if LINUX:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def _ask_to_end(streams: Sequence[_Stream]) -> None:
+    """Give the job's programs a moment to clean up, as gzip does by removing a half-written file."""
+    os.killpg(0, signal.SIGTERM)  # the worker leads the group, and outlives this signal
+    deadline, open_streams = time.monotonic() + _CLEANUP, list(streams)
+    while open_streams and (left := deadline - time.monotonic()) > 0:
+        ready = select.select([stream.read_fd for stream in open_streams], [], [], left)[0]
+        open_streams = [stream for stream in open_streams if stream.read_fd not in ready or stream.read()]
 
 
 def _end_descendants() -> None:

@@ -22,6 +22,10 @@ def printable(text: str, keep: str = "") -> str:
     return _UNSAFE.sub(lambda found: found[0] if found[0] in keep else _escape(found[0]), text)
 
 
+def shortened(text: str, width: int = 200) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
 def _quote_word(word: str) -> str:
     if not _UNSAFE.search(word):
         return shlex.quote(word)

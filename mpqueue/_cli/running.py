@@ -1,29 +1,27 @@
-"""`run`, `one` and `work`: the commands that are runners."""
+"""`run` and `one`, and the runner of shell jobs that they share with `map`."""
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from pkgutil import resolve_name
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
-from .._engine.settings import MOST_WORKERS
 from .._policy.retry import Retry
+from ..durable.liveness import seems_alive
 from ..durable.locations import is_url
-from ..durable.queue import JobQueue
+from ..durable.payload import decode_call
 from ..durable.runner import Runner
 from ..durable.scratch import ScratchFolder
-from ..durable.settings import BACKOFF, GRACE, LEASE, Settings, check, read_config
-from ..durable.store import LOCK
-from ..events import logger
+from ..durable.settings import GRACE, Settings
+from ..durable.store import SHELL, WAITING, NewJob, Record, Store, pages
+from . import runner_options as option
+from .feed import Feed
 from .invocation import (
     FAILED,
     NO_JOB,
@@ -35,176 +33,125 @@ from .invocation import (
     refuse_if_locked,
     say,
     tell,
+    tell_no_job,
+    write,
 )
+from .log import log_to_stderr
 from .output import Printer
-from .placeholders import has_placeholder
+from .placeholders import SeveralArguments, Template
 from .process import Command
 from .quoting import quote
-from .shell_work import ShellWork
-
-
-def _setting(flag: str, name: str, **attributes: Any) -> Callable[[Any], Any]:
-    """An option for a number of seconds, checked like the setting of `JobQueue` with that name."""
-
-    def checked(ctx: click.Context, param: click.Parameter, value: float | None) -> object:
-        try:
-            return check(name, value)
-        except ValueError as error:
-            raise click.UsageError(str(error).replace(name, flag, 1)) from None
-
-    return click.option(
-        flag, name, type=float, metavar="S", callback=checked, show_default=True, **attributes
-    )
-
-
-def _weights(ctx: click.Context, param: click.Parameter, given: Sequence[str]) -> dict[str, int] | None:
-    try:
-        pairs = (each.rsplit("=", 1) if "=" in each else (each, "1") for each in given)
-        return check("queues", {name: int(weight) for name, weight in pairs}) if given else None
-    except ValueError:
-        raise click.BadParameter(f"expected NAME or NAME=WEIGHT from 1 up, got {' '.join(given)}") from None
-
-
-_workers = click.option(
-    "-j",
-    "--jobs",
-    "workers",
-    type=click.IntRange(1, MOST_WORKERS),
-    metavar="N",
-    help="Jobs at a time. Default: the cores.",
-)
-_nowait = click.option("--nowait", is_flag=True, help="End when no job is left, and do not wait for more.")
-_timeout = _setting("--timeout", "time_limit", help="End a job and all its processes after S seconds.")
-_queues = click.option(
-    "--queue",
-    "queues",
-    multiple=True,
-    callback=_weights,
-    metavar="NAME[=WEIGHT]",
-    help="Serve only this queue; may be repeated. Default: all, in turn.",
-)
-_grace = _setting(
-    "--grace", "grace", default=GRACE, help="Time that running jobs get after SIGINT or SIGTERM."
-)
-_lease = _setting("--lease", "lease", default=LEASE, help="Silence after which others may take these jobs.")
-_words = click.argument("words", metavar="CMD...", nargs=-1, required=True, type=click.Path(readable=False))
+from .resuming import Fingerprint
+from .shell_work import ShellWork, name_of
 
 
 @command("run", "mpqueue run -j 8 --nowait convert {} -resize 50% {.}.small.jpg")
-@_workers
-@_nowait
-@_timeout
-@click.option(
-    "--retries", type=click.IntRange(min=0), default=0, metavar="N", help="Attempts after a failure."
-)
-@_setting("--backoff", "backoff", default=BACKOFF, help="Pause before the first retry; it then doubles.")
-@click.option("-k", "--keep-order", is_flag=True, help="Print output in the order of the jobs.")
-@_queues
-@_grace
-@_lease
-@_words
-def run(words: tuple[str, ...], workers: int | None, nowait: bool, keep_order: bool, **settings: Any) -> int:
-    """Run a command for each job, with no shell.
+@option.workers
+@option.nowait
+@option.keep_order
+@option.dry_run
+@option.timeout
+@option.retries
+@option.backoff
+@option.queues
+@option.grace(GRACE)
+@option.lease
+@option.words("CMD...")
+def run(
+    words: tuple[str, ...], workers: int | None, nowait: bool, keep_order: bool, dry_run: bool, **given: Any
+) -> int:
+    """Run a command for each job in the store, with no shell.
 
     The job's arguments follow the command, unless it has a placeholder:
     {} stands for the argument, {.} for it without its extension, {/} for its last part, {//} for its folder
-    and {/.} for its last part without the extension.
+    and {/.} for its last part without the extension. A job of several arguments then fails.
 
     With --nowait, exits 0, 1 if a job failed, or 55 if there was none.
     """
-    began = time.monotonic()
-    runner, work = _run_commands(words, Settings(**settings), workers, nowait, keep_order=keep_order)
-    if (work.done or work.failed) and (work.failed or sys.stderr.isatty()):
-        hint = "; 'mpqueue list fail' names them" * bool(work.failed)
-        tell(f"{work.done:,} done, {work.failed:,} failed in {time.monotonic() - began:.1f} s{hint}")
+    template, settings = Template(words), Settings(**given)
+    if dry_run:
+        return _rehearse(template, connect(), settings)
+    find_program(template)
+    store = connect(create=True)
+    if not nowait and not _has_job(store, settings):
+        tell_no_job(store, "; waiting for one")
+    runner, work = run_commands(template, store, settings, workers, nowait=nowait, keep_order=keep_order)
+    summarize(work, "'mpqueue list fail' names them")
     if not nowait:
         return 0
     if runner.signal:
         return 128 + runner.signal
-    return FAILED if work.failed else 0 if runner.attempts else _no_job()
+    return FAILED if work.failed else 0 if runner.attempts else _no_job(store)
 
 
 @command("one", "while mpqueue one --nowait gzip; do :; done")
-@_nowait
-@_timeout
-@_queues
-@_grace
-@_lease
-@_words
-def one(words: tuple[str, ...], nowait: bool, **settings: Any) -> int:
+@option.nowait
+@option.timeout
+@option.queues
+@option.grace(GRACE)
+@option.lease
+@option.words("CMD...")
+def one(words: tuple[str, ...], nowait: bool, **given: Any) -> int:
     """Run one job, and exit with its code, or 55 if there was none."""
-    runner, work = _run_commands(words, Settings(retries=0, **settings), 1, nowait, max_attempts=1)
-    return work.last_code if runner.attempts else 128 + runner.signal if runner.signal else _no_job()
+    find_program(template := Template(words))
+    store, settings = connect(create=True), Settings(retries=0, **given)
+    runner, work = run_commands(template, store, settings, 1, nowait=nowait, max_attempts=1, progress=False)
+    return work.last_code if runner.attempts else 128 + runner.signal if runner.signal else _no_job(store)
 
 
-@command("work", "mpqueue work -j 4 myapp.tasks:jobs", options_first=False)
-@_workers
-@_nowait
-@click.option(
-    "--config",
-    type=click.Path(exists=True, dir_okay=False),
-    help="A YAML file whose store and settings replace the queue's own.",
-)
-@click.argument("target", metavar="MODULE:QUEUE")
-def work(target: str, workers: int | None, nowait: bool, config: str | None) -> int:
-    """Run the Python tasks of a JobQueue.
-
-    The store is the queue's own, unless --store or --config names another.
-    """
-    jobs = _import_queue(target)
-    client = jobs.consumer.client
-    _log_to_stderr()
-    try:
-        settings = read_config(config) if config else {}
-        store = settings.pop("store", client.store)
-        client.configure(options().store or store, **settings)
-        for definition in client.registry.definitions.values():  # the file may have removed a task's queue
-            client.check_task_settings(definition.settings)
-    except ValueError as error:
-        raise Refusal(str(error), WRONG_CALL) from None
-    with jobs:
-        refuse_if_locked(client.store.value(LOCK))
-        runner = jobs.consumer.run(workers, nowait)
-    refuse_if_locked(runner.locked_by)
-    return 128 + runner.signal if nowait and runner.signal else 0
-
-
-def _run_commands(
-    words: Sequence[str],
+def run_commands(
+    template: Template,
+    store: Store,
     settings: Settings,
     workers: int | None,
-    nowait: bool,
     *,
+    nowait: bool = True,
     keep_order: bool = False,
     max_attempts: float = math.inf,
+    feed: Feed | None = None,
+    stored: bool = True,
+    progress: bool = True,
 ) -> tuple[Runner, ShellWork]:
-    program = None if has_placeholder(words[0]) else _find_program(words[0])
-    store, given = connect(create=True), options()
+    """Unless `stored`, the store is a scratch store: it keeps no output, and jobs are not told of it."""
+    given, status = options(), None
     spool = ScratchFolder()  # the folder is removed when this call returns
-    status = None
-    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet and max_attempts > 1:
+    if progress and sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet:
         from .status_line import StatusLine  # rich is slow to import
 
         status = StatusLine()
-    with closing(Printer(store, keep_order=keep_order, quiet=given.quiet, status=status)) as printer:
-        _log_to_stderr(printer.erase_status)
-        work = ShellWork(
-            Command(words, program, given.location if is_url(given.location) else str(store), spool.path),
-            Retry(settings.retries, Exception, settings.backoff),
-            settings.time_limit,
-            printer,
-        )
-        runner = Runner(store, settings, work, workers, until_empty=nowait, max_attempts=max_attempts)
+    printer = Printer(quiet=given.quiet, status=status)
+    log_to_stderr(printer.erase_status)
+    location = given.location if is_url(given.location) else str(store)
+    work = ShellWork(
+        Command(template, find_program(template), location if stored else None, spool.path),
+        Retry(settings.retries, Exception, settings.backoff),
+        settings.time_limit,
+        printer,
+        store,
+        keep_order=keep_order,
+        fingerprint=Fingerprint(template.words) if stored else None,
+        feed=feed,
+    )
+    runner = Runner(store, settings, work, workers, until_empty=nowait, max_attempts=max_attempts)
+    printer.overdue = lambda: runner.overdue
+    try:
         runner.run()
+    finally:
+        printer.erase_status()
     if work.start_error is not None:
         raise Refusal(str(work.start_error), WRONG_CALL)
-    if printer.write_error is not None:
-        raise printer.write_error
+    if isinstance(printer.error, InterruptedError) and runner.signal:
+        raise click.exceptions.Exit(128 + runner.signal)  # stderr may lead to the same stalled reader
+    if printer.error is not None:
+        raise printer.error
     refuse_if_locked(runner.locked_by)
     return runner, work
 
 
-def _find_program(name: str) -> str:
+def find_program(template: Template) -> str | None:
+    """The path of the command's program, or `None` if each job names its own."""
+    if (name := template.program) is None:
+        return None
     if found := shutil.which(name):
         return found
     if os.path.isfile(name):
@@ -216,40 +163,48 @@ def _find_program(name: str) -> str:
     raise Refusal(f"cannot run {quote([name])}: {hint}", WRONG_CALL)
 
 
-def _no_job() -> int:
-    if sys.stderr.isatty():
-        tell("there is no job to run")
+def summarize(work: ShellWork, where_to_look: str | None) -> None:
+    """Count the jobs, if one has failed or someone is watching."""
+    if work.failed or (work.done and sys.stderr.isatty()):
+        hint = f"; {where_to_look}" if work.failed and where_to_look else ""
+        tell(f"{work.done:,} done, {work.failed:,} failed in {time.monotonic() - work.began:.1f} s{hint}")
+
+
+def print_commands(template: Template, jobs: Iterable[NewJob | Record]) -> int:
+    """Print each job's command as a shell would read it. Return how many jobs the command refuses."""
+    lines, refused = [], 0
+    for job in jobs:
+        try:
+            lines.append(quote(template.expand(decode_call(job.payload)[0])) + "\n")
+        except SeveralArguments as error:
+            say(f"would fail: {name_of(job)}: {error}")
+            refused += 1
+    write("".join(lines))
+    return refused
+
+
+def _rehearse(template: Template, store: Store, settings: Settings) -> int:
+    """Print the commands that would run. Those include the jobs that a dead runner holds."""
+    dead = {lease.runner for lease in store.leases() if not seems_alive(lease)}
+    found = refused = 0
+    for page in (page for state in ("running", *WAITING) for page in pages(store, state)):
+        jobs = [job for job in page if _serves(settings, job.name, job.queue) and job.runner in (None, *dead)]
+        found += len(jobs)
+        refused += print_commands(template, jobs)
+    return FAILED if refused else 0 if found else _no_job(store)
+
+
+def _has_job(store: Store, settings: Settings) -> bool:
+    counts = store.survey().counts
+    return any(
+        state in (*WAITING, "running") and _serves(settings, name, queue) for state, queue, name in counts
+    )
+
+
+def _serves(settings: Settings, name: str, queue: str) -> bool:
+    return name == SHELL and (settings.queues is None or queue in settings.queues)
+
+
+def _no_job(store: Store) -> int:
+    tell_no_job(store)
     return NO_JOB
-
-
-def _import_queue(target: str) -> JobQueue:
-    if not all(target.partition(":")[::2]):
-        raise click.UsageError(f"expected MODULE:QUEUE, like tasks:jobs, got {target}")
-    sys.path.insert(0, os.getcwd())
-    try:
-        found = resolve_name(target)
-    except Exception as error:
-        if options().debug:
-            raise
-        raise Refusal(f"cannot load {target}: {type(error).__name__}: {error}", WRONG_CALL) from None
-    if not isinstance(found, JobQueue):
-        raise Refusal(f"{target} must be a JobQueue, got a {type(found).__name__}", WRONG_CALL)
-    return found
-
-
-class _StderrHandler(logging.Handler):
-    def __init__(self, erase_status: Callable[[], object]) -> None:
-        super().__init__()
-        self._erase_status = erase_status
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._erase_status()
-        say(record.getMessage())
-
-
-def _log_to_stderr(erase_status: Callable[[], object] = lambda: None) -> None:
-    given = options()
-    if given.debug or given.verbose or given.quiet:
-        logger.setLevel(logging.DEBUG if given.debug else logging.INFO if given.verbose else logging.ERROR)
-    if not logger.hasHandlers():  # a module of tasks may have set up logging of its own
-        logger.addHandler(_StderrHandler(erase_status))

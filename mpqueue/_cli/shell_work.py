@@ -1,85 +1,212 @@
-"""Shell jobs as work for a runner: their outcomes, and what the user is told of them."""
+"""Shell jobs as work for a runner: their outcomes, and what the user is told of them.
+
+A job's last outcome is withheld from the store until its output has been printed. So if the runner is killed
+first, or cannot print, the job runs again.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 import signal
+import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._policy.retry import Retry
-from ..durable.store import DIED, SHELL, Record
+from ..durable.payload import decode_call
+from ..durable.store import DIED, PAGE_BYTES, SHELL, WAITING, NewJob, Record, Store
 from ..durable.work import Attempt, Handler, Work
 from ..errors import JobFailed, JobTimeout
-from .invocation import FAILED, counted
-from .output import Output, Printer, kept
+from .feed import Feed
+from .invocation import FAILED, WRONG_CALL, counted
+from .ordering import Order
+from .output import Printer, Stream, discard, kept, size_in_memory, spooled
+from .placeholders import SeveralArguments
 from .process import CannotStart, Command, adopt_orphans
+from .quoting import quote, shortened
+from .resuming import Fingerprint
 
 TIMED_OUT = 124
 """The exit code that `timeout` gives."""
+_MOST_PLACES = 10_000
+"""No job starts while this many wait to be printed, so that memory is bounded behind a job that never ends."""
+_MOST_IN_MEMORY = 4 << 20
+"""Bytes of output that may wait in memory. The rest waits in spool files."""
+_CHECK_INTERVAL = 0.5
+
+
+class _Ending(NamedTuple):
+    """An attempt whose output has yet to be printed."""
+
+    record: Record
+    attempt: Attempt
+    state: str
+    code: int
+    streams: tuple[Stream, ...]
 
 
 class ShellWork(Work):
-    def __init__(self, command: Command, retry: Retry, time_limit: float | None, printer: Printer) -> None:
+    """With no `fingerprint`, the store is a scratch store and gets no results. A `feed` brings the jobs."""
+
+    def __init__(
+        self,
+        command: Command,
+        retry: Retry,
+        time_limit: float | None,
+        printer: Printer,
+        store: Store,
+        *,
+        keep_order: bool,
+        fingerprint: Fingerprint | None,
+        feed: Feed | None,
+    ) -> None:
         self._command = command
         self._handlers = {SHELL: Handler(command, retry, time_limit)}
         self.initializer = adopt_orphans if time_limit else None
         self._printer = printer
+        self._store = store
+        self._keep_order = keep_order
+        self._fingerprint = fingerprint
+        self._feed = feed
+        self._order: Order[_Ending] = Order()
+        self._streams: tuple[Stream, ...] = ()
+        """Those of the attempt that was interpreted last."""
+        self._in_memory = 0
+        self._check_at = 0.0
+        self._first_is_due = False
+        """Whether the job that all output waits for can be claimed again."""
+        self.began = time.monotonic()
         self.done = self.failed = self.last_code = 0
         self.start_error: CannotStart | None = None
 
     @property
     def broken(self) -> bool:
-        return self.start_error is not None or self._printer.write_error is not None
+        return self.start_error is not None or self._printer.error is not None
+
+    @property
+    def room(self) -> float:
+        if self._feed and not self._feed.started:
+            return 0
+        return math.inf if len(self._order) < _MOST_PLACES else int(self._first_is_due)
 
     def handlers(self) -> Mapping[str, Handler]:
         return self._handlers
 
+    def supply(self, waiting: int) -> float | None:
+        return self._feed.supply(waiting, self._printer.tell) if self._feed else None
+
     def claimed(self, record: Record) -> None:
-        self._printer.reserve(record.id)
+        self._first_is_due = False
+        if self._keep_order:
+            self._order.reserve(record.id)
 
     def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
         if isinstance(error, CannotStart):
             self.start_error = error
             return None
+        refused = isinstance(error, SeveralArguments)
         if error is None:
-            code, problem = _describe_status(value.status)
+            self.last_code, problem = _describe_status(value[0])
         elif isinstance(error, JobTimeout):
-            code, problem = TIMED_OUT, f"timed out after {self._handlers[SHELL].time_limit:g} s"
+            self.last_code, problem = TIMED_OUT, f"timed out after {self._handlers[SHELL].time_limit:g} s"
         else:
-            code, problem = FAILED, str(error)
-        stdout, stderr = (
-            self._command.spool_file(record.id, record.attempts, number) if data is None else data
-            for number, data in enumerate(value.output if error is None else (None, None))
+            self.last_code, problem = WRONG_CALL if refused else FAILED, str(error)
+        self._streams = tuple(
+            self._spool_file(record, number) if data is None else data
+            for number, data in enumerate(value[1:] if error is None else (None, None))
         )
-        result = json.dumps({"exit_code": code, "stdout": kept(stdout), "stderr": kept(stderr)})
-        self._printer.add(record.id, Output(stdout, stderr))
-        self.last_code = code
         if problem is None:
-            return Attempt(result)
-        return Attempt(result, JobFailed(problem) if error is None else error, problem)
+            return Attempt(None)
+        return Attempt(None, JobFailed(problem) if error is None else error, problem, retryable=not refused)
 
-    def decided(self, record: Record, state: str, attempt: Attempt) -> None:
-        if state != "done":
-            message = f"{'will retry' if state == 'retry' else 'failed'}: {record.id}: {attempt.summary}"
-            self._printer.add(record.id, Output(message=message))
+    def decided(self, record: Record, state: str, attempt: Attempt) -> Attempt | None:
+        ending = _Ending(record, attempt, state, self.last_code, self._hold(record, self._streams))
+        self._order.add(record.id, ending)
+        if state == "retry":  # a retry does not wait for the jobs before it
+            self._order.suspend(record.id)
+            return self._with_result(ending)
+        self._order.close(record.id)
+        return None
+
+    def release(self) -> list[tuple[Record, Attempt | None]]:
+        released: list[tuple[Record, Attempt | None]] = []
+        size = 0
+        while size < PAGE_BYTES and (ending := self._order.pop()):
+            printed = self._printer.print(*ending.streams)
+            if ending.state != "done":
+                verb = "will retry" if ending.state == "retry" else "failed"
+                self._printer.tell(f"{verb}: {name_of(ending.record)}: {ending.attempt.summary}")
+            if ending.state != "retry":
+                attempt = self._with_result(ending) if printed else None
+                released.append((ending.record, attempt))
+                size += len(attempt.result or "") if attempt else 0
+            for stream in ending.streams:
+                self._in_memory -= size_in_memory(stream)
+                discard(stream)
+        return released
 
     def recorded(self, record: Record, state: str, attempt: Attempt) -> None:
         self.done += state == "done"
         self.failed += state == "fail"
         if attempt.summary == DIED:
-            self._printer.tell(f"failed: {record.id}: {DIED}")
-        self._printer.release(record.id, will_retry=state == "retry")
+            self._printer.tell(f"failed: {name_of(record)}: {DIED}")
 
     def dropped(self, record: Record) -> None:
-        self._printer.release(record.id)
+        self._order.suspend(record.id)
 
     def surveyed(self, left: int) -> None:
-        self._printer.progress(self.done, self.failed, left)
+        while (job_id := self._order.awaited) is not None and time.monotonic() > self._check_at:
+            self._check_awaited(job_id)
+        if (status := self._printer.status) and (feed := self._feed):
+            status.draw(self.done, self.failed, left + feed.unpushed, more=not feed.at_end)
+        elif status:
+            status.draw(self.done, self.failed, left)
 
     def stopping(self, running: int) -> None:
-        if running and not self.broken:
-            self._printer.tell(f"waiting for {counted(running, 'job')}; a second signal puts them back")
+        if running and not self.broken and not self._printer.overdue():
+            self._printer.tell(f"waiting for {counted(running, 'job')}; a second signal skips the wait")
+
+    def ending(self) -> None:
+        self._order.close_all()
+
+    def _check_awaited(self, job_id: str) -> None:
+        """Stop waiting for the first job if another runner has taken it, or it was removed."""
+        record = self._store.get([job_id]).get(job_id)
+        if record and record.state in WAITING:
+            self._first_is_due = record.state == "todo"
+            self._check_at = time.monotonic() + _CHECK_INTERVAL
+        else:
+            self._order.close(job_id)
+
+    def _hold(self, record: Record, streams: tuple[Stream, ...]) -> tuple[Stream, ...]:
+        """Return the streams in the form in which they wait for their turn."""
+        size = sum(map(size_in_memory, streams))
+        if self._in_memory + size <= _MOST_IN_MEMORY:
+            self._in_memory += size
+            return streams
+        try:
+            return tuple(spooled(each, self._spool_file(record, n)) for n, each in enumerate(streams))
+        except OSError as error:
+            self._printer.error = error
+            return b"", b""
+
+    def _spool_file(self, record: Record, stream: int) -> str:
+        return self._command.spool_file(record.id, record.attempts, stream)
+
+    def _with_result(self, ending: _Ending) -> Attempt:
+        """The attempt, with what the store keeps of it."""
+        if self._fingerprint is None:
+            return ending.attempt
+        stdout, stderr = map(kept, ending.streams)
+        made_by = self._fingerprint(ending.record)
+        result = {"exit_code": ending.code, "stdout": stdout, "stderr": stderr, "fingerprint": made_by}
+        return ending.attempt._replace(result=json.dumps(result))
+
+
+def name_of(job: NewJob | Record) -> str:
+    """How a message names a shell job."""
+    return shortened(quote(decode_call(job.payload)[0]))
 
 
 def _describe_status(status: int) -> tuple[int, str | None]:

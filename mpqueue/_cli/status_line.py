@@ -1,4 +1,4 @@
-"""The last line of the terminal during `run`: progress, failures and time left."""
+"""The last line of the terminal during `map` and `run`: progress, failures and time left."""
 
 from __future__ import annotations
 
@@ -24,21 +24,22 @@ class StatusLine:
         self.mid_line = False
         """Whether a job's output has left the cursor in the middle of a line."""
 
-    def draw(self, done: int, failed: int, left: int) -> None:
+    def draw(self, done: int, failed: int, left: int, *, more: bool = False) -> None:
+        """With `more`, the input goes on, so that the total and the time left are not known."""
         now, ended = time.monotonic(), done + failed
         if not left:  # time spent waiting for jobs says nothing about their speed
             self._began, self._ended_before = now, ended
         if self._shown and now - self._drawn_at < _REDRAW:
             return
-        line = Text(f"{ended:,}/{ended + left:,}", "bold")
+        line = Text(f"{ended:,}/{ended + left:,}{'+' * more}", "bold")
         if failed:
             line.append(f"  {failed:,} failed", "red")
         if not left:
             line.append("  waiting for jobs", "dim")
-        elif ended > self._ended_before:
+        elif ended > self._ended_before and not more:
             line.append(f"  {clock(left * (now - self._began) / (ended - self._ended_before))} left")
         width = self._console.width - 1
-        if left and (cells := min(40, width - len(line) - 2)) >= 5:
+        if left and not more and (cells := min(40, width - len(line) - 2)) >= 5:
             filled = cells * ended // (ended + left)
             full, empty = "#-" if self._console.options.ascii_only else "━─"
             line = Text.assemble((full * filled, "green"), (empty * (cells - filled), "dim"), "  ", line)

@@ -17,7 +17,7 @@ from ..durable.liveness import About, seems_alive
 from ..durable.store import SHELL, STATES, Record, Store, Survey, pages
 from ..errors import StoreError
 from .invocation import command, connect
-from .listing import label
+from .listing import call_of, label
 from .quoting import printable
 from .status_line import clock
 
@@ -95,7 +95,7 @@ def _jobs(running: Sequence[Record], room: int, width: int) -> Table:
     wide = width >= 80
     table = _table("running job", "for", *(("attempt", "runner") if wide else ()))
     for job in running[:room]:
-        name = label(job) if job.name == SHELL else f"{job.name} {label(job)}"
+        name = label(job) if job.name == SHELL else f"{call_of(job)} {label(job)}"
         more = (str(job.attempts), _runner(job.runner or "")) if wide else ()
         table.add_row(_name(name), clock(time.time() - (job.started or 0)), *more)
     if len(running) > room:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import click
 
 from ..durable.store import LOCK, Store
-from .invocation import Refusal, command, connect, read_stdin, refuse_if_locked
+from .invocation import Refusal, command, connect, read_stdin, refuse_if_locked, write
 from .quoting import printable, quote
 
 _key = click.argument("key")
@@ -33,7 +33,8 @@ def get(keys: tuple[str, ...]) -> None:
     store = connect()
     for key in keys:
         if (value := store.value(_stored(key))) is not None:
-            click.echo(printable(os.fsdecode(value), keep="\n\t") if sys.stdout.isatty() else value)
+            line = value + b"\n"
+            write(printable(os.fsdecode(line), keep="\n\t") if sys.stdout.isatty() else line)
             return
     raise Refusal(f"there is no key {quote(keys)}")
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..events import logger
 from .client import Client
+from .settings import for_runner
 from .store import SHELL
 
 if TYPE_CHECKING:
@@ -33,16 +34,16 @@ class Consumer:
         runner = self._runner
         return runner if runner is not None and runner.active else None
 
-    def run(self, max_workers: int | None, until_empty: bool) -> Runner:
+    def run(self, max_workers: int | None, until_empty: bool, /, **pool_settings: Any) -> Runner:
         """Run jobs in this thread. Return the runner, which says why it ended."""
-        runner = self._replace_runner(max_workers, until_empty)
+        runner = self._replace_runner(max_workers, until_empty, pool_settings)
         runner.run()
         if until_empty:
             self._warn_of_jobs_left()
         return runner
 
-    def start(self, max_workers: int | None) -> None:
-        self._replace_runner(max_workers, False).start()
+    def start(self, max_workers: int | None, /, **pool_settings: Any) -> None:
+        self._replace_runner(max_workers, False, pool_settings).start()
 
     def stop(self, grace: float | None) -> None:
         if (runner := self.active_runner) is not None:
@@ -54,7 +55,7 @@ class Consumer:
         if (runner := self.active_runner) is not None:
             yield runner
             return
-        runner = self._new_runner(max_workers, only=name)
+        runner = self._new_runner(max_workers, {}, only=name)
         runner.start()
         try:
             yield runner
@@ -64,23 +65,29 @@ class Consumer:
         finally:
             runner.stop()
 
-    def _replace_runner(self, max_workers: int | None, until_empty: bool) -> Runner:
+    def _replace_runner(self, max_workers: int | None, until_empty: bool, given: Mapping[str, Any]) -> Runner:
         with _starting:
             if self.active_runner is not None:
                 raise RuntimeError("this JobQueue is running already")
-            self._runner = self._new_runner(max_workers, until_empty=until_empty)
+            self._runner = self._new_runner(max_workers, given, until_empty=until_empty)
             return self._runner
 
     def _new_runner(
-        self, max_workers: int | None, *, until_empty: bool = False, only: str | None = None
+        self,
+        max_workers: int | None,
+        given: Mapping[str, Any],
+        *,
+        until_empty: bool = False,
+        only: str | None = None,
     ) -> Runner:
         # These load the pool, which a process that only pushes never needs.
         from .runner import Runner
         from .task_work import TaskWork
 
         client = self.client
-        work = TaskWork(client.registry, client.settings, self._make_initializer(client), only)
-        return Runner(client.store, client.settings, work, max_workers, until_empty=until_empty)
+        settings, pool_settings = for_runner(client.settings, given)
+        work = TaskWork(client.registry, settings, self._make_initializer(client), only)
+        return Runner(client.store, settings, work, max_workers, until_empty=until_empty, **pool_settings)
 
     def _warn_of_jobs_left(self) -> None:
         store, tasks = self.client.store, self.client.registry.definitions

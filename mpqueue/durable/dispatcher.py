@@ -36,7 +36,8 @@ _STATES: dict[str, Literal["done", "retry", "fail"]] = {
 class _Ended(NamedTuple):
     """An attempt whose outcome has yet to be recorded and reported."""
 
-    submission: Submission
+    record: Record
+    worker: int | None
     attempt: Attempt
     decision: Decision
     seconds: float
@@ -66,6 +67,8 @@ class Dispatcher:
         self._claimer = Claimer(store, runner, settings.queues, workers.count, self._attempts)
         self._held: dict[str, Submission] = {}
         self._unrecorded: list[tuple[Outcome, _Ended | None]] = []
+        self._withheld: dict[Record, _Ended] = {}
+        """Attempts that may not be recorded until the work releases them."""
         self._lost: set[str] = set()
         """Jobs that were running when the pool broke. The end of the lease counts a death for each."""
         self.attempts_ended = 0
@@ -79,7 +82,7 @@ class Dispatcher:
 
     @property
     def settled(self) -> bool:
-        """Whether no job is held and every outcome is in the store."""
+        """Whether no job is held and every outcome is in the store, other than those that are withheld."""
         return not self._held and not self._unrecorded
 
     @property
@@ -141,6 +144,7 @@ class Dispatcher:
         for submission in [each for job_id, each in self._held.items() if job_id not in stored]:
             self._abandon(submission)
         known = self._held.keys() | self._lost | {outcome.id for outcome, _ in self._unrecorded}
+        known.update(record.id for record in self._withheld)
         self._unrecorded += [(Outcome(job_id, "todo"), None) for job_id in stored if job_id not in known]
 
     def collect(self) -> None:
@@ -149,7 +153,10 @@ class Dispatcher:
         for submission in [each for each in self._held.values() if each.future.done()]:
             self._release(submission)
             if (ended := self._conclude(submission, now)) is not None:
-                self._unrecorded.append((self._outcome(ended), ended))
+                if attempt := self._work.decided(ended.record, _STATES[ended.decision.kind], ended.attempt):
+                    self._queue_outcome(ended, attempt)
+                else:
+                    self._withheld[ended.record] = ended
                 count += 1
                 spent += ended.seconds
                 failed |= ended.attempt.error is not None
@@ -166,25 +173,25 @@ class Dispatcher:
 
     def record(self) -> None:
         """Write the outcomes and report them. If the store fails, they are kept for the next call."""
-        if not self._unrecorded:
-            return
+        while True:
+            for record, attempt in self._work.release():
+                self._queue_outcome(self._withheld.pop(record), attempt)
+            if not self._unrecorded:
+                return
+            self._write_outcomes()
+
+    def _write_outcomes(self) -> None:
         refused = self._store.finish(self._runner, [outcome for outcome, _ in self._unrecorded])
         recorded, self._unrecorded = self._unrecorded, []
         for outcome, ended in recorded:
             if ended is None:
                 continue
-            submission, attempt, decision, seconds = ended
+            record, worker, attempt, decision, seconds = ended
             if outcome.id in refused:
-                self._work.dropped(submission.record)
+                self._work.dropped(record)
                 continue
-            self._work.recorded(submission.record, outcome.state, attempt)
-            self._events.send(
-                decision.kind,
-                submission.record,
-                worker=submission.worker,
-                duration=seconds,
-                error=attempt.error,
-            )
+            self._work.recorded(record, outcome.state, attempt)
+            self._events.send(decision.kind, record, worker=worker, duration=seconds, error=attempt.error)
 
     def dismiss(self, runner: str) -> None:
         """End a runner's lease, and report the jobs that this brings to their limit of deaths."""
@@ -214,17 +221,21 @@ class Dispatcher:
         decision = self._attempts.conclude(
             record.name, record, attempt.error, record.failures + 1, retry, now
         )
-        self._work.decided(record, _STATES[decision.kind], attempt)
-        return _Ended(submission, attempt, decision, seconds)
+        return _Ended(record, submission.worker, attempt, decision, seconds)
 
-    def _outcome(self, ended: _Ended) -> Outcome:
-        job_id, attempt, state = ended.submission.record.id, ended.attempt, _STATES[ended.decision.kind]
+    def _queue_outcome(self, ended: _Ended, attempt: Attempt | None) -> None:
+        """Have `record` write this attempt, or give the job back if there is none."""
+        job_id, state = ended.record.id, _STATES[ended.decision.kind]
+        if attempt is None:
+            self._unrecorded.append((Outcome(job_id, "todo"), None))
+            return
         if state == "done":
-            return Outcome(job_id, state, attempt.result, None, self._settings.keep)
-        summary = (attempt.summary or str(attempt.error)).encode(errors="backslashreplace").decode()
-        return Outcome(
-            job_id, state, attempt.result, summary, ended.decision.delay if state == "retry" else None
-        )
+            outcome = Outcome(job_id, state, attempt.result, None, self._settings.keep)
+        else:
+            summary = (attempt.summary or str(attempt.error)).encode(errors="backslashreplace").decode()
+            delay = ended.decision.delay if state == "retry" else None
+            outcome = Outcome(job_id, state, attempt.result, summary, delay)
+        self._unrecorded.append((outcome, ended))
 
     def _abandon(self, submission: Submission) -> None:
         submission.future.kill()

@@ -20,12 +20,19 @@ class UnfitResult(Exception):
     """A task returned what cannot be stored. Another attempt would only repeat its side effects."""
 
 
-def install(calls: Mapping[str, Call], initializer: Callable[[], object] | None) -> None:
-    """Keep the handlers in the worker, so that a job need only name its own."""
+def install(
+    calls: Mapping[str, Call],
+    prepare: Callable[[], object] | None,
+    initializer: Callable[..., object] | None,
+    *initargs: Any,
+) -> None:
+    """Keep the handlers in the worker, so that a job need only name its own. The user's initializer is last."""
     global _calls
     _calls = calls
+    if prepare is not None:
+        prepare()
     if initializer is not None:
-        initializer()
+        initializer(*initargs)
 
 
 def execute(payload: str, call: Call | None) -> tuple[Any, float]:

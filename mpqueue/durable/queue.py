@@ -197,14 +197,17 @@ class JobQueue:
 
     # Running
 
-    def run(self, max_workers: int | None = None, *, until_empty: bool = False) -> None:
-        """Run jobs until SIGINT, SIGTERM or `stop()`; with `until_empty`, also until none is left to run."""
-        if (cause := self.consumer.run(max_workers, until_empty).locked_by) is not None:
+    def run(self, max_workers: int | None = None, *, until_empty: bool = False, **pool_settings: Any) -> None:
+        """Run jobs until SIGINT, SIGTERM or `stop()`; with `until_empty`, also until none is left to run.
+
+        Other keywords, such as `initializer` and `max_memory`, go to the runner's `Pool`.
+        """
+        if (cause := self.consumer.run(max_workers, until_empty, **pool_settings).locked_by) is not None:
             raise StoreError(f"{self._store} is locked: {os.fsdecode(cause)}")
 
-    def start(self, max_workers: int | None = None) -> None:
-        """Run jobs in the background until `stop()` or the end of the program."""
-        self.consumer.start(max_workers)
+    def start(self, max_workers: int | None = None, **pool_settings: Any) -> None:
+        """Run jobs in the background until `stop()` or the end of the program. Keywords are as for `run`."""
+        self.consumer.start(max_workers, **pool_settings)
 
     def stop(self, grace: float | None = None) -> None:
         """Claim no more, give running jobs the grace, and put the rest back."""

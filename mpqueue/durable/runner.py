@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 from ..errors import StoreError
 from ..events import logger
@@ -49,6 +50,7 @@ class Runner:
         *,
         until_empty: bool = False,
         max_attempts: float = math.inf,
+        **pool_settings: Any,
     ) -> None:
         self._store = store
         self._settings = settings
@@ -56,7 +58,7 @@ class Runner:
         self._until_empty = until_empty
         self._max_attempts = max_attempts
         events = JobEvents(str(store), settings)
-        self._workers = Workers(max_workers, settings.grace, work, events)
+        self._workers = Workers(max_workers, settings.grace, work, events, **pool_settings)
         self._lease = LeaseKeeper(store, settings.lease, self._workers)
         self._dispatcher = Dispatcher(
             store, self._lease.runner, settings, work, self._workers, events, self._wake
@@ -93,6 +95,11 @@ class Runner:
     def attempts(self) -> int:
         """How many attempts have run to their end."""
         return self._dispatcher.attempts_ended
+
+    @property
+    def overdue(self) -> bool:
+        """Whether a stop has been requested and its grace is over."""
+        return time.monotonic() >= self._stop_at
 
     def run(self) -> None:
         self._thread = threading.current_thread()
@@ -190,7 +197,7 @@ class Runner:
                 self._stopping = True
                 dispatcher.give_back()
                 self._work.stopping(dispatcher.held)
-            if time.monotonic() >= self._stop_at:
+            if self.overdue:
                 self._workers.stop(0)  # the jobs that this ends go back, and their attempt is not counted
         dispatcher.give_back_stale()
         dispatcher.collect()
@@ -232,16 +239,17 @@ class Runner:
         waiting, running = self._count_runnable(survey)
         self._work.surveyed(waiting + running)
         if survey.lock is None:
-            dispatcher.claim(survey, self._max_attempts - self.attempts)
+            dispatcher.claim(survey, min(self._max_attempts - self.attempts, self._work.room))
+        supply_in = self._work.supply(waiting)
         if self._until_empty and dispatcher.settled:
             if waiting and survey.lock is not None:
                 self.locked_by = survey.lock
                 return None
-            if not waiting and (not running or self._other_runners_are_alive()):
+            if not waiting and supply_in is None and (not running or self._other_runners_are_alive()):
                 return None
         if waiting:
             self._empty_since = None
-        return _RENEW_INTERVAL if survey.due_in is None else survey.due_in
+        return min(pause for pause in (_RENEW_INTERVAL, survey.due_in, supply_in) if pause is not None)
 
     def _count_runnable(self, survey: Survey) -> tuple[int, int]:
         """Of the jobs that this runner could run, how many are waiting, and how many are running anywhere."""
@@ -301,6 +309,7 @@ class Runner:
     def _end_lease(self) -> None:
         """If the store is out of reach, the lease is left for other runners, which will find this one dead."""
         self._dispatcher.collect()
+        self._work.ending()
         if self._lease.taken and self._outage_since is None:
             with suppress(StoreError):
                 self._renew_lease()

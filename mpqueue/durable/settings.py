@@ -24,6 +24,11 @@ LEASE = 30.0
 KEEP = 7 * 24 * 3600.0
 FOREVER = 1e10
 """Stands for any longer time, since stores take only finite numbers."""
+_POOL_SETTINGS = {
+    *("mp_context", "initializer", "initargs", "name", "trace"),
+    *("max_memory", "max_tasks_per_child", "threads_per_worker"),
+}
+_REPLACEABLE = {"middleware", "on_event", "redact"}
 
 
 class Settings(NamedTuple):
@@ -44,6 +49,14 @@ class Settings(NamedTuple):
     def changed(self, **values: Any) -> Settings:
         checked: dict[str, Any] = {name: check(name, value) for name, value in values.items()}
         return self._replace(**checked)
+
+
+def for_runner(settings: Settings, given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """Split the keywords of `run` into changes to the queue's settings, and the settings of the pool."""
+    if unknown := given.keys() - (known := _POOL_SETTINGS | _REPLACEABLE):
+        raise TypeError(f"a runner takes only {sorted(known)}, got {sorted(unknown)}")
+    changes = {name: given[name] for name in given.keys() & _REPLACEABLE}
+    return settings.changed(**changes), {name: given[name] for name in given.keys() & _POOL_SETTINGS}
 
 
 def check(name: str, value: Any) -> Any:

@@ -3,8 +3,9 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._policy.retry import Retry
@@ -40,6 +41,11 @@ class Work(ABC):
         """Whether no further job could succeed, so that the runner should stop."""
         return False
 
+    @property
+    def room(self) -> float:
+        """The most jobs that the runner may hold now."""
+        return math.inf
+
     @abstractmethod
     def handlers(self) -> Mapping[str, Handler]:
         """The handler of each name whose jobs may be claimed. It is the same object until it is replaced."""
@@ -48,11 +54,26 @@ class Work(ABC):
     def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
         """Read what the handler returned or raised. `None` gives the job back."""
 
+    def supply(self, waiting: int) -> float | None:
+        """Push jobs of the work's own, if it has any and too few are waiting.
+
+        Return the seconds until the next call is due, or `None` once there is nothing more to push.
+        """
+        return None
+
     def claimed(self, record: Record) -> None:
         """A job is about to start."""
 
-    def decided(self, record: Record, state: str, attempt: Attempt) -> None:
-        """The attempt that was just interpreted leads to this state, if the store takes it."""
+    def decided(self, record: Record, state: str, attempt: Attempt) -> Attempt | None:
+        """The attempt that was just interpreted leads to this state, if the store takes it.
+
+        Return what to record, or `None` to withhold the outcome: the job stays `running` until `release`.
+        """
+        return attempt
+
+    def release(self) -> Sequence[tuple[Record, Attempt | None]]:
+        """Some jobs whose outcomes are no longer withheld, with what to record. `None` gives the job back."""
+        return ()
 
     def dropped(self, record: Record) -> None:
         """No outcome of this claim will be recorded."""
@@ -65,3 +86,6 @@ class Work(ABC):
 
     def stopping(self, running: int) -> None:
         """The runner claims no more, and gives this many jobs the grace."""
+
+    def ending(self) -> None:
+        """No further job will end, so no outcome may be withheld any longer."""

@@ -40,18 +40,19 @@ class Submission:
 
 
 class Workers:
-    def __init__(self, max_workers: int | None, grace: float, work: Work, events: JobEvents) -> None:
+    def __init__(
+        self, max_workers: int | None, grace: float, work: Work, events: JobEvents, **pool_settings: Any
+    ) -> None:
         self._events = events
         self._installed = dict(work.handlers())
         self._by_id: dict[str, Submission] = {}
-        settings = settings_of(
-            max_workers,
-            initializer=install,
-            initargs=({name: handler.call for name, handler in self._installed.items()}, work.initializer),
-            grace=grace,
-            on_event=self._forward_event if events.wants("started") else None,
+        listener = self._forward_event if events.wants("started") else None
+        settings = settings_of(max_workers, grace=grace, on_event=listener, **pool_settings)
+        calls, given = {name: handler.call for name, handler in self._installed.items()}, settings.setup
+        setup = given._replace(
+            initializer=install, initargs=(calls, work.initializer, given.initializer, *given.initargs)
         )
-        self._engine = ProcessEngine(settings._replace(endless=True))
+        self._engine = ProcessEngine(settings._replace(setup=setup, endless=True))
         self._options = cache(lambda limit: JobOptions(settings, {"time_limit": limit} if limit else {}))
         self.count = settings.workers
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from mpqueue._cli.placeholders import expand
+from mpqueue._cli.placeholders import Template
 from mpqueue._cli.quoting import quote
 from tests.cli.shell import Shell
 from tests.durable.servers import require
@@ -67,12 +67,13 @@ def test_a_nul_separated_list_reaches_the_command_exactly(each_store):
     [
         ("cp -v", ["a", "b"], "cp -v a b"),
         ("mv {} {//}/{/.}.png", ["x/a.b.jpg"], "mv x/a.b.jpg x/a.b.png"),
-        ("cc {} -o{.}", ["a.c", "b.c"], "cc a.c b.c -oa -ob"),
+        ("cc {} -o{.}", ["a.c"], "cc a.c -oa"),
+        ("grep -E x{1}", ["a"], "grep -E x{1} a"),
         ("awk {print} {}", ["{.}\\1"], "awk {print} {.}\\1"),
     ],
 )
 def test_placeholders(command, arguments, expected):
-    assert expand(command.split(), arguments) == expected.split()
+    assert Template(command.split()).expand(arguments) == expected.split()
 
 
 def test_placeholders_mean_what_they_mean_in_gnu_parallel(tmp_path):
@@ -81,4 +82,4 @@ def test_placeholders_mean_what_they_mean_in_gnu_parallel(tmp_path):
     template = "<{}|{.}|{/}|{//}|{/.}>"
     command = ["parallel", "--will-cite", "-kq", "echo", template, ":::", *paths]
     theirs = subprocess.check_output(command, text=True, env=os.environ | {"HOME": str(tmp_path)})
-    assert [expand([template], [path])[0] for path in paths] == theirs.splitlines()
+    assert [Template([template]).expand([path])[0] for path in paths] == theirs.splitlines()

@@ -96,10 +96,25 @@ def test_the_store_is_the_option_then_the_variable_then_the_default(mpq, tmp_pat
 def test_a_tasks_job_is_reached_by_its_id(mpq, tmp_path):
     with mpqueue.JobQueue(tmp_path / "mpqueue.db") as jobs:
         job = jobs.options(id="my photo").push("resize", "a", size=3)
-        assert mpq.listed() == ["todo 'my photo'"]
+        assert mpq.listed() == ["todo 'my photo' # resize('a', size=3)"]
         assert 'kwargs:    {"size": 3}' in mpq("show", "my photo").stdout
         mpq("hold", "my photo", stdin="why")
         assert (job.state, job.error) == ("hold", "why")
+
+
+def test_a_tasks_call_is_shown_as_text_that_eval_ignores(mpq, tmp_path):
+    with mpqueue.JobQueue(tmp_path / "mpqueue.db") as jobs:
+        jobs.options(id="x").push("a\nb", "\x1b[2J\n$(touch run)", "long" * 1000, **{"\ntouch run": 1})
+    [line] = mpq.listed()
+    assert line.startswith("todo x # a\\nb('\\x1b[2J\\n$(touch run)', 'long") and len(line) < 250
+    assert mpq.bash('eval "set -- $(mpqueue list)"; echo "$@"; ls').stdout == "todo x\nmpqueue.db\n"
+
+
+def test_push_each_makes_a_job_of_each_argument(mpq):
+    mpq("push", "b c")
+    assert "pushed 2 jobs, skipped 1 duplicate" in mpq("push", "--each", "a", "b c", "-n").stderr
+    assert "pushed 0 jobs" in mpq("push", "--each").stderr  # as from a glob that fits nothing
+    assert mpq.listed() == ["todo 'b c'", "todo a", "todo -n"]
 
 
 @pytest.mark.parametrize(
@@ -164,6 +179,16 @@ def test_lines_from_an_open_pipe_are_pushed_as_they_come(mpq):
         ("run --queue a=0 true", 2, "a=0"),
         ("run no-such-command", 2, "no-such-command"),
         ("one ./long", 2, "not executable"),
+        ("map", 2, "CMD"),
+        ("map ::: a", 2, "a command must come before"),
+        ("map no-such-command ::: a", 2, "no-such-command"),
+        ("map --store new.db no-such-command ::: a", 2, "no-such-command"),
+        ("map echo {} ::: a ::: b", 2, "{1}"),
+        ("map echo :::: long", 2, "no ::::"),
+        ("map -0 echo ::: a", 2, "-0"),
+        ("push --each --from long", 2, "--each"),
+        ("work --max-memory lots tasks:jobs", 2, "500M"),
+        ("work --initarg a tasks:jobs", 2, "--initializer"),
         ("work tasks", 2, "MODULE:QUEUE"),
         ("work nowhere:jobs", 2, "nowhere"),
         ("work os:path", 2, "must be a JobQueue"),
@@ -206,6 +231,7 @@ def test_an_unreachable_server_is_named_without_its_password(mpq):
 def test_help_lists_every_command_and_each_has_an_example(mpq):
     listing, context = mpq().stdout, click.Context(cli)
     assert listing == mpq("help").stdout
+    assert listing.index("mpqueue map") < listing.index("mpqueue push")
     assert mpq("help", "run").stdout == mpq("run", "--help").stdout
     for name in cli.list_commands(context):
         assert f"\n  {name} " in listing

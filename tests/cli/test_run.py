@@ -19,7 +19,7 @@ GATED = ("sh", "-c", 'echo $$ >> started; until [ -e "$0" ]; do sleep 0.02; done
 
 def test_run_fail_show_retry_and_rm(each_store):
     mpq = each_store
-    assert mpq("run", "--nowait", "true", code=55).stderr == ""
+    assert mpq("run", "--nowait", "true", code=55).stderr.endswith(" is empty\n")
     mpq.push(0, 3, 4, 5)
     done = mpq("run", "--nowait", "-j1", "sh", "-c", 'echo "out $0"; echo "err $0" >&2; exit $0', code=1)
     assert done.stdout == "out 0\nout 3\nout 4\nout 5\n"
@@ -36,6 +36,39 @@ def test_run_fail_show_retry_and_rm(each_store):
     mpq("retry", "0")
     done = mpq("run", "--nowait", "-k", "sh", "-c", 'echo "$0 $Qn"')
     assert (done.stdout, done.stderr) == ("0 2\n3 2\n4 2\n", "")
+
+
+def test_a_run_that_finds_no_job_says_what_the_store_holds(mpq):
+    mpq.push("true", "false")
+    mpq("run", "--nowait", "{}", code=1)
+    [line] = mpq("run", "--nowait", "true", code=55).stderr.splitlines()
+    assert "no job to run" in line and "1 done, 1 fail" in line and "retry --all" in line
+    mpq("push", "--queue", "other", "a")
+    assert "1 todo" in mpq.start("run", "--queue", "default", "true").stderr.readline()
+
+
+def test_a_placeholder_refuses_a_job_of_several_arguments(mpq, tmp_path):
+    for name in "abc":
+        (tmp_path / f"{name}.txt").write_text(name)
+    mpq("push", "a.txt", "b.txt")
+    mpq("push", "c.txt")
+    done = mpq("run", "--nowait", "--retries=3", "cp", "{}", "{.}.bak", code=1)
+    assert "push --each" in done.stderr
+    assert [(job["state"], job["attempts"]) for job in mpq.jobs()] == [("fail", 1), ("done", 1)]
+    assert [path.name for path in tmp_path.glob("*.bak")] == ["c.bak"]
+
+
+def test_a_dry_run_prints_the_commands_and_changes_nothing(each_store, tmp_path):
+    mpq = each_store
+    mpq.push("a b.c", "held", "$(d)")
+    mpq("hold", "held")
+    mpq("push", "--queue", "other", "e", "f")
+    before = mpq.jobs()
+    done = mpq("run", "--dry-run", "--queue", "default", "touch", "{.}.o")
+    assert (done.stdout, done.stderr) == ("touch 'a b.o'\ntouch '$(d).o'\n", "")
+    assert "push --each" in mpq("run", "--dry-run", "touch", "{.}.o", code=1).stderr
+    mpq("run", "--dry-run", "--queue", "none", "touch", code=55)
+    assert mpq.jobs() == before and not list(tmp_path.glob("*.o"))
 
 
 def test_one_runs_a_single_job_and_exits_with_its_code(mpq):
@@ -141,7 +174,7 @@ def test_queues_are_chosen_and_weighted(mpq):
 
 def test_runs_and_pushes_share_a_store_and_each_job_runs_once(each_store, tmp_path):
     mpq = each_store
-    runners = [mpq.start("run", "-j2", "sh", "-c", 'echo "$0" >> log') for _ in range(3)]
+    runners = [mpq.start("--quiet", "run", "-j2", "sh", "-c", 'echo "$0" >> log') for _ in range(3)]
     mpq.bash("for n in 0 1 2; do seq $n 3 599 | mpqueue --quiet push --from - & done; wait")
     eventually(lambda: len(mpq.listed("done")) == 600)
     with mpqueue.JobQueue(mpq.env["MPQUEUE_STORE"]) as jobs:
@@ -220,12 +253,22 @@ def test_the_log_shows_no_arguments(mpq, flag):
 
 
 TASKS = """
-import mpqueue
+import os, time, mpqueue
 jobs = mpqueue.JobQueue("own.db")
 
 @jobs.task
 def invert(x):
     return 1 / x
+
+def set_up(text):
+    global greeting
+    greeting = text
+
+@jobs.task(retries=0)
+def greet(megabytes):
+    held = b"x" * (megabytes << 20)
+    time.sleep(60 * bool(held))
+    return greeting, os.environ["OMP_NUM_THREADS"]
 """
 
 
@@ -242,6 +285,16 @@ def test_work_runs_a_modules_tasks_beside_shell_jobs(each_store, tmp_path, locat
     assert "ZeroDivisionError" in done.stderr
     assert "return 1 / x" in each_store("show", second.id).stdout
     assert each_store.listed("todo") == ["todo shell"]
+
+
+def test_work_takes_the_settings_of_its_workers(mpq, tmp_path):
+    (tmp_path / "tasks.py").write_text(TASKS)
+    settings = "--initializer tasks:set_up --initarg hello --max-memory 80M --threads-per-worker 3"
+    with mpqueue.JobQueue(tmp_path / "own.db") as jobs:
+        large, small = jobs.push("greet", 120), jobs.push("greet", 0)
+        mpq("work", "--nowait", "-j1", "--start-method", "spawn", *settings.split(), "tasks:jobs")
+        assert small.result(0) == ["hello", "3"]
+        assert "max_memory" in large.error
 
 
 def test_work_names_an_unknown_key_of_its_config(mpq, tmp_path):

@@ -42,6 +42,43 @@ def test_a_task_sees_its_job_and_its_result_is_stored(make_queue):
     assert make_queue().get("x").result(0) == [[1, {"c": None}], "x", "describe", "images", 1]
 
 
+def remember(*values):
+    global remembered
+    remembered = values
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_a_runner_takes_the_settings_of_its_workers(jobs, in_background):
+    jobs.register("look", lambda: (remembered[0], remembered[1].locked(), os.getpid()))
+    pushed, events = [jobs.push("look") for _ in range(2)], []
+    initargs = "text", threading.Lock()  # a lock cannot be pickled, so it has to be inherited
+    settings = {
+        "initializer": remember,
+        "initargs": initargs,
+        "max_tasks_per_child": 1,
+        "on_event": events.append,
+    }
+    jobs.start(1, **settings) if in_background else jobs.run(1, until_empty=True, **settings)
+    first, second = (job.result(30) for job in pushed)
+    assert first[:2] == second[:2] == ["text", False]
+    assert first[2] != second[2]
+    eventually(lambda: "succeeded" in [event.kind for event in events])
+
+
+def test_an_initializer_that_fails_ends_the_runner_and_costs_no_attempt(jobs):
+    job = jobs.register("nothing", lambda: None).push()
+    with pytest.raises(mpqueue.WorkerCrashed, match="ZeroDivisionError"):
+        jobs.run(1, until_empty=True, initializer=lambda: 1 / 0)
+    assert (job.state, job.attempts) == ("todo", 0)
+
+
+@pytest.mark.parametrize("wrong", [{"max_memory": 0}, {"initializer": 5}, {"inline": True}])
+def test_a_wrong_setting_of_the_workers_is_refused_at_the_call(jobs, wrong):
+    with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
+        jobs.start(1, **wrong)
+    jobs.run(1, until_empty=True)
+
+
 def test_a_failing_job_is_retried_then_dead_and_can_be_revived(jobs):
     @jobs.task
     def flaky():

@@ -1,0 +1,183 @@
+"""`map`, with and without a store."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+import mpqueue
+from tests.cli.test_arguments import HOSTILE, words
+from tests.durable.support import on_each_store
+from tests.jobs import eventually, notes
+from tests.programs import is_gone
+
+GATED = ("sh", "-c", 'echo $$ >> started; until [ -e "$0" ]; do sleep 0.02; done')
+
+
+@pytest.fixture
+def scratch(mpq, tmp_path_factory):
+    """The folder in which the command makes its temporary files."""
+    folder = tmp_path_factory.mktemp("scratch")
+    mpq.env["TMPDIR"] = str(folder)
+    return folder
+
+
+def test_each_argument_reaches_the_command_exactly_and_no_file_is_left(mpq, tmp_path, scratch):
+    mpq.env["MPQUEUE_STORE"] = "unused.db"
+    done = mpq("map", "-k", "printf", r"%s\0", ":::", *HOSTILE, *HOSTILE, "--help", stdin="not read")
+    assert (words(done.stdout), done.stderr) == ([*HOSTILE, *HOSTILE, "--help"], "")
+    assert os.listdir(tmp_path) == os.listdir(scratch) == []
+
+
+def test_the_command_keeps_its_options_and_runs_in_the_callers_folder(mpq, tmp_path):
+    script = 'echo "$0 $* $(pwd -P) $(cat) ${Q-none}"'
+    done = mpq("map", "-j1", "sh", "-c", script, "-k", "--store", "--", "-j", stdin="a\n")
+    assert done.stdout == f"-k --store -- -j a {tmp_path.resolve()}  none\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "saved"),
+    [((), "\ufeffa b\r\n\r\n \né\r\na b"), (("-0",), "a b\0é\0a b\0")],
+    ids=["lines", "NUL"],
+)
+def test_stdin_gives_the_same_jobs_however_it_was_saved(mpq, options, saved):
+    assert mpq("map", "-k", *options, "echo", "<{}>", stdin=saved).stdout == "<a b>\n<é>\n<a b>\n"
+
+
+def test_several_lists_make_a_job_of_each_combination(mpq):
+    lists = ":::", "d/a.c", "b.c", ":::", "1", "2"
+    assert mpq("map", "-k", "echo", *lists).stdout == "d/a.c 1\nd/a.c 2\nb.c 1\nb.c 2\n"
+    assert mpq("map", "-k", "echo", "{1/.}-{2}{3}", *lists).stdout == "a-1{3}\na-2{3}\nb-1{3}\nb-2{3}\n"
+
+
+@pytest.mark.parametrize("lists", [(), (":::",), (":::", "a", ":::")])
+def test_no_argument_runs_nothing_and_says_so(mpq, lists):
+    done = mpq("map", "echo", *lists, stdin="not read" if lists else "\n")
+    assert (done.stdout, done.stderr) == ("", "mpqueue: there is no argument, so nothing ran\n")
+
+
+def test_a_job_that_fails_is_named_and_the_others_run(mpq):
+    jobs = "exit 3", "sleep 60", "[ $Qn = 2 ]", "echo ok"
+    done = mpq("map", "--timeout=0.4", "--retries=1", "--backoff=0", "sh", "-c", ":::", *jobs, code=1)
+    assert done.stdout == "ok\n"
+    for line in ("failed: 'exit 3': exit code 3", "failed: 'sleep 60': timed out", "2 done, 2 failed"):
+        assert line in done.stderr
+
+
+def test_jobs_start_before_a_slow_pipe_ends_and_a_bad_line_loses_none_before_it(mpq):
+    runner = mpq.start("map", "echo", stdin=subprocess.PIPE)
+    for line in "ab":
+        print(line, file=runner.stdin, flush=True)
+        assert runner.stdout.readline() == f"{line}\n"
+    out, err = runner.communicate("c\nd\0e\nf\n", timeout=20)
+    assert (out, runner.returncode) == ("c\n", 2)
+    assert "line 4 has a NUL byte" in err
+
+
+def test_many_jobs_come_out_once_each_and_in_order(mpq):
+    lines = "".join(f"{n}\n" for n in range(1200))
+    assert mpq("map", "-k", "-j3", "echo", stdin=lines).stdout == lines
+
+
+def test_an_endless_input_is_read_only_so_far_ahead(mpq, tmp_path):
+    with open(tmp_path / "lines", "w+") as lines:
+        lines.write("never\n" * 1_000_000)
+        lines.seek(0)
+        runner = mpq.start("map", "-j1", *GATED, stdin=lines)
+        eventually(lambda: notes(tmp_path / "started"))
+        runner.terminate()
+        assert runner.wait(20) == 143
+        assert os.lseek(lines.fileno(), 0, os.SEEK_CUR) < 500_000
+
+
+def test_it_ends_quietly_when_its_reader_has_gone(mpq, scratch):
+    done = mpq.bash('yes | mpqueue map echo | head -n 1; echo "${PIPESTATUS[1]}"')
+    assert (done.stdout, done.stderr, os.listdir(scratch)) == ("y\n141\n", "", [])
+
+
+def test_ctrl_c_ends_the_jobs_at_once_and_lets_them_clean_up(mpq, tmp_path, scratch):
+    script = "trap 'echo > cleaned' TERM; sleep 600 & echo $! >> started; wait; sleep 600"
+    runner = mpq.start("map", "-j1", "sh", "-c", script, stdin=subprocess.PIPE)
+    print("a\nb", file=runner.stdin, flush=True)
+    [pid] = eventually(lambda: notes(tmp_path / "started"))
+    os.killpg(runner.pid, signal.SIGINT)
+    assert (runner.wait(20), runner.stderr.read(), os.listdir(scratch)) == (130, "", [])
+    assert notes(tmp_path / "started") == [pid]
+    eventually(lambda: is_gone(pid))
+
+
+def test_sigkill_leaves_no_file_and_no_process(mpq, tmp_path, scratch):
+    runner = mpq.start("map", "-j2", *GATED, ":::", "never", "never")
+    eventually(lambda: len(notes(tmp_path / "started")) == 2)
+    family = psutil.Process(runner.pid).children(recursive=True)
+    os.killpg(runner.pid, signal.SIGKILL)
+    eventually(lambda: not os.listdir(scratch) and all(is_gone(each.pid) for each in family))
+
+
+def test_a_dry_run_prints_the_commands_and_makes_no_store(mpq, tmp_path):
+    done = mpq("map", "--dry-run", "--store", "new.db", "touch", "{.}.o", ":::", "a b.c", "\x1b", "a b.c")
+    assert done.stdout == "touch 'a b.o'\ntouch $'\\x1b.o'\ntouch 'a b.o'\n"
+    assert os.listdir(tmp_path) == []
+
+
+@on_each_store
+def test_a_store_makes_it_run_only_what_is_missing_or_failed(each_store, location, tmp_path):
+    mpq, command = each_store, ("sh", "-c", 'echo "$0"; [ "$0" != b -o -e fixed ]', ":::")
+    assert mpq("map", "-k", "--store", location, *command, *"aba", code=1).stdout == "a\nb\na\n"
+    assert mpq.listed() == ["done a", "fail b", "done a #2"]
+    (tmp_path / "fixed").touch()
+    rehearsal = mpq("map", "--dry-run", "--store", location, *command, *"cabaa").stdout
+    assert [line[-1] for line in rehearsal.splitlines()] == ["c", "b", "a"]
+    done = mpq("--store", location, "map", "-k", *command, *"cabaa")
+    assert (done.stdout, done.stderr) == ("c\nb\na\n", "mpqueue: skipped 2 jobs that the store has as done\n")
+    assert mpq("show", "b").stdout.endswith("stdout:\nb\n")
+
+
+def test_a_job_runs_again_if_its_command_folder_or_file_has_changed(mpq, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    edits = (
+        "map",
+        "-k",
+        "--store",
+        tmp_path / "jobs.db",
+        "sh",
+        "-c",
+        'echo "$0" | tee -a "$0"',
+        ":::",
+        "a",
+        "b",
+    )
+    assert mpq(*edits).stdout == "a\nb\n"
+    (tmp_path / "b").write_text("another")
+    done = mpq(*edits)
+    assert done.stdout == "b\n" and "b was done with another command" in done.stderr
+    for mpq.folder in tmp_path, tmp_path / "elsewhere":
+        done = mpq("map", "--store", tmp_path / "jobs.db", "echo", ":::", "c")
+        assert done.stdout == "c\n"
+    done = mpq("map", "--store", tmp_path / "jobs.db", "echo", "other", ":::", "c")
+    assert done.stdout == "other c\n" and "another command" in done.stderr
+
+
+def test_it_runs_only_its_own_arguments_and_has_the_store_to_itself(each_store, location, tmp_path):
+    mpq = each_store
+    mpq.push("pushed", "held")
+    mpq("hold", "held")
+    runner = mpq.start("map", "-j1", "--store", location, *GATED, ":::", "running", "left", "named")
+    eventually(lambda: notes(tmp_path / "started"))
+    assert "another runner" in mpq("map", "--store", location, "echo", ":::", "x", code=1).stderr
+    runner.kill()
+    runner.wait()
+    done = mpq("map", "--store", location, "echo", ":::", "named", "held")
+    assert (done.stdout, done.stderr) == ("named\n", "mpqueue: skipped 1 job that the store has on hold\n")
+    assert mpq.listed() == ["todo pushed", "hold held", "done named"]
+
+
+def test_it_does_not_replace_a_tasks_job(mpq, tmp_path):
+    with mpqueue.JobQueue(tmp_path / "jobs.db") as jobs:
+        job = jobs.options(id="a").push("resize")
+        assert "task's job" in mpq("map", "--store", "jobs.db", "echo", ":::", "a", code=2).stderr
+        assert (job.name, job.state) == ("resize", "todo")
