@@ -107,6 +107,15 @@ class Future(concurrent.futures.Future[T]):
         except Exception:
             logging.getLogger("concurrent.futures").exception("exception calling callback for %r", self)
 
+    def _get_snapshot(self) -> tuple[bool, bool, T | None, BaseException | None]:
+        """Done, cancelled, result and exception. From Python 3.15, asyncio reads a future by this alone."""
+        if not self.done():
+            return False, False, None, None
+        if self.cancelled():
+            return True, True, None, None
+        error = self.exception()
+        return True, False, self.result() if error is None else None, error
+
     # What `concurrent.futures.wait` and `as_completed` use.
 
     @property
