@@ -1,4 +1,4 @@
-"""Sizes the thread pools of BLAS, OpenMP and OpenCV, so that the workers together do not oversubscribe."""
+"""Sizes the thread pools of numerical libraries, so that the workers together do not oversubscribe."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import sys
 from typing import Any
 
 from .._channel.segment import LINUX
+from .._state.libraries import loaded, when_loaded
 
-# The variable that each library reads when it loads. Those of BLAS fall back on OpenMP's.
+# The variable that each library reads when it loads, or when it starts its threads.
 _OPENMP = "OMP_NUM_THREADS"
 _VARIABLES = {
     "openmp": _OPENMP,
@@ -18,7 +19,12 @@ _VARIABLES = {
     "accelerate": "VECLIB_MAXIMUM_THREADS",
     "numexpr": "NUMEXPR_NUM_THREADS",
     "opencv": "OPENCV_FOR_THREADS_NUM",
+    "polars": "POLARS_MAX_THREADS",
+    "onnxruntime": "ORT_INTRA_OP_NUM_THREADS",
+    "onnxruntime's graphs": "ORT_INTER_OP_NUM_THREADS",
 }
+_IGNORE_OPENMP = ("opencv", "polars", "onnxruntime", "onnxruntime's graphs")
+"""The others fall back on OpenMP's variable."""
 _FILE_NAMES = (b"blas", b"omp", b"mkl", b"blis")
 
 
@@ -41,10 +47,33 @@ class Limiter:
         opencv = sys.modules.get("cv2")
         if opencv and "opencv" in self._ours and (self._explicit or opencv.getNumThreads() > self._count):
             opencv.setNumThreads(self._count)
+        # Newer versions of polars read the variable at their import, and again when they are told to.
+        if "polars" in self._ours and (polars := loaded("polars.config")):
+            getattr(polars.Config, "reload_env_vars", tuple)()
+        when_loaded("numba.np.ufunc.parallel", self._limit_numba)
+
+    def _limit_numba(self, parallel: Any) -> None:
+        """Call `set_num_threads` once numba has started its threads, since that call would start them.
+
+        Its variable will not do. A job could then not ask for more threads, and numba raises if the value changes.
+        """
+        if (launch := getattr(parallel, "_launch_threads", None)) is None:
+            return
+
+        def launch_and_limit() -> None:
+            parallel._launch_threads = launch  # noqa: SLF001
+            count, config = parallel.get_num_threads(), parallel.config
+            by_user = "NUMBA_NUM_THREADS" in os.environ or count != config.NUMBA_DEFAULT_NUM_THREADS
+            if self._explicit or not by_user:
+                parallel.set_num_threads(min(self._count, config.NUMBA_NUM_THREADS))
+
+        parallel._launch_threads = launch_and_limit  # noqa: SLF001
+        if getattr(parallel, "_is_initialized", False):  # before the fork
+            launch_and_limit()
 
 
 def _set_by_user(library: str) -> bool:
-    return _VARIABLES[library] in os.environ or (library != "opencv" and _OPENMP in os.environ)
+    return _VARIABLES[library] in os.environ or (library not in _IGNORE_OPENMP and _OPENMP in os.environ)
 
 
 def _loaded_libraries() -> list[Any]:
