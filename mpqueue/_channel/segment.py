@@ -50,8 +50,21 @@ class _Segment(shared_memory.SharedMemory):
     unlink = _untracked(shared_memory.SharedMemory.unlink)
 
 
+def open_unusable() -> int:
+    """A descriptor that only takes up a number. To read or write it fails as if it were closed."""
+    return os.open(os.devnull, os.O_PATH) if LINUX else os.open("/", os.O_RDONLY)
+
+
+def occupy_closed_streams() -> None:
+    """If a file of the pool got the number of a closed stdout, whatever is printed would be written into it."""
+    while (fd := open_unusable()) <= 2:
+        pass
+    os.close(fd)
+
+
 def open_segment(size: int) -> int:
     """A descriptor of `size` zero bytes that are safe to map; on disk if shared memory has no room."""
+    occupy_closed_streams()
     if size > (limit := _longest_file()):
         raise OSError(
             errno.EFBIG,
@@ -85,6 +98,7 @@ def open_growing_segment() -> int:
 
 
 def open_file(size: int = 0) -> int:
+    occupy_closed_streams()
     with tempfile.TemporaryFile() as file:
         file.write(bytes(size))
         file.flush()

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable
 from multiprocessing import connection, resource_tracker
 from typing import Any
 
-from .._channel.segment import LINUX
+from .._channel.segment import LINUX, occupy_closed_streams, open_unusable
 from .._state import files
 from .._state.holdings import held_by, subclasses_of
 from ..events import logger
@@ -88,7 +88,7 @@ def _disconnect(kept: Collection[int]) -> None:
 
 def _disable(fd: int) -> None:
     """Make it fail on use. Its number stays taken, because the object that owns it is still around."""
-    _renumber(os.open("/", getattr(os, "O_PATH", os.O_RDONLY)), fd, inheritable=False)
+    _renumber(open_unusable(), fd, inheritable=False)
 
 
 def _renumber(new: int, fd: int, *, inheritable: bool) -> None:
@@ -119,19 +119,22 @@ def _reopen(fd: int, offset: int) -> None:
 
 def own_standard_streams(kept: Collection[int]) -> None:
     """No input, and output that is written line by line, so that lines neither mix nor die with a worker."""
-    if 0 not in kept:
-        null = os.open(os.devnull, os.O_RDONLY)
-        if null:
-            os.dup2(null, 0)
-            os.close(null)
+    occupy_closed_streams()
+    # A file that took the number of a closed stdin is not inheritable, as none is that Python opens.
+    if 0 not in kept and os.get_inheritable(0):
+        _renumber(os.open(os.devnull, os.O_RDONLY), 0, inheritable=True)
     _replaced.extend([sys.stdin, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
     sys.stdin = open(os.devnull)  # noqa: SIM115
     for fd, name in (1, "stdout"), (2, "stderr"):
         old, new = getattr(sys, f"__{name}__"), None
-        if old is not None:
-            with contextlib.suppress(OSError):  # closed
-                new = open(fd, "w", buffering=1, encoding=old.encoding, errors=old.errors, closefd=False)  # noqa: SIM115
-                if files.buffer_of(old):  # the user's code may hold it
+        if (
+            old is not None
+            and fd not in kept
+            and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+        ):
+            new = open(fd, "w", buffering=1, encoding=old.encoding, errors=old.errors, closefd=False)  # noqa: SIM115
+            if files.buffer_of(old):  # the user's code may hold it
+                with contextlib.suppress(OSError):  # this flushes
                     old.reconfigure(line_buffering=True)
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
