@@ -13,6 +13,8 @@ from mpqueue import Interrupted, Pool
 from mpqueue.integrations import _missing
 
 try:
+    import dask.config
+    import distributed.client
     from dask.task_spec import Alias, Task, TaskRef
     from distributed import Status, Worker, WorkerPlugin
 
@@ -83,6 +85,10 @@ class _TaskExecutor(Executor):
 
 
 def _initialize(address: coordination.Address, initializer: Any, *initargs: Any) -> None:
+    # An inherited client has lost its thread, so a task's own `compute` would wait for it for ever.
+    distributed.client._global_clients.clear()  # noqa: SLF001
+    if dask.config.get("scheduler", None) in ("dask.distributed", "distributed"):
+        dask.config.set(scheduler=None)
     coordination.forward_to(address)
     if initializer is not None:
         initializer(*initargs)

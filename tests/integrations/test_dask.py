@@ -205,6 +205,8 @@ def test_dasks_locks_and_the_like_work_in_tasks(run_script):
                 assert lock.acquire(timeout=60)
                 lock.release()
 
+            assert client.submit(lambda: dask.array.ones(4).sum().compute()).result(timeout=60) == 4
+
             target = np.zeros(8)  # in a cluster that is all one process, Dask writes to the caller's own array
             stored = dask.array.store(dask.array.arange(8, chunks=2), target, return_stored=True)
             assert stored.compute().tolist() == target.tolist() == list(range(8))
