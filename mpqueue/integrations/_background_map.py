@@ -16,6 +16,7 @@ from mpqueue._engine.callbacks import OwnThread
 from mpqueue._engine.engine import Engine
 from mpqueue._engine.future import Future
 from mpqueue._engine.job import ENDED, FAILED, SUCCEEDED
+from mpqueue._engine.lifecycle import State
 from mpqueue._engine.map import Map
 from mpqueue._engine.stored_error import StoredError
 from mpqueue._engine.wakeup import LOOK_AGAIN, Wakeup
@@ -58,8 +59,8 @@ class BackgroundMap:
         self.feeder.start()
 
     def wait_for_reader(self) -> None:
-        """From now on it runs only a bounded way ahead of `collect`, until the pool closes."""
-        if self._engine.lifecycle.accepting and _UNREAD in self._map.drains:
+        """From now on it runs only a bounded way ahead of `collect`, until the pool is drained."""
+        if _UNREAD in self._map.drains:
             self._map.drains = [each for each in self._map.drains if each is not _UNREAD]
 
     @property
@@ -119,7 +120,7 @@ def _notify(engine: Engine, each: Map, end: Item, news: Wakeup, _: object) -> No
 
 def _feed(engine: Engine, each: Map, room: Wakeup) -> None:
     while not (each.exhausted or each.cancelled):
-        if not (engine.lifecycle.accepting or each.drains):  # `join` waits for every item, read or not
+        if engine.lifecycle.state >= State.DRAINING and not each.drains:  # `join` waits for unread items too
             each.drains.append(_CLOSING)
         if not each.feed(math.inf):
             room.wait(LOOK_AGAIN)
