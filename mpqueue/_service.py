@@ -24,7 +24,7 @@ from ._engine.lifecycle import State
 from ._engine.process_engine import ProcessEngine
 from ._engine.records import WorkerInfo
 from ._policy import checks
-from ._pool.pool import settings_of
+from ._pool.pool import checked_index, settings_of
 from ._worker import context
 from ._worker.runner import Identity
 from .errors import JobKilled
@@ -165,6 +165,15 @@ class Service:
                 state = "running" if run.engine.channel.in_critical_section(process.index) else "idle"
             found.append(dataclasses.replace(process, index=index, state=state))
         return found
+
+    def stack(self, index: int) -> str:
+        """As `Pool.stack()`, for the worker that has this index in `workers()`."""
+        checked_index(index, self._settings)
+        if (run := self._run) and (job := run.jobs.get(index)):
+            for process in run.engine.workers():
+                if process.job_id == job.id:
+                    return run.engine.stack(process.index)
+        return ""
 
     def _launch(self, run: _Run, index: int, delay: float) -> None:
         args = self._fn, index, time.monotonic() + delay, self._interval

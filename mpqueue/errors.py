@@ -31,7 +31,17 @@ class JobRejected(Error):
     """A validator refused the job."""
 
 
-class JobTimeout(Error):
+class ErrorWithStack(Error):
+    """The end of a job that could not raise an exception of its own. Its text ends with the `stack`."""
+
+    stack = ""
+    """Where the job was, in the form of a traceback. It is empty if that is not known."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n{self.stack}" if self.stack else super().__str__()
+
+
+class JobTimeout(ErrorWithStack):
     """The job ran past its `time_limit`. Not a `TimeoutError`, which means "still running"."""
 
 
@@ -39,7 +49,7 @@ class JobKilled(Error):
     """The job was ended by `kill()`, `stop()` or Ctrl-C."""
 
 
-class WorkerCrashed(Error, BrokenProcessPool):
+class WorkerCrashed(ErrorWithStack, BrokenProcessPool):
     """The job's worker died. `exitcode` is negative for a signal, as in `multiprocessing`."""
 
     started = True
@@ -48,6 +58,10 @@ class WorkerCrashed(Error, BrokenProcessPool):
     def __init__(self, message: str, exitcode: int | None = None) -> None:
         super().__init__(message)
         self.exitcode = exitcode
+
+
+class WorkerKilled(WorkerCrashed, JobKilled):
+    """The job's worker was ended by `terminate_workers()` or `kill_workers()`."""
 
 
 class CircuitOpen(Error):

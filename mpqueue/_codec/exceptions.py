@@ -5,8 +5,10 @@ from __future__ import annotations
 import pickle
 import sys
 import traceback
+from types import TracebackType
 
 from ..errors import RemoteError
+from .frames import from_the_job, with_source
 from .values import Codec, Detached, Packed
 
 
@@ -25,11 +27,19 @@ def pack_error(codec: Codec, error: BaseException, inline: int, note: str | None
         pickled: bytes | str = codec.pack_whole(error)
     except Exception as trouble:
         pickled = describe(trouble)
-    return codec.pack((summary, "".join(report.format()), pickled, note), inline)
+    address = 0
+    if codec.tracebacks is not None and (frames := from_the_job(error.__traceback__)):
+        codec.tracebacks[address := id(frames)] = frames
+    return codec.pack((summary, "".join(report.format()), pickled, note, address), inline)
+
+
+def take_traceback(codec: Codec, packet: Detached) -> TracebackType | None:
+    """The frames of a packed error, if its job ran in this process."""
+    return codec.tracebacks.pop(codec.unpack(packet)[-1], None) if codec.tracebacks else None
 
 
 def unpack_error(codec: Codec, packet: Detached) -> BaseException:
-    summary, remote, pickled, note = codec.unpack(packet)
+    summary, remote, pickled, note, _ = codec.unpack(packet)
     error: object = pickled
     if isinstance(pickled, bytes):
         try:
@@ -38,7 +48,8 @@ def unpack_error(codec: Codec, packet: Detached) -> BaseException:
             error = describe(trouble)
     if not isinstance(error, BaseException):
         error = RemoteError(f"{summary} (the exception itself could not travel from the worker: {error})")
-    BaseException.__setattr__(error, "__cause__", RemoteTraceback(remote))  # even on a frozen dataclass
+    cause = RemoteTraceback(with_source(remote))
+    BaseException.__setattr__(error, "__cause__", cause)  # even on a frozen dataclass
     if note:
         add_note(error, note)
     return error

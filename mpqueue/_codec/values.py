@@ -9,6 +9,7 @@ from __future__ import annotations
 import marshal
 import pickle
 import weakref
+from types import TracebackType
 from typing import Any
 
 from .._channel.arena import Arena, Bytes
@@ -46,6 +47,8 @@ class Codec(End):
     def __init__(self, key: int, arena: Arena) -> None:
         super().__init__(key)
         self.arena = arena
+        self.tracebacks: dict[int, TracebackType] | None = None
+        """For an inline pool: those of the errors that are on their way, by their addresses."""
         self._idle: list[Pickler] = []  # making a pickler costs three times a small pickle
         codecs[key] = self
 

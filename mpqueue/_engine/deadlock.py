@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Sequence
 
-from .._worker import stacks
-
 PATIENCE = 10.0
 _LOOKS = 10
-_STACK_WAIT = 0.2
 
 _FUTEX = {"x86_64": b"202", "aarch64": b"98", "riscv64": b"98", "ppc64le": b"221", "s390x": b"238"}
 _PRIVATE_WAITS = (128, 128 | 9)  # FUTEX_WAIT_PRIVATE and FUTEX_WAIT_BITSET_PRIVATE
@@ -26,21 +22,17 @@ class DeadlockWatch:
         self._look_at = now + PATIENCE / _LOOKS
         self._waits: list[bytes] | None = None
         self._since = now
-        self._stack_at = math.inf
 
     def check(self, now: float) -> str | None:
         """The explanation, once the worker has been stuck for long enough."""
-        if now >= self._stack_at:
-            self._stack_at, self._waits = math.inf, None
-            return self._explain() if _endless_waits(self.pid) else None  # the signal may have woken it
         if now >= self._look_at:
             self._look_at = now + PATIENCE / _LOOKS
             waits = _endless_waits(self.pid)
             if waits is None or waits != self._waits:
                 self._waits, self._since = waits, now
             elif now - self._since >= PATIENCE:
-                stacks.request(self.pid)
-                self._stack_at = self._look_at = now + _STACK_WAIT
+                self._waits = None
+                return self._explain()
         return None
 
     def _explain(self) -> str:
@@ -48,7 +40,7 @@ class DeadlockWatch:
         return (
             f"has waited for {PATIENCE:g} s for something that none of its threads can do. It is a fork, which "
             f"left these threads of the caller behind: {names}. If it needs one of them, make the pool with "
-            f"mp_context=multiprocessing.get_context('spawn'). Its stack:\n{stacks.read(self.pid)}"
+            "mp_context=multiprocessing.get_context('spawn')"
         )
 
 

@@ -125,6 +125,7 @@ class InlineEngine(Engine):
 
     def __init__(self, settings: Settings) -> None:
         codec = CallerState((segment.open_growing_segment(), segment.open_file()), 1)
+        codec.tracebacks = {}
         super().__init__(settings, codec, InlineChannel)
         self._stepping = Mutex()
         self._inside = _Inside()

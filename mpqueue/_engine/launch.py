@@ -31,7 +31,18 @@ from .._state.randomness import caller_seed
 from .._state.scope import Scope
 from .._state.threads import module_that_needs_a_thread, other_threads
 from .._worker import inheritance, locks, measuring, template, tree
-from .._worker.plan import BUSY, NEWS, REQUEST, Forked, Fresh, Plan, Setup, fresh_notice, socket_of
+from .._worker.plan import (
+    BUSY,
+    NEWS,
+    REQUEST,
+    STACK_FILE,
+    Forked,
+    Fresh,
+    Plan,
+    Setup,
+    fresh_notice,
+    socket_of,
+)
 from ..events import logger
 from .settings import Settings
 
@@ -80,11 +91,22 @@ class Template:
         return not self.link.closed and bool(self._poller.poll(0))
 
     def news(self) -> list[tuple[int, int, int]]:
-        """Call it when the link is readable. It is empty once the template is gone, and no spare is left."""
+        """Call it when the link is readable. It is empty once the template is gone, and no spare is left.
+
+        The number of a `STACK_FILE` is its descriptor, or -1 if this process can open no more.
+        """
         try:
-            return list(NEWS.iter_unpack(os.read(self.link.fileno(), NEWS.size << 10)))
+            with socket_of(self.link) as link:  # a read takes at most one message that has a descriptor
+                data, fds, _, _ = socket.recv_fds(link, NEWS.size << 10, 1)
         except ConnectionError:
             return []
+        file = fds[0] if fds else -1
+        if fds:
+            os.set_inheritable(file, False)
+        return [
+            (kind, index, file if kind == STACK_FILE else number)
+            for kind, index, number in NEWS.iter_unpack(data)
+        ]
 
     def children(self) -> list[int]:
         return tree.children(self._pid) if self._pid else []

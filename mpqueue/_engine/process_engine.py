@@ -9,11 +9,13 @@ import os
 import select
 import threading
 import time
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from .._channel import messages
 from .._channel.mutex import Mutex
+from .._policy.brief import brief
 from .._state.caller import CallerState
 from .._worker import context
 from . import exits, output
@@ -181,18 +183,45 @@ class ProcessEngine(Engine):
         indexes = range(self.settings.workers)
         if (processes := self._processes) is None:
             return [WorkerInfo(index, None, "stopped", "", None, 0, 0, 0.0) for index in indexes]
+        measured = ((info, *processes.measure(info)) for info in self._describe(processes, indexes))
+        return [dataclasses.replace(info, rss=rss, cpu_percent=cpu) for info, rss, cpu in measured]
+
+    def _describe(self, processes: Processes, indexes: Iterable[int]) -> list[WorkerInfo]:
         if not self.cannot_wait_here():
             self.await_progress(processes.have_pids, 5)
         with self.channel.mutex:
             closed = self.channel.is_closed or self.lifecycle.inherited
-            found = [processes.describe(index, self.channel.jobs, closed=closed) for index in indexes]
-        measured = ((info, *processes.measure(info)) for info in found)
-        return [dataclasses.replace(info, rss=rss, cpu_percent=cpu) for info, rss, cpu in measured]
+            return [processes.describe(index, self.channel.jobs, closed=closed) for index in indexes]
+
+    def stack(self, index: int) -> str:
+        if (processes := self._processes) is None:
+            return ""
+        for _ in range(
+            3
+        ):  # the worker may go on to another job, which must not be named above this one's stack
+            [before] = self._describe(processes, [index])
+            stack = processes.stack(index) if before.state in ("starting", "running") else ""
+            if self._describe(processes, [index])[0].job_id == before.job_id:
+                return f"{_headline(before)}\n{stack}".strip()
+        return stack
+
+    def end_workers(self, signum: int) -> None:
+        self.shutdown(wait=False, cancel=True)
+        if self._processes and not self.lifecycle.inherited:
+            self._processes.end_all(signum)
+            self.wake()
 
     def disown(self) -> None:
         super().disown()
         self._starting = Mutex()
         if self._processes:
-            self._processes.template.link.close()
+            self._processes.disown()
         # The pool's own template needs the ring.
         self.channel.close(release=self._starter != threading.get_ident())
+
+
+def _headline(worker: WorkerInfo) -> str:
+    if worker.elapsed is None:
+        return ""
+    item = "" if worker.item is None else f", item {brief(worker.item)},"
+    return f"job {worker.name!r} (id {worker.job_id!r}){item} has run for {worker.elapsed:.1f} s"

@@ -44,3 +44,9 @@ class WorkerInfo:
     rss: int
     cpu_percent: float
     """Since the last call of `workers()`."""
+    name: str | None = None
+    """Of the running job."""
+    item: Any = None
+    """The item of a map that is running. With several iterables, it is the tuple of arguments."""
+    elapsed: float | None = None
+    """The seconds for which that job or item has run."""

@@ -6,18 +6,22 @@ import os
 import pickle
 import weakref
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any
 
-from .._codec.exceptions import unpack_error, untravelled
+from .._codec.exceptions import take_traceback, unpack_error, untravelled
 from .._codec.values import Codec, Detached
 from ..errors import JobKilled
 from ..events import logger
 
 
 class StoredError:
-    def __init__(self, load: Callable[[], BaseException], *, quiet: bool = False) -> None:
+    def __init__(
+        self, load: Callable[[], BaseException], *, quiet: bool = False, frames: TracebackType | None = None
+    ) -> None:
+        """`frames` lead back to this object, so they must not be in `load`, which is held until it is dropped."""
         self._quiet = quiet  # the user knows of it anyway, so it is never logged
-        self._load = load
+        self._load, self._frames = load, frames
         self._loaded: list[BaseException] = []
         self._logger: weakref.finalize[Any, Any] | None = None
 
@@ -32,7 +36,7 @@ class StoredError:
     @classmethod
     def packed(cls, codec: Codec, packet: Detached, pins: object) -> StoredError:
         """`pins` keep the classes alive that the packet names."""
-        return cls(lambda _=pins: unpack_error(codec, packet))  # type: ignore[misc]
+        return cls(lambda _=pins: unpack_error(codec, packet), frames=take_traceback(codec, packet))  # type: ignore[misc]
 
     @classmethod
     def unloadable(cls, name: str, cause: BaseException) -> StoredError:
@@ -40,7 +44,8 @@ class StoredError:
 
     def peek(self) -> BaseException:
         if not self._loaded:
-            self._loaded.append(self._load())  # should two threads race here, both get the first
+            error = self._load().with_traceback(self._frames) if self._frames else self._load()
+            self._loaded.append(error)  # should two threads race here, both get the first
         return self._loaded[0]
 
     def error(self) -> BaseException:

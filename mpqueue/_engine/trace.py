@@ -7,6 +7,8 @@ import os
 import time
 from typing import Any
 
+from .._policy.brief import brief
+from .._policy.redaction import MASK
 from ..events import Event
 
 
@@ -29,6 +31,8 @@ class Trace:
             )
         if event.duration is not None:
             details = {"id": str(event.job_id), "attempt": event.attempt, "outcome": event.kind}
+            if any(arg is not MASK for arg in event.args):
+                details["item"] = brief(event.args[0] if len(event.args) == 1 else event.args)
             # Viewers hide a span that overlaps the one before it, which rounding alone can make it do.
             start = max(self._row_ends[event.worker], int((event.time - event.duration - self._began) * 1e6))
             self._row_ends[event.worker] = end = max(start, int((event.time - self._began) * 1e6))

@@ -13,25 +13,36 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._channel.scoreboard import ANY_ITEM, Row
-from .._worker import tree
+from .._worker import footprint, tree
 from .._worker.context import INTERRUPT
-from ..errors import JobKilled, JobTimeout, WorkerCrashed
+from ..errors import ErrorWithStack, JobKilled, JobTimeout, WorkerCrashed
 from .deadlock import DeadlockWatch
 from .job import Job
 from .pauses import Pauses
+from .stack_file import StackFile
 
 PATIENCE = 0.25
 """Seconds from an interrupt to the kill: the time that `finally` blocks have."""
 _PATIENCE_ON_STOP = 0.5
 RESEND = 0.02
 """Seconds between interrupts, since a signal that comes just before a blocking call is not noticed."""
+_STACK_WAIT = 0.15  # the longest that a kill waits for the job's stack
 
 
 class _Order:
     """The decision to end what a worker is running. A `gentle` one waits for critical sections."""
 
-    def __init__(self, ticket: int, item: int, error: BaseException, *, gentle: bool = False) -> None:
+    def __init__(
+        self,
+        ticket: int,
+        item: int,
+        error: BaseException,
+        patience: float = PATIENCE,
+        *,
+        gentle: bool = False,
+    ) -> None:
         self.ticket, self.item, self.error, self.gentle = ticket, item, error, gentle
+        self.patience = _PATIENCE_ON_STOP if gentle else patience
         self.since = time.monotonic()
         self.programs: set[Any] = set()
         """Those that the job has started."""
@@ -54,7 +65,9 @@ class Watchdog:
         self._orders: dict[int, _Order] = {}
         self._deadlocks: dict[int, DeadlockWatch] = {}
 
-    def check(self, row: Row, pid: int, job: Job | None, stop_at: float, now: float) -> float:
+    def check(
+        self, row: Row, pid: int, stack: StackFile, job: Job | None, stop_at: float, now: float
+    ) -> float:
         """Returns the seconds until the next look at this worker is due."""
         order = self._orders.get(row.index)
         if order and not order.applies(row):
@@ -69,11 +82,16 @@ class Watchdog:
             if order is None or not wanted.gentle:
                 wanted.programs.update(order.programs if order else (), tree.descendants(pid))
                 order = self._orders[row.index] = wanted
+                stack.forget()
                 row.order_item, row.gentle, row.order = order.item, order.gentle, order.ticket
+        overdue = max(0, self._pauses.age(order.since, now)) - order.patience
         if order.gentle and row.critical:
             order.since = now
-        elif self._pauses.age(order.since, now) < (_PATIENCE_ON_STOP if order.gentle else PATIENCE):
+        elif overdue < 0:
             tree.send(pid, INTERRUPT)
+        elif overdue < _STACK_WAIT and isinstance(order.error, ErrorWithStack) and not stack.is_complete():
+            stack.force(pid)
+            return 0.002
         else:
             order.programs.update(tree.descendants(pid))
             if order.applies(row):
@@ -103,13 +121,10 @@ class Watchdog:
             ticket, item, age = self._running_item(row)
             if ticket == job.ticket and age >= limit:
                 return _Order(ticket, item, JobTimeout(f"{job.label} ran past its time limit of {limit:g} s"))
-        if (most := self._max_memory) and (used := tree.memory_past(pid, most)):
+        if (most := self._max_memory) and (used := footprint.past(pid, most)):
             why = f"its worker's memory reached {used} bytes, past max_memory={most}, and it got SIGKILL"
-            order = _Order(
-                job.ticket, ANY_ITEM, WorkerCrashed(f"{job.label} crashed: {why}", -signal.SIGKILL)
-            )
-            order.since = 0
-            return order
+            error = WorkerCrashed(f"{job.label} crashed: {why}", -signal.SIGKILL)
+            return _Order(job.ticket, ANY_ITEM, error, patience=0)
         if stuck := self.deadlock(row, pid):
             error = WorkerCrashed(f"{job.label} is stuck: its worker {stuck}", -signal.SIGKILL)
             return _Order(job.ticket, row.items, error)

@@ -18,18 +18,32 @@ from .._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
 from .._codec.exceptions import describe
 from .._tuples import NamedTuple
 from .._worker import tree
-from .._worker.plan import BUSY_EVERY, EXITED, NOT_FORKED, PAUSED, REPLACED, RESUMED, SPAWNED
-from ..errors import WorkerCrashed
+from .._worker.context import INTERRUPT
+from .._worker.plan import (
+    BUSY_EVERY,
+    EXITED,
+    NOT_FORKED,
+    PAUSED,
+    REPLACED,
+    RESUMED,
+    SPAWNED,
+    STACK_FILE,
+    TOO_LARGE,
+)
+from ..errors import ErrorWithStack, WorkerCrashed, WorkerKilled
+from .batch import Batch
 from .job import Job
 from .launch import Template
 from .pauses import Pauses
 from .records import WorkerInfo
 from .settings import Settings
+from .stack_file import StackFile
 from .stored_error import StoredError
 from .watchdog import PATIENCE, RESEND, Watchdog, stopped
 
 _MOST_KILLED_STARTS = 5
 _LINGER = 5.0  # for a worker that is done, but has threads that are not
+_TERMINATE_WAIT = 0.5  # for a worker that is in C, and so cannot see that it is to terminate
 _CONTINUE_AFTER, _KILL_AFTER = 0.3, 2.0  # for stopped workers, while the ring's lock cannot be had
 
 _CAUSES = {
@@ -38,6 +52,10 @@ _CAUSES = {
     signal.SIGBUS: "for a bad memory access in native code",
     signal.SIGABRT: "because native code gave up",
 }
+_TOO_LARGE = (
+    "was killed because memory was about to run out, and it had the most: {} bytes. "
+    "The kernel would have killed every process of the container, which has memory.oom.group set"
+)
 
 
 class Started(NamedTuple):
@@ -60,12 +78,13 @@ class Broken(NamedTuple):
     why: str
     exitcode: int | None
     cause: StoredError | None
+    stack: str = ""
 
     def error(self, label: str) -> WorkerCrashed:
         cause = self.cause.peek() if self.cause else None
         detail = "" if cause is None else f": {describe(cause)}"
         error = WorkerCrashed(f"{label} cannot run: {self.why}{detail}", self.exitcode)
-        error.__cause__, error.started = cause, False
+        error.__cause__, error.started, error.stack = cause, False, self.stack
         return error
 
 
@@ -108,8 +127,15 @@ class _Worker:
         self.pid: int | None = None
         self.jobs_done = 0
         self.killed = False
-        self.stuck: str | None = None
+        self.stuck: Broken | None = None
         """Why it was killed before it was ready."""
+        self.too_large = 0
+        """Its bytes, if the template has killed it because memory was running out."""
+        self.stack = StackFile()
+        self.ended_at = math.inf
+        """When it was sent the signal of `end_all`."""
+        self.programs: list[Any] = []
+        """Those that it had started by then."""
         self.process: Any = None
         """psutil's handle, which remembers the CPU time from one call of `workers()` to the next."""
 
@@ -125,7 +151,7 @@ class Processes(Workers):
         self._notices: list[Notice] = []
         self._stop_at = self._stop_seen_at = self._dismissed_at = math.inf
         self._told_busy_at = time.monotonic()
-        self._killed_starts = 0
+        self._killed_starts = self._ending = 0
         ring.lock.on_stall = self._free_the_lock
         template.ask_for(range(settings.workers))
 
@@ -145,14 +171,18 @@ class Processes(Workers):
             if kind == SPAWNED:
                 worker.pid = number
                 yield Started(worker.row)
+            elif kind == STACK_FILE and number >= 0:
+                worker.stack = StackFile(number)
             elif kind == EXITED:
-                yield from self._replace(worker, number, f"(pid {worker.pid}) {_fate(number)}")
+                fate = _TOO_LARGE.format(worker.too_large) if worker.too_large else _fate(number)
+                yield from self._replace(worker, number, f"(pid {worker.pid}) {fate}")
             elif kind == NOT_FORKED:
-                yield from self._give_up(
-                    worker, f"a worker could not be forked: {os.strerror(number)}", None, None
-                )
+                why = f"a worker could not be forked: {os.strerror(number)}"
+                yield from self._give_up(worker, Broken(why, None, None))
             elif kind == REPLACED:
                 yield from self._replace_all(self.template.reap(number))
+            elif kind == TOO_LARGE:
+                worker.too_large = number
             elif kind == PAUSED:
                 self._pauses.begin(number / 1e9)
             elif kind == RESUMED:
@@ -160,10 +190,7 @@ class Processes(Workers):
 
     def _replace_all(self, code: int | None) -> Iterator[WorkerEvent]:
         self._pauses.end(time.monotonic())
-        pids = self._kill_all()
-        deadline = time.monotonic() + 1
-        while any(map(tree.exists, pids)) and time.monotonic() < deadline:  # or their rows might still change
-            time.sleep(0.001)
+        tree.await_end(self._kill_all(), 1)  # or their rows might still change
         ready = any(worker.row.state >= READY for worker in self._all)
         self._killed_starts = 0 if ready else self._killed_starts + 1
         for worker in [each for each in self._all if each.wanted]:
@@ -173,31 +200,42 @@ class Processes(Workers):
 
     def _replace(self, worker: _Worker, code: int, fate: str) -> Iterator[WorkerEvent]:
         row, ordered = worker.row, self._watchdog.release(worker.row)
-        stopping = self._stop_at < math.inf
+        stopping, ended = self._stop_at < math.inf, worker.ended_at < math.inf
+        stack = worker.stack.text(of_crash=ordered is None and not worker.too_large)
+        worker.stack.close()
+        tree.kill_each(worker.programs)
 
         def explain(job: Job) -> BaseException:
-            if ordered is not None:
-                return ordered
+            error = ordered or cause_of_death(job)
+            if isinstance(error, ErrorWithStack):
+                error.stack = stack
+            return error
+
+        def cause_of_death(job: Job) -> BaseException:
+            if ended:
+                method = "kill_workers" if self._ending == signal.SIGKILL else "terminate_workers"
+                return WorkerKilled(f"{job.label} was ended by {method}()", code)
             if stopping and code == 1:  # it saw the stop by itself, at a critical section
                 return stopped(job)
             return WorkerCrashed(f"{job.label} crashed: its worker {fate}", code)
 
-        crashed = code and ordered is None
+        crashed = code and ordered is None and not ended
         yield Exited(row, WorkerCrashed(f"worker {row.index} {fate}", code) if crashed else None, explain)
-        state, worker.jobs_done, worker.process, worker.killed = row.state, row.done, None, False
+        state, worker.jobs_done = row.state, row.done
+        worker.process, worker.killed, worker.too_large = None, False, 0
         row.clear()
-        if stopping or self._dismissed_at < math.inf or not worker.wanted:
+        if stopping or self._ending or self._dismissed_at < math.inf or not worker.wanted:
             worker.wanted = False
         elif worker.stuck:
-            yield from self._give_up(worker, worker.stuck, code, None)
+            yield from self._give_up(worker, worker.stuck)
         elif self._may_try_again(state, code):
             worker.pid = None
             self.restarts += 1
             self.template.ask_for([row.index])
         elif cause := self.start_errors.pop(row.index, None):
-            yield from self._give_up(worker, "a worker's initializer failed", code, cause)
+            yield from self._give_up(worker, Broken("a worker's initializer failed", code, cause))
         else:
-            yield from self._give_up(worker, f"a worker {fate} in its initializer", code, None)
+            yield from self._give_up(worker, Broken(f"a worker {fate} in its initializer", code, None, stack))
 
     def _may_try_again(self, state: int, code: int) -> bool:
         """A kill from outside says nothing against the initializer, unless it keeps coming there."""
@@ -209,18 +247,13 @@ class Processes(Workers):
             self._killed_starts += 1
         return self._killed_starts < _MOST_KILLED_STARTS
 
-    def _give_up(
-        self, worker: _Worker, why: str, code: int | None, cause: StoredError | None
-    ) -> Iterator[WorkerEvent]:
+    def _give_up(self, worker: _Worker, broken: Broken) -> Iterator[WorkerEvent]:
         worker.wanted = False
         if self.are_gone():
-            yield Broken(why, code, cause)
+            yield broken
         elif any(other.wanted and other.row.state >= READY for other in self._all):
-            yield Notice(
-                logging.ERROR,
-                f"{self._settings.name} goes on without worker {worker.row.index}: {why}",
-                cause,
-            )
+            text = f"{self._settings.name} goes on without worker {worker.row.index}: {broken.why}"
+            yield Notice(logging.ERROR, f"{text}\n{broken.stack}".rstrip(), broken.cause)
 
     def supervise(self, jobs: Mapping[int, Job], stop_at: float) -> float:
         now, due = time.monotonic(), math.inf
@@ -237,12 +270,34 @@ class Processes(Workers):
         for worker in self._all:
             if worker.wanted and worker.pid:
                 row, pid = worker.row, worker.pid
-                due = min(due, self._watchdog.check(row, pid, jobs.get(row.ticket), stop_at, now))
+                job = jobs.get(row.ticket)
+                due = min(due, self._watchdog.check(row, pid, worker.stack, job, stop_at, now))
+                if self._ending:
+                    due = min(due, self._end(worker, pid, now))
                 due = min(due, self._hasten_exit(worker, pid, now, needed=bool(jobs)))
                 if row.state < READY and (why := self._watchdog.deadlock(row, pid)):
-                    worker.stuck = f"a worker's initializer is stuck: the worker {why}"
+                    why = f"a worker's initializer is stuck: the worker {why}"
+                    worker.stuck = Broken(why, -signal.SIGKILL, None, worker.stack.take(pid))
                     tree.kill_group(pid)
         return 0 if self._notices else due
+
+    def end_all(self, signum: int) -> None:
+        """Have each worker ended by SIGTERM or SIGKILL, and none replaced. Any thread may call this."""
+        if self._ending != signal.SIGKILL:
+            self._ending = signum
+
+    def _end(self, worker: _Worker, pid: int, now: float) -> float:
+        """A worker ignores SIGTERM from outside, so it is told to send itself one. The job's own handler gets it."""
+        row = worker.row
+        if worker.ended_at == math.inf:
+            worker.ended_at, row.terminate = now, True
+            worker.programs = tree.descendants(pid)
+        late = row.terminate and self._pauses.age(worker.ended_at, now) > _TERMINATE_WAIT
+        if late or self._ending == signal.SIGKILL:
+            tree.send(pid, signal.SIGKILL)
+        elif row.terminate:
+            tree.send(pid, INTERRUPT)
+        return RESEND
 
     def _hasten_exit(self, worker: _Worker, pid: int, now: float, *, needed: bool) -> float:
         """Threads that jobs left behind can keep a worker from exiting. That is allowed while it harms nobody."""
@@ -276,6 +331,13 @@ class Processes(Workers):
         self._kill_all()
         for worker in self._all:
             worker.wanted = False
+            worker.stack.close()
+
+    def disown(self) -> None:
+        """Called in a forked child."""
+        self.template.link.close()
+        for worker in self._all:
+            worker.stack.disown()
 
     def _kill_all(self) -> list[int]:
         pids = [worker.pid for worker in self._all if worker.wanted and worker.pid]
@@ -300,7 +362,26 @@ class Processes(Workers):
             return WorkerInfo(
                 index, worker.pid, "idle" if row.state >= READY else "starting", "", None, row.done, 0, 0.0
             )
-        return WorkerInfo(index, worker.pid, "running", row.status, job.id_at(row.items), row.done, 0, 0.0)
+        item = job.item_at(row)[1] if isinstance(job, Batch) else None
+        elapsed = max(0.0, self._pauses.age(row.started / 1e9, time.monotonic()))
+        return WorkerInfo(
+            index,
+            worker.pid,
+            "running",
+            row.status,
+            job.id_at(row.items),
+            row.done,
+            0,
+            0.0,
+            job.name,
+            item,
+            elapsed,
+        )
+
+    def stack(self, index: int) -> str:
+        """Any thread may call this."""
+        worker = self._all[index]
+        return worker.stack.take(pid) if (pid := worker.pid) else ""
 
     def measure(self, info: WorkerInfo) -> tuple[int, float]:
         """Its resident bytes, and its share of a core since the last call."""

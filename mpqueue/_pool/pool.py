@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
+import signal
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace, TracebackType
@@ -124,11 +125,29 @@ class Pool(Submitter):
         """Cancel what waits, interrupt what runs, give critical sections `grace` seconds, and close."""
         self._engine.stop(self._engine.settings.grace if grace is None else checks.seconds("grace", grace))
 
+    def terminate_workers(self) -> None:
+        """Cancel what waits, end each worker by SIGTERM, and close without waiting."""
+        self._engine.end_workers(signal.SIGTERM)
+
+    def kill_workers(self) -> None:
+        """Cancel what waits, end each worker by SIGKILL, and close without waiting."""
+        self._engine.end_workers(signal.SIGKILL)
+
     def stats(self) -> Stats:
         return self._engine.stats()
 
     def workers(self) -> list[WorkerInfo]:
         return self._engine.workers()
+
+    def stack(self, index: int) -> str:
+        """The job that this worker is running, and its Python stack now. It is empty if the worker is idle."""
+        return self._engine.stack(checked_index(index, self._engine.settings))
+
+
+def checked_index(index: int, settings: Settings) -> int:
+    if checks.count("index", index, least=0) >= settings.workers:
+        raise ValueError(f"index must be that of a worker, from 0 to {settings.workers - 1}, got {index!r}")
+    return index
 
 
 def settings_of(*args: Any, **kwargs: Any) -> Settings:

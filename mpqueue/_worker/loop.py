@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import os
 import resource
@@ -25,16 +26,21 @@ from .._state import files
 from .._state.randomness import Streams
 from .._state.worker import WorkerState
 from ..errors import Interrupted
-from . import imports, inheritance, process, relay, stacks, threads, tree
+from . import context, footprint, imports, inheritance, process, relay, stacks, threads
 from .context import in_critical_section, state
 from .idling import Idler
 from .plan import Fresh, Plan, Setup, fresh_notice
 from .runner import Runner
 
 
-def main(plan: Plan, index: int, serial: int, template: int, limiter: threads.Limiter) -> None:
+def main(
+    plan: Plan, index: int, serial: int, template: int, limiter: threads.Limiter, stack_file: int | None
+) -> None:
     ring = WorkerEnd(plan.layout, plan.fds, index)
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
+    if stack_file is not None:
+        stacks.write_to(stack_file)
+    signal.signal(context.INTERRUPT, _on_interrupt)
     arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
     sender = Sender(plan.fds.messages_write, ring.row)
     streams = Streams(plan.seed, plan.serial, serial)
@@ -70,11 +76,24 @@ def main(plan: Plan, index: int, serial: int, template: int, limiter: threads.Li
         files.flush([*files.writers_made_here(), *writers])
 
 
+def _on_interrupt(signum: int, frame: object) -> None:
+    """The caller wants the stack, and may have left an order on the row."""
+    if state.ring is None:
+        return
+    if state.ring.row.terminate:
+        state.ring.row.terminate = False
+        if signal.getsignal(signal.SIGTERM) is process.ignore:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+    elif not state.leaving:
+        stacks.write()
+        context.on_interrupt(signum, frame)
+
+
 def _get_ready(
     plan: Plan, ring: WorkerEnd, sender: Sender, codec: WorkerState, limiter: threads.Limiter
 ) -> Setup:
     if plan.forked and LINUX:
-        stacks.offer()
         inheritance.own_positions(plan.forked.positions)
     multiprocessing.set_start_method(plan.start_method, force=True)
     relay.relay_streams(sender, plan)
@@ -153,4 +172,12 @@ def _serve(
 def _bloated(limit: int) -> bool:
     """Whether the last job left so much behind that the next would be killed for it."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return peak > limit and tree.memory_past(os.getpid(), limit) is not None
+    return (peak > limit or _has_programs()) and footprint.past(os.getpid(), limit) is not None
+
+
+def _has_programs() -> bool:
+    if LINUX:
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # which neither waits nor reaps
+            return True
+    return False

@@ -30,6 +30,8 @@ EXITED = 1  # with the exit code
 NOT_FORKED = 2  # with the errno
 REPLACED = 3  # with the new template's pid. The old one has died, and its workers with it
 PAUSED, RESUMED = 4, 5  # with the moment, by `time.monotonic_ns`, at which all workers stop or go on
+STACK_FILE = 6  # with the descriptor of the file to which the new worker writes its stack
+TOO_LARGE = 7  # with the bytes of a worker that is about to be killed, because memory is running out
 
 
 class Setup(NamedTuple):

@@ -7,6 +7,7 @@ would not have the state that waiting jobs were promised.
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import math
@@ -15,6 +16,7 @@ import multiprocessing.popen_fork  # or each template would import it before its
 import os
 import select
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -25,7 +27,8 @@ from typing import NoReturn
 
 from .._channel.scoreboard import any_running
 from .._state import baseline
-from . import inheritance, loop, measuring, process, threads, tree
+from . import inheritance, loop, measuring, process, stacks, threads, tree
+from .oom_guard import OomGuard
 from .pausing import Pause
 from .plan import (
     BUSY,
@@ -38,12 +41,15 @@ from .plan import (
     REQUEST,
     RESUMED,
     SPAWNED,
+    STACK_FILE,
+    TOO_LARGE,
     Fresh,
     Plan,
     Setup,
+    socket_of,
 )
 
-_BUSY_LOOK, _IDLE_LOOK = 0.05, 1.0  # seconds between two looks at the caller
+_FIRST_LOOK, _BUSY_LOOK, _IDLE_LOOK = 0.005, 0.05, 1.0  # seconds until a look at the caller and at memory
 
 
 def run_fresh(fd: int) -> NoReturn:
@@ -96,6 +102,7 @@ class _Template:
         self._signalled = os.pipe()
         os.set_blocking(self._signalled[1], False)
         signal.set_wakeup_fd(self._signalled[1], warn_on_full_buffer=False)
+        signal.signal(stacks.FORCE, signal.SIG_IGN)  # until a new worker has its handler
         multiprocessing.current_process().daemon = False  # or it could have no children
 
     def serve(self) -> None:
@@ -132,8 +139,14 @@ class _Template:
                 or now < self._busy_until
                 or any_running(self._plan.fds.segment, self._plan.layout)
             )
-            self._look_at = now + (_BUSY_LOOK if busy else _IDLE_LOOK)
-        return self._look_at - now
+            due = math.inf if self._pause or not busy else self._oom_guard.check(self._pids(), now)
+            self._look_at = now + min(due, _BUSY_LOOK if busy else _IDLE_LOOK)
+        return max(0, self._look_at - time.monotonic())
+
+    @functools.cached_property
+    def _oom_guard(self) -> OomGuard:
+        """It is made at the first look, so as not to delay the first workers."""
+        return OomGuard(functools.partial(self._tell, TOO_LARGE))
 
     def _follow_caller(self) -> None:
         if tree.state_of(self._plan.caller) == "T":
@@ -153,7 +166,7 @@ class _Template:
         if not (data := os.read(self._link.fileno(), REQUEST.size << 12)):
             raise EOFError
         now = time.monotonic()
-        self._look_at, self._busy_until = min(self._look_at, now + _BUSY_LOOK), now + 2 * BUSY_EVERY
+        self._look_at, self._busy_until = min(self._look_at, now + _FIRST_LOOK), now + 2 * BUSY_EVERY
         requests = [request for request in REQUEST.iter_unpack(data) if request != BUSY]
         for number, (template, index) in enumerate(requests, 1):
             if number == min(2, len(requests)):  # while the first worker gets ready
@@ -168,16 +181,22 @@ class _Template:
     def _spawn(self, index: int) -> None:
         serial = self._generation << 32 | next(self._serials)
         name = f"{self._plan.name}-worker-{index}"
-        worker = ForkProcess(target=self._become_worker, args=(index, serial), name=name)
+        stack_file = stacks.open_file()
+        worker = ForkProcess(target=self._become_worker, args=(index, serial, stack_file), name=name)
         try:
             worker.start()
         except OSError as error:
             self._tell(NOT_FORKED, index, error.errno or 0)
         else:
             self._workers[index] = worker
+            if stack_file is not None:
+                with socket_of(self._link) as link:
+                    socket.send_fds(link, [NEWS.pack(STACK_FILE, index, 0)], [stack_file])
             self._tell(SPAWNED, index, worker.pid or 0)
+        if stack_file is not None:
+            os.close(stack_file)
 
-    def _become_worker(self, index: int, serial: int) -> None:
+    def _become_worker(self, index: int, serial: int, stack_file: int | None) -> None:
         signal.set_wakeup_fd(-1)
         self._link.close()
         if self._plan.forked:
@@ -185,7 +204,7 @@ class _Template:
         for fd in *self._signalled, *(self._spare or ())[1:]:
             os.close(fd)
         with measuring.measured(self._plan.coverage):
-            loop.main(self._plan, index, serial, self._pid, self._limiter)
+            loop.main(self._plan, index, serial, self._pid, self._limiter, stack_file)
 
     def _keep_spare(self) -> None:
         """In the spare, this returns once it has become the template, and has a spare of its own."""

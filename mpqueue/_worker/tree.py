@@ -8,7 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Iterable
+import time
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from .._channel.segment import LINUX
@@ -70,20 +71,15 @@ def send(pid: int, signum: int) -> None:
         os.kill(pid, signum)
 
 
-def memory_past(pid: int, limit: int) -> int | None:
-    """The worker's memory if that is past the limit. Pages still shared with the caller do not count."""
-    import psutil
-
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(pid)
-        if process.memory_info().rss > limit and (own := process.memory_full_info().uss) > limit:
-            return own
-    return None
-
-
 def exists(pid: int) -> bool:
     """Whether the process runs, or could run again. A zombie cannot."""
     return state_of(pid) not in ("", "Z")
+
+
+def await_end(pids: Collection[int], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(exists, pids)) and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def is_stopped(pid: int) -> bool:

@@ -156,7 +156,17 @@ def test_stats_and_workers(make_pool, gate):
     assert pool.stats() == mpqueue.Stats(104, 101, 1, 1, 1, 0, 0, 0, {"a": 1, "b": 100})
     [worker] = pool.workers()
     assert worker == mpqueue.WorkerInfo(
-        0, pid, "running", "étape 2", "slow", 2, worker.rss, worker.cpu_percent
+        0,
+        pid,
+        "running",
+        "étape 2",
+        "slow",
+        2,
+        worker.rss,
+        worker.cpu_percent,
+        worker.name,
+        None,
+        worker.elapsed,
     )
     assert worker.rss > 1 << 20
     gate.open()

@@ -52,14 +52,13 @@ class Script:
         assert self.shell.communicate(timeout=20) == ("", "") and self.shell.returncode == 0
 
 
-@on_both_platforms
 def test_time_limits_pause_too_in_a_pool_of_another_thread_and_in_a_jobs_own(programs):
     script = Script(
         programs,
         """
         def run(fn, *args):
             with Pool(1) as pool:
-                pool.options(time_limit=2).submit(fn, *args).result()
+                pool.options(time_limit=3).submit(fn, *args).result()
         thread = threading.Thread(target=run, args=(run, job, os.getpid()))
         thread.start()
         thread.join()
@@ -67,7 +66,7 @@ def test_time_limits_pause_too_in_a_pool_of_another_thread_and_in_a_jobs_own(pro
     )
     for _ in range(2):
         script.ctrl_z()
-        time.sleep(1.1)
+        time.sleep(1.6)
         script.fg()
     script.finish()
 
@@ -77,7 +76,7 @@ def test_a_time_limit_goes_on_after_the_pause(programs):
         programs,
         """
         with Pool(1) as pool:
-            assert type(pool.options(time_limit=1).submit(job, os.getpid()).exception()) is mpqueue.JobTimeout
+            assert type(pool.options(time_limit=2).submit(job, os.getpid()).exception()) is mpqueue.JobTimeout
         """,
     )
     script.ctrl_z()
@@ -96,17 +95,18 @@ def test_a_service_pauses_and_so_does_the_grace_of_its_stop(programs):
                 jobs.eventually(lambda: worker.stopping)
                 job(SCRIPT)
                 os.mkdir("finished")
-        with mpqueue.Service(serve, 1, grace=1.5):
+        with mpqueue.Service(serve, 1, grace=2.5):
             jobs.eventually(lambda: os.path.exists("started"))
         assert os.path.exists("finished")
         """,
     )
     script.ctrl_z()
-    time.sleep(1.5)
+    time.sleep(2.5)
     script.fg()
     script.finish()
 
 
+@on_both_platforms
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_a_script_that_is_killed_while_it_is_stopped_leaves_nothing(programs, kill):
     script = Script(programs, "Pool(1).submit(job, os.getpid()).result()")

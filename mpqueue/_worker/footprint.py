@@ -1,0 +1,71 @@
+"""How much memory a worker and its programs have of their own, which is what their end would free.
+
+Shared arrays, mapped files and the pages that a worker still shares with the template do not count.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import re
+from collections.abc import Iterator
+
+from .._channel.segment import LINUX
+from . import tree
+
+_AREA = rb"(?s)\nPrivate_Dirty: +(\d+) kB.*?\nAnonymous: +(\d+) kB"
+
+
+def past(worker: int, limit: int) -> int | None:
+    """The worker's footprint, if that is past the limit."""
+    if LINUX and sum(map(_anonymous, _family(worker))) <= limit:  # which takes no walk through their pages
+        return None
+    return size if (size := of(worker)) > limit else None
+
+
+def of(worker: int) -> int:
+    if not LINUX:
+        return sum(map(_unique, _family(worker)))
+    own, *programs = map(_private, _family(worker))
+    # What a job shares with its own forks is private to none of them, but it is more than the template has.
+    return max(own, _anonymous(worker) - _anonymous(_parent(worker))) + sum(programs)
+
+
+def _family(pid: int) -> Iterator[int]:
+    yield pid
+    for child in tree.children(pid):
+        # Until its `exec`, a child of `vfork` is in its parent's memory, which must not count twice.
+        if not LINUX or _read(child, "statm") != _read(pid, "statm"):
+            yield from _family(child)
+
+
+def _anonymous(pid: int) -> int:
+    """The resident bytes that belong to no file and no shared memory, whichever processes have them too."""
+    _, resident, of_files, *_ = _read(pid, "statm").split() or b"0 0 0".split()
+    return (int(resident) - int(of_files)) * mmap.PAGESIZE
+
+
+def _private(pid: int) -> int:
+    """The anonymous bytes that no other process has. Linux gives each of the two figures, for each mapped area."""
+    return 1024 * sum(min(map(int, area)) for area in re.findall(_AREA, _read(pid, "smaps")))
+
+
+def _parent(pid: int) -> int:
+    _, parent, *_ = _read(pid, "stat").rpartition(b")")[2].split() or (0, 0)
+    return int(parent)
+
+
+def _read(pid: int, name: str) -> bytes:
+    """It is empty if the process has ended, or is another user's."""
+    try:
+        return tree.read_proc(pid, name)
+    except OSError:
+        return b""
+
+
+def _unique(pid: int) -> int:
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).memory_full_info().uss
+    return 0
