@@ -63,6 +63,8 @@ class SQLiteStore:
         return SQLiteStore, (self._file.path,)
 
     def push(self, jobs: Sequence[NewJob]) -> int:
+        if not jobs:
+            return 0
         if len(jobs) <= _ROWS:  # one statement is its own transaction, which saves a tenth of a push
             return self._file.run(partial(_insert, jobs), self._USERS_SYNC)
         steps = [jobs[start : start + _ROWS] for start in range(0, len(jobs), _ROWS)]
@@ -229,7 +231,7 @@ def _insert(jobs: Sequence[NewJob], db: Connection) -> int:
     values: list[object] = []
     for job_id, name, queue, payload, delay, transient in jobs:
         values += job_id, name, queue, payload, delay and now + delay, +transient, now  # a bool binds slowly
-    return db.execute(_insertion(len(jobs)), values).rowcount if jobs else 0
+    return db.execute(_insertion(len(jobs)), values).rowcount
 
 
 @cache

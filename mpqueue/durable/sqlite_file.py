@@ -1,14 +1,15 @@
-"""One process's connection to a store's file: opening it, waiting for its lock, and surviving a fork."""
+"""One process's connection to a store's file: opening, waiting for the lock, checkpoints, and forks."""
 
 from __future__ import annotations
 
+import io
 import os
 import sqlite3
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Literal, TypeVar
 
 from .store import FORMAT, newer_format, store_error
@@ -18,6 +19,12 @@ T = TypeVar("T")
 APPLICATION_ID = int.from_bytes(b"mpqu", "big")
 BUSY_TIMEOUT = 60.0
 """Seconds to wait for another process's write, which only a frozen process makes that long."""
+WAL_LIMIT = 1536 << 10
+"""Bytes of write-ahead log above which a checkpoint is due.
+
+SQLite cuts the file to this size when it starts the log again, so the file is larger only while the log is. It
+is well above the 1,000 pages at which other programs run automatic checkpoints, so that ours seldom meet theirs.
+"""
 
 Sync = Literal["FULL", "NORMAL", "OFF"]
 
@@ -29,7 +36,10 @@ class SQLiteFile:
         self._create = create
         self._lock = threading.RLock()
         self._db: sqlite3.Connection | None = None
+        self._wal: io.FileIO | None = None
         self._opened_inode: int | None = None
+        self._real_path = path
+        """With links resolved. SQLite keeps its `-wal` and `-shm` files beside this path."""
         self._sync: Sync | None = None
         with _files_lock:
             _files.add(self)
@@ -47,6 +57,9 @@ class SQLiteFile:
                         self._sync = None  # unknown, if Ctrl-C comes between the next two lines
                         db.execute(f"PRAGMA synchronous = {sync}")
                         self._sync = sync
+                    # The checkpoint comes first, so that its failure is never taken for that of a stored write.
+                    if sync and self._wal_size() > WAL_LIMIT:
+                        self._checkpoint(db)
                     with db:
                         return step(db)
             except sqlite3.Error as error:
@@ -59,7 +72,10 @@ class SQLiteFile:
 
     def close(self) -> None:
         with self._lock:
-            db, self._db, self._sync = self._db, None, None
+            db, wal = self._db, self._wal
+            self._db = self._wal = self._sync = None
+            if wal is not None:
+                wal.close()
             if db is not None:
                 db.close()
 
@@ -82,10 +98,12 @@ class SQLiteFile:
                 raise store_error(f"cannot make the store {self.path}: there is no folder {folder}")
         elif not os.path.isfile(self.path) or os.path.getsize(self.path) == 1:
             raise self._not_a_store()  # SQLite would take a file of one byte for an empty one, and overwrite it
-        # A short timeout: SQLite's own pauses grow to 100 ms, which starves a writer among busy ones.
-        db = sqlite3.connect(self.path, timeout=0.01, isolation_level=None, check_same_thread=False)
+        self._real_path = os.path.realpath(self.path)
+        db = self._connect()
         try:
             db.execute("PRAGMA fullfsync = ON")
+            db.execute("PRAGMA wal_autocheckpoint = 0")  # see `_checkpoint`
+            db.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}")
             if self._is_blank(db):
                 self._create_schema(db)
         except BaseException:
@@ -94,6 +112,30 @@ class SQLiteFile:
         self._db, self._opened_inode = db, self._inode()
         self.openings += 1
         return db
+
+    def _connect(self) -> sqlite3.Connection:
+        # A short timeout: SQLite's own pauses grow to 100 ms, which starves a writer among busy ones.
+        return sqlite3.connect(self._real_path, timeout=0.01, isolation_level=None, check_same_thread=False)
+
+    def _checkpoint(self, db: sqlite3.Connection) -> None:
+        """Copy the log into the file, while a second connection holds the write lock.
+
+        Before SQLite 3.51.3, a checkpoint does not notice if another connection's commit starts the log again
+        under it. It then marks new commits as copied, and they are lost (the "WAL-reset bug"). Automatic
+        checkpoints take no write lock, and the modes from FULL up go on without it if it is busy.
+        """
+        # The inner block ends the transaction in C, where Ctrl-C cannot come first and leave the lock held.
+        with closing(self._connect()) as writer, writer:
+            writer.execute("BEGIN IMMEDIATE")
+            db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
+    def _wal_size(self) -> int:
+        try:
+            self._wal = self._wal or io.FileIO(f"{self._real_path}-wal")
+        except OSError:  # for instance, a copy that VACUUM INTO made is not in WAL mode
+            return 0
+        # After a `stat`, Linux records the exact time of the next write, which slows a push by a quarter.
+        return self._wal.seek(0, os.SEEK_END)
 
     def _inode(self) -> int | None:
         try:
@@ -122,7 +164,7 @@ class SQLiteFile:
             db.execute("BEGIN EXCLUSIVE")
             if db.execute("PRAGMA journal_mode").fetchone() != ("wal",):
                 with suppress(FileNotFoundError):  # a runner may still have a removed store's index open
-                    os.unlink(f"{self.path}-shm")
+                    os.unlink(f"{self._real_path}-shm")
         db.execute("PRAGMA journal_mode = WAL")
         with db:
             db.execute("BEGIN IMMEDIATE")

@@ -115,6 +115,45 @@ def test_a_push_waits_for_another_writer_but_not_for_ever(tmp_path, monkeypatch)
         release.join()
 
 
+def test_the_log_reaches_the_file_only_while_no_one_else_can_write(tmp_path):
+    """A commit beside a checkpoint can be lost before SQLite 3.51.3."""
+
+    def try_to_write(statement):
+        if "wal_checkpoint" in statement:
+            try:
+                other.execute("BEGIN IMMEDIATE").execute("ROLLBACK")
+                tries.append("got in")
+            except sqlite3.OperationalError as error:
+                tries.append(str(error))
+
+    store, tries = SQLiteStore(path := tmp_path / "jobs.db"), []
+    with (
+        contextlib.closing(store),
+        contextlib.closing(sqlite3.connect(path, timeout=0, isolation_level=None)) as other,
+    ):
+        store._file.run(lambda db: db.set_trace_callback(try_to_write))
+        for n in range(50):
+            size, checkpoints = path.stat().st_size, len(tries)
+            store.push([NewJob(str(n), "t", "q", "x" * (sqlite_file.WAL_LIMIT // 10))])
+            assert (path.stat().st_size > size) == (len(tries) > checkpoints)
+    assert tries == ["database is locked"] * 4
+
+
+def test_the_log_stays_small_also_behind_a_link_and_after_a_long_read(tmp_path):
+    def push(count):
+        for _ in range(count):
+            jobs.push("t", "x" * (sqlite_file.WAL_LIMIT // 4))
+        return (tmp_path / "real.db-wal").stat().st_size / sqlite_file.WAL_LIMIT
+
+    (tmp_path / "link.db").symlink_to("real.db")
+    with mpqueue.JobQueue(tmp_path / "link.db") as jobs:
+        with contextlib.closing(sqlite3.connect(tmp_path / "real.db")) as reader:
+            reader.execute("BEGIN").execute("SELECT * FROM jobs").fetchall()
+            assert push(12) > 3
+        assert push(12) < 1.5
+        assert jobs.stats().todo == 24
+
+
 def test_the_work_of_a_call_does_not_grow_with_the_store(tmp_path):
     def instructions(stored):
         store = SQLiteStore(tmp_path / f"{stored}.db")
