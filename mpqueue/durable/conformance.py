@@ -74,6 +74,9 @@ class StoreConformance:
         _same(store.survey(), ({}, None, None))
         _same((store.get(["a"]), store.scan(None, 0, 10), store.leases()), ({}, [], []))
 
+    def test_an_empty_push_changes_nothing(self, store: Store) -> None:
+        _same((store.push(()), store.survey()), (0, ({}, None, None)))
+
     def test_a_pushed_job_reads_back(self, store: Store) -> None:
         odd = "é 1:2 '\"\\/ \U0001f600"
         _same(store.push([NewJob(odd, odd + "n", odd + "q", '[["\\udcff"],{}]')]), 1)

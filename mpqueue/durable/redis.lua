@@ -5,6 +5,7 @@
 
 local call, FORMAT, MAX_DEATHS, PAGE_BYTES = redis.call, ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 local P, LOCK = 'mpqueue:', ARGV[5]
+local UNUSED = P .. 'unused'  -- a key that never exists, so a write to it can change nothing
 local STATES = {'todo', 'running', 'done', 'retry', 'fail', 'hold'}
 local FIELDS = {'seq', 'name', 'queue', 'payload', 'state', 'attempts', 'failures', 'deaths', 'runner',
                 'error', 'result', 'pushed', 'started', 'ended'}
@@ -100,6 +101,18 @@ end
 
 local calls = {}
 
+-- A server at `maxmemory` refuses a script only at its first write, and only if that command could take
+-- memory. A call that must work on a full server therefore starts with a write that cannot.
+local function allow_when_full() call('DEL', UNUSED) end
+
+-- Fail as a push would. Otherwise return the eviction policy, if it lets the server delete jobs.
+function calls.check()
+    call('SET', UNUSED, '', 'XX')
+    local memory = redis.pcall('INFO', 'memory')  -- a user may lack the right to this command
+    return type(memory) == 'string' and memory:find('\nmaxmemory:[1-9]')
+           and memory:match('\nmaxmemory_policy:(allkeys%S+)') or false
+end
+
 function calls.push(jobs)
     call('SET', P .. 'format', FORMAT)
     local seq, added = call('INCRBY', P .. 'seq', #jobs) - #jobs, 0
@@ -138,6 +151,7 @@ function calls.scan(state, after, limit)
 end
 
 function calls.move(ids, sources, target, cause)
+    allow_when_full()
     local allowed, moved = {}, 0
     for _, state in ipairs(sources) do allowed[state] = true end
     for _, id in ipairs(ids) do
@@ -157,6 +171,7 @@ function calls.move(ids, sources, target, cause)
 end
 
 function calls.tick()
+    allow_when_full()
     for _, id in ipairs(call('ZRANGEBYSCORE', P .. 'timers', '-inf', stamp, 'LIMIT', 0, 1000)) do
         local job = load(id)
         if job.state == 'done' then
@@ -185,6 +200,7 @@ local function claimable(into, ready, limit, deaths)
 end
 
 function calls.claim(runner, queue, names, limit, deaths)
+    allow_when_full()
     if not call('ZSCORE', P .. 'leases', runner) or call('HEXISTS', P .. 'values', LOCK) == 1 then
         return {}
     end
@@ -205,6 +221,7 @@ function calls.claim(runner, queue, names, limit, deaths)
 end
 
 function calls.finish(runner, outcomes)
+    allow_when_full()
     local refused = {}
     for _, outcome in ipairs(outcomes) do
         local id, state, result, problem, wait = unpack(outcome)
@@ -229,6 +246,7 @@ function calls.finish(runner, outcomes)
 end
 
 function calls.renew(runner, about, seconds)
+    allow_when_full()
     call('SET', P .. 'format', FORMAT)
     call('HSET', P .. 'runners', runner, about)
     if call('ZADD', P .. 'leases', now + seconds, runner) == 1 then news = true end
@@ -245,6 +263,7 @@ function calls.leases()
 end
 
 function calls.dismiss(runner, cause)
+    allow_when_full()
     local failed = {}
     for _, id in ipairs(call('SMEMBERS', P .. 'held:' .. runner)) do
         local job = load(id)
@@ -272,6 +291,7 @@ end
 
 function calls.swap(name, old, new)
     if (call('HGET', P .. 'values', name) or cjson.null) ~= old then return false end
+    if name == LOCK or old ~= cjson.null then allow_when_full() end  -- a new key is refused like a push
     call('SET', P .. 'format', FORMAT)
     if new == cjson.null then call('HDEL', P .. 'values', name) else call('HSET', P .. 'values', name, new) end
     news = name == LOCK

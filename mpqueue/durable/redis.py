@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import re
+import sys
+import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -47,6 +50,9 @@ class RedisStore:
         self._url = url
         # redis-py must not retry calls by itself: a claim whose reply was lost must not be made twice.
         options: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "socket_timeout": 10}
+        # Each thread in a call needs a connection, and redis-py 8 would raise at 100. A pool that makes threads
+        # wait instead is not fair, so busy pushers could keep a runner from renewing its lease.
+        options["max_connections"] = sys.maxsize
         if not url.startswith("unix:"):
             options["socket_connect_timeout"] = 3
         if url.startswith("rediss:"):
@@ -67,6 +73,7 @@ class RedisStore:
         self._client = redis.Redis(connection_pool=pool)
         self._script = self._client.register_script(_SCRIPT)
         weakref.finalize(self, pool.disconnect)
+        _pools.add(pool)
 
     def __str__(self) -> str:
         scheme, _, rest = self._url.partition("://")
@@ -76,7 +83,14 @@ class RedisStore:
         return RedisStore, (self._url,)
 
     def push(self, jobs: Sequence[NewJob]) -> int:
-        return int(self._call("push", jobs))
+        if jobs:
+            return int(self._call("push", jobs))
+        if policy := self._call("check"):
+            raise StoreError(
+                f"the store {self} will lose jobs when it is full, because the server's maxmemory-policy is "
+                f"{policy}: set it to noeviction"
+            )
+        return 0
 
     def get(self, ids: Sequence[str]) -> dict[str, Record]:
         return {record.id: record for record in map(_record, self._call("get", ids))}
@@ -152,6 +166,10 @@ class RedisStore:
         except (redis.RedisError, OSError) as error:
             if str(error).startswith("FORMAT "):
                 raise newer_format(str(self), str(error).split()[1]) from None
+            if "used memory > 'maxmemory'" in str(error):
+                raise StoreError(
+                    f"the store {self} is full: remove jobs that have ended, or raise the server's maxmemory"
+                ) from None
             raise StoreError(f"cannot use the store {self}: {str(error).rstrip('.')}") from None
 
 
@@ -185,3 +203,15 @@ def _text(value: bytes | None) -> str | None:
 
 def _bytes(value: str | Literal[False]) -> bytes | None:
     return None if value is False else value.encode("latin-1")
+
+
+_pools: weakref.WeakSet[redis.ConnectionPool] = weakref.WeakSet()
+
+
+def _free_locks() -> None:
+    """redis-py 8.1 keeps a pool's lock across a fork, so a child would wait for a thread that it does not have."""
+    for pool in _pools:
+        pool._lock = threading.RLock()  # noqa: SLF001
+
+
+os.register_at_fork(after_in_child=_free_locks)

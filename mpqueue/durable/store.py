@@ -114,7 +114,11 @@ class Store(Protocol):
     """
 
     def push(self, jobs: Sequence[NewJob]) -> int:
-        """Durably add the jobs whose IDs are free, and count them."""
+        """Durably add the jobs whose IDs are free, and count them.
+
+        A full store raises `StoreError` here, but still serves runners. With no jobs, the call changes nothing,
+        and raises if the store knows that it could not take or keep any.
+        """
 
     def get(self, ids: Sequence[str]) -> dict[str, Record]:
         """Those of the jobs that exist."""
