@@ -17,11 +17,8 @@ import mpqueue
 SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
 
-def fingerprint(path: str, modified: int) -> str:
-    """One bit for each step from a patch to its brighter neighbour, which resizing leaves as it is.
-
-    `modified` is only there to make an edited photo a new item, whose old result is not reused.
-    """
+def fingerprint(path: str) -> str:
+    """One bit for each step from a patch to its brighter neighbour, which resizing leaves as it is."""
     with Image.open(path) as image:
         patches = ImageOps.exif_transpose(image).convert("F").resize((9, 8), Image.Resampling.BOX)
     steps = (patches.getpixel((x, y)) < patches.getpixel((x + 1, y)) for y in range(8) for x in range(8))
@@ -44,8 +41,7 @@ def main() -> int:
     alike, failed = defaultdict(list), 0
     with mpqueue.JobQueue(arguments.store) as jobs:
         task = jobs.task(retries=0, time_limit=60)(fingerprint)
-        times = [photo.stat().st_mtime_ns for photo in photos]
-        results = task.map(photos, times, errors="return", fresh=arguments.fresh, progress=True)
+        results = task.map(photos, errors="return", fresh=arguments.fresh, progress=True)
         for photo, result in zip(photos, results, strict=True):
             if isinstance(result, mpqueue.Failure):
                 failed += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import marshal
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._channel.arena import Block
 from .._channel.layout import BATCH, CHUNK, INLINE, JOB
@@ -19,6 +19,9 @@ from .._worker.context import generated_id
 from .._worker.runner import Items
 from .job import Job, JobOptions
 from .stored_error import StoredError
+
+if TYPE_CHECKING:
+    from .checkpoint import Checkpoint
 
 _SMALLEST_CARGO = 256  # for each item; smaller arrays can go inside the pieces
 
@@ -34,6 +37,7 @@ class Plan(NamedTuple):
     """Whether an item is a tuple of arguments."""
     stop_at_error: bool
     shows_ids: bool
+    checkpoint: Checkpoint | None
 
 
 class Captured(NamedTuple):
@@ -54,6 +58,8 @@ class Captured(NamedTuple):
     cargo: bytes | None = None
     """With `constants`, what it takes to load the pieces among the entries."""
     memory: Sequence[int] | None = None
+    lookups: Sequence[Any] | None = None
+    """What the checkpoint has said of each."""
 
 
 class Room(NamedTuple):
@@ -121,6 +127,10 @@ class Batch(Job):
         return max(self._own(self.captured.memory)) if self.captured.memory else super().memory
 
     @property
+    def lookups(self) -> Sequence[Any]:
+        return self._own(self.captured.lookups) or ()
+
+    @property
     def shown_id(self) -> Any:
         job_id = self.id_at(self.done)
         return digest(job_id) if self.captured.ids and not self.plan.shows_ids else job_id
@@ -170,6 +180,7 @@ class Batch(Job):
             block = codec.arena.reserve(min(MOST_CARGO, self.weight * self.result_bytes * 5 // 4))
             self.room = Room(block, codec.arena.view(block.reference)) if block else None
         room = self.room and self.room.block.reference
+        paths = [entry and entry.paths for entry in self.lookups]
         items = Items(
             entries,
             captured.constants,
@@ -183,6 +194,7 @@ class Batch(Job):
             self.attempt is not None,
             careful,
             plan.options.seed,
+            paths if any(paths) else None,
         )
         packed = codec.pack(tuple(items), INLINE)
         self.packet = packed.pins  # the place is free until there is a result

@@ -8,7 +8,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._channel.arena import Block
 from .._channel.layout import ENTRY, LARGEST_BATCH
@@ -30,6 +30,9 @@ from .records import Failure
 from .settings import Settings
 from .source import Source
 
+if TYPE_CHECKING:
+    from .checkpoint import Checkpoint
+
 _MOST_SECONDS = 0.005
 _FIRST_GUESS = 64
 _STRIDE = 128  # items of a sequence between two looks at the clock
@@ -46,6 +49,13 @@ class Passed(Exception):
         self.failure = failure
 
 
+class Reused(Exception):
+    """The item's result is in the checkpoint. It never becomes a job."""
+
+
+_REUSED = Reused()  # There is only one, so that neighbouring items stay in one batch.
+
+
 class _Buffer:
     """Items that have been captured, and are not yet part of a batch. One counts once it is in `items`."""
 
@@ -56,6 +66,7 @@ class _Buffer:
         self.ids: list[Any] = []
         self.sizes: list[int] = []
         self.memory: list[int] = []
+        self.lookups: list[Any] = []
         self.subjects: list[Subject] = []
         self.errors: dict[int, BaseException] = {}  # by the index in the map
         self.pins: list[Any] = []
@@ -99,7 +110,8 @@ class Capturer:
         source, buffer = self._source, _Buffer(self.count)
         read = source.read(self.count, min(most, LARGEST_BATCH))
         numbers = type(read) is range or (source.is_sequence and NUMBERS.issuperset(map(type, read)))
-        if numbers and not self._screened and self._fn is None:
+        checkpoint = self._plan.checkpoint
+        if numbers and not (self._screened or checkpoint) and self._fn is None:
             assert isinstance(read, Sequence)
             self._whole, self.count = (
                 (Captured(read, read, None, None, None, [], 8, False), buffer),
@@ -108,12 +120,15 @@ class Capturer:
             return
         self._buffer, items, entries = buffer, buffer.items, buffer.entries
         deadline, scalars = time.monotonic() + _MOST_SECONDS, NUMBERS if self._fn is None else ()
-        sequence = read if isinstance(read, Sequence) and not self._screened else None
+        sequence = read if isinstance(read, Sequence) and not (self._screened or checkpoint) else None
         series: Series | None = None
         expected = int(min(most, self._expected, source.length - self.count if source.is_sequence else most))
+        kept = False
         for item in (rest := iter(read)):
-            size = 0
-            if type(item) in scalars or (scalars and type(item) is str and (size := len(item)) < ENTRY):
+            size, after_kept = 0, kept
+            if checkpoint and (kept := self._is_kept(checkpoint, item, buffer)):
+                entries.append(None)
+            elif type(item) in scalars or (scalars and type(item) is str and (size := len(item)) < ENTRY):
                 entries.append(item)
             elif source.stages and self._passes(item, buffer):
                 entries.append(None)
@@ -125,7 +140,7 @@ class Capturer:
             buffer.nbytes += size
             items.append(item)
             self.count += 1
-            if len(items) == 1:
+            if (len(items) == 1 or after_kept) and not kept:  # a kept result needs no worker
                 on_first()
             if series and sequence:  # which cannot block, so its items need not be handed on one by one
                 at = self.count - buffer.first
@@ -192,8 +207,9 @@ class Capturer:
                 buffer.sizes,
                 buffer.subjects,
                 buffer.memory,
+                buffer.lookups,
             )
-            items, entries, ids, sizes, subjects, memory = (each[:count] for each in lists)
+            items, entries, ids, sizes, subjects, memory, lookups = (each[:count] for each in lists)
             for each in lists:
                 del each[:count]
             item_bytes = 8 + buffer.nbytes / (buffer.start + count - buffer.first)
@@ -209,6 +225,7 @@ class Capturer:
                 buffer.constants,
                 buffer.cargo,
                 memory or None,
+                lookups or None,
             )
         else:
             return None
@@ -240,6 +257,16 @@ class Capturer:
         if failure := next((args[at] for at in self._source.stages if type(args[at]) is Failure), None):
             buffer.errors[self.count] = Passed(failure)
         return failure is not None
+
+    def _is_kept(self, checkpoint: Checkpoint, item: Any, buffer: _Buffer) -> bool:
+        passes = self._source.stages and self._passes(item, buffer)
+        entry = None if passes else checkpoint.look_up(self.count, item)
+        buffer.lookups.append(entry)
+        if not (entry and entry.kept):
+            return False
+        buffer.errors[self.count] = _REUSED
+        buffer.nbytes += entry.kept.nbytes
+        return True
 
     def _pack(self, item: Any, buffer: _Buffer, more: int) -> tuple[int, Series | None]:
         """Give the item a packet of its own. Returns its size, and the series that it has begun."""
@@ -289,7 +316,7 @@ class Capturer:
             size = (size or len(marshal.dumps(item if type(item) in ATOMS else None))) + self._function_bytes
             buffer.sizes.append(size)
         try:
-            if type(buffer.errors.get(self.count)) is not Passed:
+            if type(buffer.errors.get(self.count)) not in (Passed, Reused):
                 job_id = None if make_id is None else checks.job_id(make_id(item))
                 for validator in settings.validators:
                     named = generated_id(plan.map, self.count) if job_id is None else job_id

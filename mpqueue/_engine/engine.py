@@ -14,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._channel.layout import JOB
 from .._channel.mutex import held_here
@@ -41,6 +41,9 @@ from .settings import Settings
 from .source import Source
 from .stored_error import StoredError
 from .wakeup import LOOK_AGAIN, Wakeup
+
+if TYPE_CHECKING:
+    from .checkpoint import Checkpoint
 
 _POLL_EVERY = 512
 _OWNER_PATIENCE = 1.0
@@ -229,6 +232,7 @@ class Engine:
         options: JobOptions,
         chunksize: int | None,
         ahead: int | None,
+        checkpoint: Checkpoint | None = None,
     ) -> Map:
         """It does nothing until `run_map`."""
         self.lifecycle.refuse_if_closed()
@@ -239,7 +243,13 @@ class Engine:
             scope, loose, chunksize = self.freeze(_apply), fn, None
         breaker = settings.breaker is not None
         plan = Plan(
-            next(self.channel.tickets), options, name_of(fn), source.star, breaker, settings.shows_ids
+            next(self.channel.tickets),
+            options,
+            name_of(fn),
+            source.star,
+            breaker,
+            settings.shows_ids,
+            checkpoint,
         )
         capturer = Capturer(settings, self.codec, plan, source, loose, scope, self._is_observed(options))
         capturer.count_function(fn)

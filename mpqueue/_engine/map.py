@@ -23,8 +23,9 @@ from .._codec.series import MOST_CARGO
 from .._codec.values import Codec
 from .._policy.batching import BatchSizer
 from ..errors import DuplicateJob, QueueFull
+from ..events import logger
 from .batch import Batch, Item, Loaded, Plan, Stretch
-from .capture import Capturer, Passed, Rejected
+from .capture import Capturer, Passed, Rejected, Reused
 from .channel import Channel
 from .job import CANCELLED, ENDED, FAILED, HELD, PACKED, SUCCEEDED, Job
 from .settings import Settings
@@ -39,7 +40,7 @@ _LONG_TURN, _PAUSE = 0.0005, 0.0001
 
 
 class Progress(Protocol):
-    def advance(self, n: int, failed: int) -> None: ...
+    def advance(self, n: int, failed: int, reused: int) -> None: ...
     def watch(self, running: Mapping[int, Any]) -> None: ...
     def close(self) -> None: ...
 
@@ -76,6 +77,8 @@ class Map:
         self.progress: Progress | None = None
         self.fed = self.ended = self.failed = self.taken = 0
         """How many items have been accepted, have ended, have failed, and have been taken by the reader."""
+        self.reused = 0
+        """How many of those that have ended took their results from the checkpoint."""
         self.exhausted = self.cancelled = self.killing = self.over = False
         self.seen = False
         """Somebody has read from it, so its failures are theirs to deal with."""
@@ -203,6 +206,10 @@ class Map:
         if isinstance(error, Passed):
             self.failed += 1
             return self._channel.settle(batch, SUCCEEDED, Loaded([error.failure], {}, False))
+        if isinstance(error, Reused):
+            self.reused += batch.weight
+            values = [entry.kept.value for entry in batch.lookups]
+            return self._channel.settle(batch, SUCCEEDED, Loaded(values, {}, False))
         if isinstance(error, DuplicateJob):
             holder = self._channel.holder_of(batch.ids[0])
             error = self._duplicate(holder, batch.ids[0], batch.label) if holder else None
@@ -327,6 +334,9 @@ class Map:
     def end(self) -> None:
         try:
             self._capturer.end()
+            if self.plan.checkpoint:
+                complete = self.exhausted and self.ended == self.fed and self.source.error is None
+                self.plan.checkpoint.close(complete=complete)
             if self.unwanted:
                 self.abandon()
             if self.progress:
@@ -352,6 +362,8 @@ class Map:
     def abandon(self, more: Iterable[Batch] = ()) -> None:
         """Drop the results that have come, and those that will."""
         self.unwanted = True
+        if self.plan.checkpoint and (error := self.plan.checkpoint.take_error()):
+            logger.error("%s", error)
         for batch in (*more, *self.take_finished()):
             if self.seen and isinstance(batch.value, StoredError):
                 batch.value.dismiss()

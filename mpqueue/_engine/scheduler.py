@@ -13,6 +13,7 @@ from __future__ import annotations
 import heapq
 import logging
 import math
+import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -68,7 +69,7 @@ class Scheduler:
         self._passed: deque[tuple[Job, Any, int]] = deque()
         self._broken: Broken | None = None
         self._logged_breakdown = self._woken = False
-        self._shown: dict[int, tuple[int, int]] = {}
+        self._shown: dict[int, tuple[int, ...]] = {}
         self._busy_at = self._looked_at = self._look_at = self._watched_at = 0.0
 
     # Any thread may call these.
@@ -267,16 +268,17 @@ class Scheduler:
             self._events.post(each.refill)
         if each.unwanted and each.finished:
             self._events.post(each.abandon)
-        ended, failed = self._shown.get(ticket, (0, 0))
-        if each.progress and each.ended != ended:
-            self._shown[ticket] = now = each.ended, each.failed
-            self._events.post(each.progress.advance, now[0] - ended, now[1] - failed)
+        before = self._shown.get(ticket, (0, 0, 0))
+        if each.progress and each.ended != before[0]:
+            with channel.mutex:
+                self._shown[ticket] = now = each.ended, each.failed, each.reused
+            self._events.post(each.progress.advance, *map(operator.sub, now, before))
         with channel.mutex:
             shown = not each.progress or self._shown.get(ticket, (0, 0))[0] == each.ended
             if (each.cancelled or each.exhausted) and not each.batches and shown:
                 del self.maps[ticket]
                 self._shown.pop(ticket, None)
-                if each.progress or each.unwanted:
+                if each.progress or each.unwanted or each.plan.checkpoint:
                     self._events.post(each.end)
                 else:
                     each.end()
@@ -405,16 +407,19 @@ class Scheduler:
             if job.refusal is not None:
                 outcome = StoredError.of(job.refusal)
             failed = isinstance(outcome, StoredError)
-            if job.attempt or self._settings.breaker or (failed and job.options.retry.retries):
+            to_keep = isinstance(job, Batch) and job.plan.checkpoint
+            if job.attempt or self._settings.breaker or (job.options.retry.retries if failed else to_keep):
                 self._events.post(self._review, job, outcome, ran)
             else:
                 channel.settle(job, FAILED if failed else PACKED, outcome)
 
     def _review(self, job: Job, outcome: Any, ran: bool) -> None:
-        """On the events thread: unpickle the outcome, which policies and listeners need to see."""
+        """On the events thread: unpickle the outcome, which policies, listeners and checkpoints need to see."""
         if not isinstance(outcome, StoredError):
             try:
                 value, errors = job.load(self._codec, outcome)
+                if isinstance(job, Batch) and job.plan.checkpoint:
+                    job.plan.checkpoint.keep(job.start, job.lookups, value.values, errors)
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) and self._events.ident is None:
                     raise  # an inline pool does this in the user's thread

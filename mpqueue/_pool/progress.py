@@ -20,7 +20,7 @@ _brief.maxstring = _brief.maxother = 80
 class Progress:
     def __init__(self, description: str, total: int | None, workers: int = 1) -> None:
         self._description, self._total, self._workers = _printable(description), total, workers
-        self._done = self._failed = 0
+        self._done = self._failed = self._reused = 0
         self._began = self._shown_at = self._advanced_at = time.monotonic()
         self._first_seen: dict[int, float] = {}
         self._slow: tuple[int, str] | None = None
@@ -30,8 +30,11 @@ class Progress:
         if self._in_notebook:
             _Line.open.append(self)
 
-    def advance(self, n: int = 1, failed: int = 0) -> None:
-        """`failed` says how many of the `n` failed."""
+    def advance(self, n: int = 1, failed: int = 0, reused: int = 0) -> None:
+        """Of the `n`, so many have `failed`, and so many were `reused` from an earlier run and took no time."""
+        self._reused += reused
+        if self._bar and reused:
+            self._bar.skip(reused)
         self._done += n
         self._failed += failed
         self._advanced_at = time.monotonic()
@@ -42,9 +45,9 @@ class Progress:
         now, before = time.monotonic(), self._slow
         self._first_seen = seen = {index: self._first_seen.get(index, now) for index in running}
         self._slow = None
-        if seen and self._done:
+        if seen and (ran := self._done - self._reused):
             index = min(seen, key=seen.__getitem__)
-            mean = (self._advanced_at - self._began) * self._workers / self._done
+            mean = (self._advanced_at - self._began) * self._workers / ran
             if before and before[0] == index:
                 self._slow = before
             elif now - seen[index] > max(_SLOW_SECONDS, _SLOW_TIMES * mean):
@@ -119,6 +122,10 @@ class _Bar:
             _Bar._open += 1
             self._task = self._display.add_task(description, total=total, remarks="")
             self._display.start()
+
+    def skip(self, count: int) -> None:
+        """Unlike `update`, this leaves the speed as it is, from which the time left is estimated."""
+        next(task for task in self._display.tasks if task.id == self._task).completed += count
 
     def update(self, done: int, total: int | None, remarks: str) -> None:
         self._display.update(self._task, completed=done, total=total, remarks=remarks, refresh=True)

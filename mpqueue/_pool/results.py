@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 import reprlib
 import threading
 import time
@@ -16,6 +17,7 @@ from .._codec.exceptions import add_note
 from .._engine.batch import Batch, Loaded
 from .._engine.engine import Engine
 from .._engine.job import FAILED, JobOptions
+from .._engine.map import Map
 from .._engine.records import Failure
 from .._engine.source import AsyncSource, Source
 from .._engine.wakeup import LOOK_AGAIN, Wakeup
@@ -39,6 +41,8 @@ class MapOptions(NamedTuple):
     with_input: bool = False
     progress: bool | str = False
     total: int | None = None
+    checkpoint: str | os.PathLike[str] | None = None
+    version: object = None
 
 
 class Stage:
@@ -66,7 +70,10 @@ class Reader:
         self.total = options.total
         if self.total is None and source.length < math.inf:
             self.total = int(source.length)
-        self.map = engine.new_map(fn, source, job, options.chunksize, options.buffersize)
+        if options.checkpoint is None:
+            self.map = engine.new_map(fn, source, job, options.chunksize, options.buffersize)
+        else:
+            self.map = _resumable_map(engine, job, fn, source, options)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
         self._early: dict[int, Batch] = {}
         self._next = 0
@@ -95,6 +102,8 @@ class Reader:
                 break
             elif not (self._work_here() or each.feed(0)):
                 yield None
+        if each.plan.checkpoint and (error := each.plan.checkpoint.take_error()):
+            raise error
         if each.taken < each.fed or not each.exhausted:
             raise CancelledError(f"a map of {each.plan.name!r} was cancelled")
         if each.source.error is not None:
@@ -153,6 +162,38 @@ class Reader:
             each.took(count - 1, 0)
         if error is not None:
             raise error
+
+
+def _resumable_map(engine: Engine, job: JobOptions, fn: Any, source: Source, options: MapOptions) -> Map:
+    from .._engine.checkpoint import Checkpoint  # Most programs never need it.
+
+    engine.lifecycle.refuse_if_closed()
+    setup = engine.settings.setup
+    settings = {
+        "the seed": job.seed,
+        "the initializer": setup.initializer,
+        "initargs": setup.initargs or None,
+        "the middleware": setup.middleware or None,
+        "the number of iterables": source.star or None,
+    }
+    assert options.checkpoint
+    path, by_index = os.fsdecode(options.checkpoint), job.seed is not None
+    checkpoint = Checkpoint(path, fn, options.version, settings, by_index=by_index)
+    # A chunk's results would be kept only at its end, so the items go in batches all the same.
+    ahead = options.buffersize and options.buffersize * (options.chunksize or 1)
+    try:
+        each = engine.new_map(fn, source, job, None, ahead, checkpoint)
+        engine.lifecycle.refuse_if_closed()
+    except BaseException:
+        checkpoint.close(complete=False)
+        raise
+
+    def is_abandoned() -> bool:
+        engine.wake()  # An inline pool has no thread that would end the map.
+        return each.cancelled
+
+    checkpoint.on_error, checkpoint.is_abandoned = each.cancel, is_abandoned
+    return each
 
 
 def _outcomes_of(batch: Batch) -> Loaded:
@@ -266,6 +307,12 @@ def _check(job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOpt
         checks.count("total", options.total, least=0)
     if not isinstance(options.progress, int | str | None):
         raise TypeError(f"progress must be True, False or a label, got {options.progress!r}")
+    if not isinstance(options.checkpoint, str | os.PathLike | None):
+        raise TypeError(f"checkpoint must be the path of a file, got {options.checkpoint!r}")
+    if options.checkpoint == "":
+        raise ValueError("checkpoint must be the path of a file, got ''")
+    if options.version is not None and options.checkpoint is None:
+        raise ValueError("version says which results of a checkpoint are up to date, so it needs checkpoint=")
     for each in iterables:
         if not any(hasattr(each, name) for name in ("__iter__", "__getitem__", *["__aiter__"] * awaited)):
             raise TypeError(f"map takes iterables, got {type(each).__name__!r}, which is not iterable")

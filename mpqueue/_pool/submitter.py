@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import os
 from collections.abc import AsyncIterable, Callable, Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypedDict, TypeVar, overload
@@ -41,6 +42,8 @@ class _Pace(TypedDict, total=False):
     ordered: bool
     progress: bool | str
     total: int | None
+    checkpoint: str | os.PathLike[str] | None
+    version: object
 
 
 class Submitter(concurrent.futures.Executor):
@@ -129,12 +132,18 @@ class Submitter(concurrent.futures.Executor):
         with_input: bool = False,
         progress: bool | str = False,
         total: int | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        version: object = None,
     ) -> Results[Any]:
         """`fn` of each item, streamed, in batches that size themselves.
 
         `errors="return"` yields a `Failure` for an item that fails, and `with_input` yields `(item, result)`.
+        Results are kept in the file `checkpoint`, and a later run does only what is missing or out of date. A
+        `version` stands in for the function's code and data in that decision.
         """
-        options = MapOptions(timeout, chunksize, buffersize, ordered, errors, with_input, progress, total)
+        options = MapOptions(
+            timeout, chunksize, buffersize, ordered, errors, with_input, progress, total, checkpoint, version
+        )
         return Results.of(Reader(self._engine, self._options, fn, iterables, options))
 
     # fmt: off

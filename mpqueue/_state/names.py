@@ -35,13 +35,13 @@ _READ_FRAMES = {"query", "eval", "evaluate", "sql"}
 
 
 @functools.lru_cache(maxsize=8192)
-def names_in(code: CodeType, module: str) -> frozenset[Name]:
-    """`module` is the one in which the code looks its globals up."""
-    inner = (names_in(each, module) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset[Name](_paths(code, module) if code.co_names else ()).union(*inner)
+def names_in(code: CodeType, module: str, package: str | None = None) -> frozenset[Name]:
+    """`module` is the one in which the code looks its globals up. Give its `package` if it has not been imported."""
+    inner = (names_in(each, module, package) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset[Name](_paths(code, module, package) if code.co_names else ()).union(*inner)
 
 
-def _paths(code: CodeType, module: str) -> Iterator[Path]:
+def _paths(code: CodeType, module: str, package: str | None) -> Iterator[Path]:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     path: Path = ()
     for index, step in enumerate(steps):
@@ -60,7 +60,7 @@ def _paths(code: CodeType, module: str) -> Iterator[Path]:
         if step.opname == "IMPORT_NAME":
             level, members = steps[index - 2].argval, steps[index - 1].argval
             with contextlib.suppress(ImportError):  # a relative import outside a package fails in the job too
-                package = getattr(sys.modules.get(module), "__package__", None)
+                package = getattr(sys.modules.get(module), "__package__", package)
                 yield from _imported(
                     importlib.util.resolve_name("." * level + step.argval, package), members, code
                 )

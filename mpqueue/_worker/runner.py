@@ -6,6 +6,7 @@ import marshal
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import monotonic_ns
 from typing import Any
 
@@ -32,6 +33,7 @@ from .._codec.series import FEWEST, Reader, Series, pieces_among
 from .._codec.values import MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
 from .._state.seeding import Seeder, job_seed
+from .._state.stamps import stamps_of, working_folder
 from .._state.worker import Entered
 from .._tuples import NamedTuple
 from ..errors import Interrupted
@@ -78,6 +80,8 @@ class Items(NamedTuple):
     careful: bool
     """For a batch, whether it ends at its first error. For a chunk, whether each item has a time limit."""
     seed: int | None
+    paths: Sequence[list[str] | None] | None
+    """For a checkpoint: what may be files in each item. One that has any returns its result and their stamps."""
 
 
 class Runner:
@@ -202,6 +206,8 @@ class Runner:
         call, sizes, seed = fn, items.sizes, items.seed
         if self._middleware and sizes:
             call = lambda *args: self._through_middleware(fn, args, {}, sizes[row[ITEMS]])  # noqa: E731
+        if items.paths:
+            call = partial(self._call_and_stamp, call, items.paths, working_folder())
         if seed is None:
             return run(claim, items, call)
         self._seeder = seeder = self._seeder or Seeder()
@@ -212,6 +218,10 @@ class Runner:
 
         with seeder.restoring():
             return run(claim, items, seeded)
+
+    def _call_and_stamp(self, call: Any, paths: Sequence[Any], folder: str, *args: Any) -> Any:
+        value, own = call(*args), paths[self._words[ITEMS]]
+        return (value, stamps_of(own, folder)) if own else value
 
     def _run_batch(self, claim: Claim, items: Items, fn: Any) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
@@ -344,7 +354,9 @@ class Runner:
         return untravelled(pickle.UnpicklingError, what, error)
 
     def _unpicklable(self, value: Any, error: Exception) -> Exception:
-        job = self.describe()
+        job, paths = self.describe(), self._items and self._items[0] is self._claim and self._items[1].paths
+        if paths and (at := self._row.items) < len(paths) and paths[at]:
+            value = value[0]
         what = f"the result (a {type(value).__name__}) of job {job and job.name!r}"
         return untravelled(pickle.PicklingError, what, error)
 

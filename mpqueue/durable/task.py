@@ -59,6 +59,7 @@ class Task(Generic[P, R]):
         *iterables: Iterable[Any],
         errors: Literal["raise"] = ...,
         fresh: bool = ...,
+        version: object = ...,
         progress: bool = ...,
         max_workers: int | None = ...,
     ) -> Generator[R, None, None]: ...
@@ -69,6 +70,7 @@ class Task(Generic[P, R]):
         *iterables: Iterable[Any],
         errors: Literal["return"],
         fresh: bool = ...,
+        version: object = ...,
         progress: bool = ...,
         max_workers: int | None = ...,
     ) -> Generator[R | Failure, None, None]: ...
@@ -78,13 +80,15 @@ class Task(Generic[P, R]):
         *iterables: Iterable[Any],
         errors: str = "raise",
         fresh: bool = False,
+        version: object = None,
         progress: bool = False,
         max_workers: int | None = None,
     ) -> Generator[Any, None, None]:
         """Store a job for each item, then run them while the results are read, in order.
 
-        Results that an earlier run stored are reused, unless `fresh`. An item that fails for good raises
-        `JobFailed`, or yields a `Failure` with `errors="return"`.
+        Results that an earlier run stored are reused if they are up to date, unless `fresh`. A `version`
+        stands in for the task's code and data in that decision. An item that fails for good raises `JobFailed`,
+        or yields a `Failure` with `errors="return"`.
         """
         from .batch import Batch  # loads the pool, which a process that only pushes never needs
 
@@ -93,7 +97,7 @@ class Task(Generic[P, R]):
         checks.choice("errors", errors, ("raise", "return"))
         if max_workers is not None:
             checks.count("max_workers", max_workers)
-        batch = Batch(self._consumer, self.name, zip(*iterables, strict=False), fresh)
+        batch = Batch(self._consumer, self.name, self.fn, zip(*iterables, strict=False), fresh, version)
         return batch.results(errors == "return", progress, max_workers)
 
 

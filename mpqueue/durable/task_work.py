@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 from .._policy.retry import Retry
-from .execution import UnfitResult, call_task
+from .execution import UnfitResult
+from .items import call_and_stamp
 from .registry import Definition, Registry
 from .settings import Settings
 from .store import Record
@@ -49,7 +50,7 @@ class TaskWork(Work):
             own.get("retry_on", Exception),
             own.get("backoff", shared.backoff),
         )
-        call = partial(call_task, shared.middleware, definition.task)
+        call = partial(call_and_stamp, shared.middleware, definition.task)
         return Handler(call, retry, own.get("time_limit", shared.time_limit))
 
     def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt:

@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 import mpqueue
-from tests.jobs import eventually, notes
+from mpqueue.durable.items import item_id
+from tests.jobs import eventually, note, notes
 from tests.programs import is_gone
 
 
@@ -126,3 +127,53 @@ def test_leaving_the_loop_puts_running_items_back(jobs, tmp_path):
         eventually((tmp_path / "10").exists)
         break
     assert [(job.state, job.attempts) for job in jobs.list()] == [("done", 1), ("todo", 0)]
+
+
+def test_results_of_other_code_are_announced_and_done_again(jobs, caplog):
+    def scaled(factor):
+        return jobs.register("scale", lambda x: x * factor)
+
+    assert list(scaled(2).map([1, 2])) == [2, 4]
+    assert list(scaled(3).map([1])) == [3]
+    assert "scale.map: discarding 1 result, because the function has changed" in caplog.text
+    assert list(scaled(3).map([1, 2])) == [3, 6]
+    assert [(job.args, job.kwargs, job.result()) for job in jobs.list()] == [([1], {}, 3), ([2], {}, 6)]
+    assert list(scaled(4).map([1], version="a")) == [4]
+    assert list(scaled(5).map([1, 2], version="a")) == [4, 10]
+    assert list(scaled(5).map([1, 2], version="b")) == [5, 10]
+
+
+def test_an_item_runs_again_when_its_file_has_changed_since_the_jobs_end(jobs, tmp_path, caplog):
+    @jobs.task
+    def append(item):
+        note(item["files"][0], "edited")
+        return len(notes(item["files"][0]))
+
+    items = [{"files": [tmp_path / name]} for name in "ab"]
+    assert [list(append.map(items)) for _ in range(2)] == [[1, 1], [1, 1]]
+    note(tmp_path / "b", "by hand")
+    assert list(append.map(items)) == [1, 3]
+    assert "discarding 1 result, because a file that the item names has changed" in caplog.text
+    assert [job.result() for job in jobs.list()] == [1, 3]
+
+
+def test_a_result_whose_code_was_not_recorded_stays_readable_until_a_map_replaces_it(jobs, caplog):
+    task = jobs.register("abs", abs)
+    old = task.options(id=item_id("abs", "[[-1],{}]")).push(-1)
+    jobs.run(1, until_empty=True)
+    assert (old.result(), list(task.map([-1])), jobs.stats().done) == (1, [1], 1)
+    assert "not recorded" in caplog.text
+
+
+def test_the_bar_counts_items_that_end_behind_a_stuck_one(memory, gate, monkeypatch):
+    counts = []
+
+    def advance(_, n, failed=0, reused=0):
+        counts.append(n)
+        if sum(counts) == 99:
+            gate.open()
+
+    monkeypatch.setattr("mpqueue._pool.progress.Progress.advance", advance)
+    task = memory.task(name="wait", time_limit=30, retries=0)(lambda n: n or gate(n))
+    assert list(task.map([*range(99), 5], progress=True, max_workers=2)) == [*range(99), 5]
+    assert sum(counts) == 100

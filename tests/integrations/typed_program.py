@@ -58,6 +58,8 @@ def mapping(numbers: list[int], units: list[str]) -> Iterator[str]:
         assert_type(next(pool.options(memory=2e9, max_running=1, seed=0).map(label, numbers)), str)
         pool.options(memory="2 GB")  # wrong
         pool.options(seed=0.5)  # wrong
+        assert_type(next(pool.map(label, numbers, checkpoint="labels.ckpt", version=2)), str)
+        pool.map(label, numbers, checkpoint=True)  # wrong
         pool.map(label, units)  # wrong
         pool.map(label, numbers, errors="ignore")  # wrong
         return pool.map(label, numbers)
@@ -88,7 +90,7 @@ def tasks(jobs: mpqueue.JobQueue) -> None:
     assert_type(double(1), float)
     assert_type(double.push(1).result(), float)
     assert_type(double.options(delay=1).push(1).result(), float)
-    for result in double.map([1]):
+    for result in double.map([1], version="2"):
         assert_type(result, float)
     double.push("one")  # wrong
     double.options(delay=1).push()  # wrong

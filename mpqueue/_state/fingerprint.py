@@ -1,0 +1,337 @@
+"""A hash of a value that is the same in every run of a program.
+
+Unlike a hash of its pickle, it does not depend on addresses, on the order of sets, or on which equal parts are one
+object. Each object is hashed from the hashes of its parts. The user's classes and modules count by their names alone,
+which are noted, so that `freshness.py` can follow them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copyreg
+import enum
+import functools
+import marshal
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from .._codec import naming
+from .._codec.memory import without_mapping
+from .._codec.modules import is_users
+from .._codec.values import ATOMS, MARSHAL_VERSION
+from .array_contents import RecentArrays, SharedContents, hash_of_array
+from .bytecode import meaning_of
+from .holdings import is_instance
+from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of
+from .names import Name, names_in
+from .randomness import is_generator
+
+_DEEPEST = 1 << 18
+_ONLY_STR = frozenset({str})
+_ADDRESSES = {"_stop_words_id"}  # The text vectorizers of scikit-learn keep an `id` in this attribute.
+_READERS_OF_ENVIRONMENT = (os.getenv, os.getenvb, os.path.expandvars)
+
+
+_Node = tuple[Iterator[Any], list[bytes], bool]
+"""An object that is being hashed: the parts that are left, the hashes so far, and whether their order counts."""
+
+
+class Fingerprinter:
+    """Hashes values, and notes what it has met in them.
+
+    In `arguments`, a random generator counts by its state, and the order of a dict does not count. In the data of the
+    user's code, it is the other way round.
+    """
+
+    def __init__(self, *, arguments: bool, recent: RecentArrays | None = None) -> None:
+        self.arguments, self.recent = arguments, recent or RecentArrays()
+        self.names: set[Name] = set()
+        """What the user's code in the values can reach."""
+        self.texts: list[str] = []
+        """Their strings and paths."""
+        self.shared: list[SharedContents] = []
+        """Their arrays in shared memory."""
+        self.handles: list[Any] = []
+        """Their parts that count by class alone, such as locks and files."""
+        self.docstrings: list[Any] = []
+        self.reads_docstrings = self.reads_environment = False
+        self._known: dict[int, tuple[Any, bytes]] = {}  # It keeps each object, whose address could be reused.
+
+    def of(self, value: Any) -> bytes:
+        """Returns 16 bytes."""
+        if type(value) in ATOMS:
+            return self._hash_atoms(b"atom", (value,), type(value) is str)
+        node = self._open(value)
+        return node if isinstance(node, bytes) else self._hash_tree(value, node)
+
+    def _hash_tree(self, obj: Any, node: _Node) -> bytes:
+        """It uses no recursion, so the value may be far deeper than a pickle."""
+        known, depths, stack = self._known, {id(obj): 0}, list[tuple[Any, _Node]]()
+        while True:
+            parts, hashes, ordered = node
+            for part in parts:
+                if type(part) in ATOMS:
+                    hashes.append(marshal.dumps(part, MARSHAL_VERSION))
+                    if type(part) is str:
+                        self.texts.append(part)
+                elif id(part) in known:
+                    hashes.append(known[id(part)][1])
+                elif id(part) in depths:  # It leads back to an object that is being hashed.
+                    hashes.append(b"^%d;" % (len(stack) - depths[id(part)]))
+                elif isinstance(inner := self._open(part), bytes):
+                    hashes.append(b"#" + inner)
+                    known[id(part)] = part, hashes[-1]
+                elif len(stack) == _DEEPEST:
+                    raise RecursionError(f"a {type(part).__name__} in it pickles as ever more new objects")
+                else:
+                    stack.append((obj, node))
+                    obj, node, depths[id(part)] = part, inner, len(stack)
+                    break
+            else:
+                digest = xxh3_128_digest(b"".join(hashes if ordered else sorted(hashes)))
+                if not stack:
+                    return digest
+                known[id(obj)] = obj, (digest := b"#" + digest)
+                del depths[id(obj)]
+                obj, node = stack.pop()
+                node[1].append(digest)
+
+    def _open(self, obj: Any) -> _Node | bytes:
+        """An object whose parts are all atoms, as most items' are, is hashed at once."""
+        cls: Any = type(obj)
+        if cls is tuple or cls is list:
+            parts, label = obj, b"tuple" if cls is tuple else b"list"
+        elif cls is set or cls is frozenset:
+            # Members that lead to each other get the same hashes only if they are visited in the same order.
+            members = obj if ATOMS.issuperset(map(type, obj)) else sorted(obj, key=_own_atoms)
+            return iter(members), [cls.__name__.encode()], False
+        elif cls is dict and self.arguments:
+            if not _ONLY_STR.issuperset(map(type, obj)):
+                return iter(obj.items()), [b"dict"], False
+            parts, label = [*(keys := sorted(obj)), *map(obj.__getitem__, keys)], b"dict"
+        else:
+            parts, label = _parts_function(cls)(self, obj), b"object"
+        classes = {*map(type, parts)}
+        return (
+            self._hash_atoms(label, parts, str in classes)
+            if classes <= ATOMS
+            else (iter(parts), [label], True)
+        )
+
+    def _hash_atoms(self, label: bytes, atoms: Any, has_texts: bool) -> bytes:
+        if has_texts:
+            self.texts += [each for each in atoms if type(each) is str]
+        return xxh3_128_digest(label + marshal.dumps(atoms, MARSHAL_VERSION))
+
+
+# Each of these gives the parts of one kind of object. Names are bytes, so that they are not taken for texts.
+
+
+def _class(notes: Fingerprinter, cls: type) -> tuple[Any, ...]:
+    if is_users(cls.__module__):
+        notes.names.add(cls)
+    return b"class", _name_of(cls)
+
+
+def _module(notes: Fingerprinter, module: types.ModuleType) -> tuple[Any, ...]:
+    if (name := naming.name_of_module(module)) is None:  # It was loaded by its path.
+        variables = attributes_of(module).items()
+        return b"module", _attributes({key: each for key, each in variables if not key.startswith("__")})
+    if is_users(name):
+        notes.names.add((name,))
+    return b"module", name.encode()
+
+
+def _function(notes: Fingerprinter, function: types.FunctionType) -> tuple[Any, ...]:
+    if not is_users(function.__module__) and naming.is_importable(function):
+        notes.reads_environment |= function in _READERS_OF_ENVIRONMENT
+        return b"function", _name_of(function)
+    if naming.is_dispatcher(function):
+        return b"dispatcher", dict(vars(function)["registry"])
+    home = naming.home_of(function)
+    if home and is_users(home):
+        notes.names |= names_in(function.__code__, home)
+    notes.docstrings.append(function.__doc__)
+    carried = {} if home else naming.globals_of(function)
+    state = function.__defaults__, function.__kwdefaults__, function.__closure__, _attributes(vars(function))
+    return _name_of(function), function.__code__, state, _attributes(carried)
+
+
+def _code(notes: Fingerprinter, code: types.CodeType) -> tuple[Any, ...]:
+    notes.reads_docstrings |= "__doc__" in code.co_names or "getdoc" in code.co_names
+    return meaning_of(code)
+
+
+def _environment(notes: Fingerprinter, _: Any) -> tuple[Any, ...]:
+    notes.reads_environment = True
+    return (b"environment",)
+
+
+def _member(_: Fingerprinter, member: enum.Enum) -> tuple[Any, ...]:
+    own = {name: value for name, value in attributes_of(member).items() if not name.endswith("_")}
+    return type(member), member.name and member.name.encode(), member.value, _attributes(own)
+
+
+def _path(notes: Fingerprinter, path: os.PathLike[Any]) -> tuple[Any, ...]:
+    with contextlib.suppress(Exception):  # Some stand for a path only at times.
+        notes.texts.append(os.fsdecode(path))
+    return _object(notes, path)
+
+
+def _array(notes: Fingerprinter, array: Any) -> tuple[Any, ...]:
+    numpy = sys.modules["numpy"]
+    plain, dtype = numpy.ndarray.view(array, numpy.ndarray), array.dtype
+    if dtype.hasobject or dtype.kind == "U":
+        contents: Any = plain.ravel().tolist()
+    elif is_shared_memory(array):
+        notes.shared.append(shared := notes.recent.contents_of(array))
+        contents = shared.digest
+    else:
+        contents = hash_of_array(plain)
+    layout = repr((dtype if dtype.names else dtype.str, plain.shape)).encode()
+    if type(array) in (numpy.ndarray, numpy.memmap):
+        return layout, contents
+    extras = _attributes(without_mapping(attributes_of(array)))
+    return type(array), layout, contents, extras
+
+
+def _tensor(_: Fingerprinter, tensor: Any) -> tuple[Any, ...]:
+    """A tensor's pickle has the address of its storage in it."""
+    torch, plain = sys.modules["torch"], tensor.detach().cpu()
+    plain = plain.dequantize() if plain.is_quantized else plain.to_dense()
+    flat = plain.contiguous().reshape(-1).view(torch.uint8).numpy()
+    return type(tensor), tuple(tensor.shape), str(tensor.dtype).encode(), tensor.requires_grad, flat
+
+
+def _handle(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
+    notes.handles.append(obj)
+    if is_instance(obj, "contextvars", "ContextVar"):
+        return type(obj), obj.get(None)
+    if is_instance(obj, "multiprocessing.sharedctypes", "SynchronizedBase"):
+        return type(obj), bytes(obj.get_obj())
+    attributes = attributes_of(obj)
+    if is_users(type(obj).__module__):  # A subclass of `Thread` may hold settings, for example.
+        return type(obj), _attributes({key: each for key, each in attributes.items() if key[:1] != "_"})
+    return type(obj), attributes.get("__wrapped__")
+
+
+def _object(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
+    """What it would pickle."""
+    cls = type(obj)
+    if not notes.arguments and (is_generator(obj) or naming.is_hidden_generator(obj)):
+        return (cls,)
+    try:
+        reduce = copyreg.dispatch_table.get(cls)
+        reduction: Any = reduce(obj) if reduce else obj.__reduce_ex__(5)
+    except Exception:
+        notes.handles.append(obj)
+        return cls, _attributes(attributes_of(obj))
+    if isinstance(reduction, str):
+        return cls, reduction.encode(), attributes_of(obj).get("__wrapped__")
+    parts: tuple[Any, ...] = (*reduction, None, None, None)
+    make, arguments, state, members, entries = parts[:5]
+    if make is _NEW and len(arguments) == 1 and type(state) is dict and members is entries is None:
+        return *_class(notes, cls), *_attributes(
+            state
+        )  # It is a plain instance, whose parts may all be atoms.
+    state = _attributes(state) if type(state) is dict else [state]
+    return make, arguments, state, members and [*members], entries and [*entries]
+
+
+_NEW = vars(copyreg)["__newobj__"]
+Parts = Callable[[Fingerprinter, Any], Collection[Any]]
+
+
+def _name_of(obj: Any) -> bytes:
+    return f"{obj.__module__}:{obj.__qualname__}".encode()
+
+
+def _attributes(attributes: dict[Any, Any]) -> tuple[Any, ...]:
+    if not _ONLY_STR.issuperset(map(type, attributes)):
+        return (attributes,)
+    names = sorted(attributes.keys() - _ADDRESSES)
+    return marshal.dumps(names, MARSHAL_VERSION), *map(attributes.__getitem__, names)
+
+
+def _own_atoms(obj: Any) -> bytes:
+    return marshal.dumps(
+        [each for each in attributes_of(obj).values() if type(each) in ATOMS], MARSHAL_VERSION
+    )
+
+
+def _cell(_: Fingerprinter, cell: types.CellType) -> tuple[Any, ...]:
+    try:
+        return b"cell", cell.cell_contents
+    except ValueError:
+        return (b"empty cell",)
+
+
+def _buffer(_: Fingerprinter, buffer: Any) -> tuple[Any, ...]:
+    view = memoryview(buffer)
+    return type(buffer), view.format.encode(), xxh3_128_digest(view if view.c_contiguous else view.tobytes())
+
+
+def _bytes_of_number(number: Any) -> Any:
+    """A long double has padding, which holds anything."""
+    return str(number).encode() if number.dtype.char in "gG" else number.tobytes()
+
+
+def _held(*names: str) -> Parts:
+    return lambda _, obj: (type(obj), *(getattr(obj, name, None) for name in names))
+
+
+_PARTS: dict[type, Parts] = {
+    dict: lambda _, each: (b"dict", [*each], [*each.values()]),
+    object: lambda _, each: (b"sentinel", repr(naming.variable_of(each)).encode()),
+    type(os.environ): _environment,
+    types.CellType: _cell,
+    weakref.ref: lambda _, each: (b"weak", each() if is_back_reference(each) else None),
+    types.CodeType: _code,
+    types.MappingProxyType: lambda _, each: (b"proxy", dict(each)),
+    types.MethodType: _held("__func__", "__self__"),
+    functools.cached_property: _held("func"),
+    **dict.fromkeys((staticmethod, classmethod), _held("__func__")),
+    **dict.fromkeys((bytearray, memoryview, pickle.PickleBuffer), _buffer),
+    **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), lambda _, each: (type(each), [*each])),
+}
+_BY_KIND: dict[Kind, Parts] = {
+    Kind.CLASS: _class,
+    Kind.MODULE: _module,
+    Kind.FUNCTION: _function,
+    Kind.CACHE: _held("__wrapped__"),
+    Kind.HANDLE: _handle,
+}
+_BY_BASE: list[tuple[str, str, Parts]] = [
+    ("enum", "Enum", _member),
+    ("builtins", "property", _held("fget", "fset", "fdel")),
+    ("builtins", "set", lambda _, each: (type(each), {*each}, _attributes(attributes_of(each)))),
+    ("builtins", "frozenset", lambda _, each: (type(each), {*each}, _attributes(attributes_of(each)))),
+    ("pathlib", "PurePath", lambda notes, path: (*_class(notes, type(path)), str(path))),
+    ("os", "PathLike", _path),
+    ("numpy", "ndarray", _array),
+    ("numpy", "number", lambda _, each: (b"number", each.dtype.str.encode(), _bytes_of_number(each))),
+    ("numpy", "str_", lambda _, each: (type(each), str(each))),
+    ("torch", "Tensor", _tensor),
+    (
+        "numba.core.dispatcher",
+        "Dispatcher",
+        _held("py_func", "targetoptions"),
+    ),  # Its pickle has a UUID in it.
+]
+
+
+@functools.lru_cache(maxsize=256)
+def _parts_function(cls: type) -> Parts:
+    if parts := _PARTS.get(cls):
+        return parts
+    for module, name, parts in _BY_BASE:
+        if issubclass(cls, getattr(sys.modules.get(module), name, ())):
+            return parts
+    return _BY_KIND.get(kind_of(cls), _object)

@@ -1,0 +1,363 @@
+import asyncio
+import dataclasses
+import os
+import random
+import signal
+import socket
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+import mpqueue
+from tests.jobs import eventually, note, notes
+
+
+class Job:
+    """Calls a function, and notes each call in a file."""
+
+    def __init__(self, log, fn):
+        self.log, self.fn = str(log), fn
+
+    def __call__(self, *args):
+        note(self.log, "ran")
+        return self.fn(*args)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "results.ckpt"
+
+
+@pytest.fixture
+def pool():
+    with mpqueue.Pool(2) as pool:
+        yield pool
+
+
+@pytest.fixture
+def run(pool, path, tmp_path):
+    """Maps with the checkpoint. Returns the results, and how many items ran."""
+
+    def run(fn, *iterables, on=pool, **options):
+        before = len(notes(tmp_path / "log"))
+        results = list(on.map(Job(tmp_path / "log", fn), *iterables, checkpoint=path, **options))
+        return results, len(notes(tmp_path / "log")) - before
+
+    return run
+
+
+@pytest.fixture(params=["workers", "inline"])
+def either(request, pool):
+    with mpqueue.Pool(inline=True) as inline:
+        yield pool if request.param == "workers" else inline
+
+
+def test_a_later_run_does_only_what_is_missing_and_yields_all(run, either, caplog):
+    run = partial(run, on=either)
+    assert run(abs, range(0, -600, -2)) == (list(range(0, 600, 2)), 300)
+    assert run(abs, [-2]) == ([2], 0)  # A shorter run loses nothing.
+    assert run(abs, iter(range(0, -600, -1)), chunksize=50) == (list(range(600)), 300)
+    results, ran = run(abs, [-1, -1.0, -3], with_input=True, ordered=False)
+    assert (sorted(map(repr, results)), ran) == (["(-1, 1)", "(-1.0, 1.0)", "(-3, 3)"], 1)
+    assert not caplog.text
+
+
+def test_items_beyond_those_that_fit_in_memory_are_found_too(pool, path, monkeypatch):
+    monkeypatch.setattr("mpqueue._engine.key_table._MOST_IN_MEMORY", 10)
+    items = [n // 2 for n in range(3000)]
+    first = list(pool.map(lambda _: os.urandom(8), items, checkpoint=path, version=1))
+    assert list(pool.map(abs, items, checkpoint=path, version=1)) == first
+
+
+def test_amap_resumes(pool, path):
+    async def collect(items):
+        return [each async for each in pool.amap(os.urandom, items, checkpoint=path)]
+
+    first = asyncio.run(collect([8, 9]))
+    assert asyncio.run(collect([9, 8, 7]))[:2] == first[::-1]
+
+
+def test_failures_are_not_kept_and_equal_items_each_keep_their_own_result(run, tmp_path):
+    def draw(_):
+        if mpqueue.current_job().id.endswith("2") and not (tmp_path / "cure").exists():
+            raise OSError
+        return os.urandom(8)
+
+    first, _ = run(draw, ["x"] * 5, errors="return")
+    (tmp_path / "cure").touch()
+    second, ran = run(draw, ["x"] * 5)
+    assert (ran, len({*second}), second[:2] + second[3:]) == (1, 5, first[:2] + first[3:])
+    assert run(draw, ["x"] * 5) == (second, 0)
+
+
+def test_a_failure_of_an_earlier_stage_passes_through(pool, run):
+    for expected in 1, 0:
+        (failure, value), ran = run(abs, pool.map(int, ["x", "-1"], errors="return"), errors="return")
+        assert (failure.item, value, ran) == ("x", 1, expected)
+
+
+def test_a_change_is_announced_before_anything_is_lost(run, pool, path, caplog):
+    run(partial(pow, 2), range(5))
+    with pytest.raises(ZeroDivisionError):
+        list(pool.map(abs, (1 // n for n in [0]), checkpoint=path))
+    assert "discarding 5 results, because the function" in caplog.text
+    assert run(partial(pow, 2), range(5))[1] == 0
+    assert run(partial(pow, 3), range(3)) == ([1, 3, 9], 3)
+    caplog.clear()
+    assert (run(partial(pow, 3), range(3))[1], caplog.text) == (0, "")
+
+
+def test_a_version_stands_in_for_the_function(run, caplog):
+    assert run(abs, [-1], version=1) == ([1], 1)
+    assert run(str, [-1, -2], version=1) == ([1, "-2"], 1)
+    assert run(str, [-1, -2], version=2) == (["-1", "-2"], 2)
+    assert "discarding 2 results, because version has changed" in caplog.text
+
+
+def test_the_settings_that_bear_on_results_count(run):
+    def through(job, call):
+        return call()
+
+    for settings in {}, {"initializer": str}, {"initializer": str, "initargs": [1]}, {"middleware": through}:
+        with mpqueue.Pool(inline=True, **settings) as pool:
+            assert [run(abs, [1], on=pool, version=1)[1] for _ in range(2)] == [1, 0]
+    assert [run(max, [(1, 2)]), run(max, [1], [2])] == [([2], 1)] * 2
+
+
+def test_with_a_seed_a_resumed_map_equals_one_that_was_never_stopped(run, pool):
+    def draw(_):
+        return random.random()
+
+    for seed, items, expected in (1, "ab", 2), (1, "abc", 1), (1, "bac", 2), (2, "bac", 3):
+        view = pool.options(seed=seed)
+        assert run(draw, items, on=view) == (list(view.map(draw, items)), expected)
+
+
+@dataclasses.dataclass
+class Task:
+    source: object
+
+
+def test_the_class_of_an_item_counts(run, monkeypatch, caplog):
+    for answer, expected in (1, 2), (1, 0), (2, 2):
+        monkeypatch.setattr(Task, "answer", answer, raising=False)
+        assert run(lambda task: task.answer, [Task(1), Task(2)]) == ([answer] * 2, expected)
+    assert "discarding 2 results, because the class attribute 'Task.answer' has changed" in caplog.text
+
+
+def test_an_item_runs_again_when_a_file_that_it_names_has_changed(run, either, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    items = ["a", tmp_path / "b", (1, ["c"]), {"file": Path("d")}, Task("e"), "later", "\0", "."]
+    for name in "abcde":
+        Path(name).write_text("1")
+    assert [run(repr, items, on=either)[1] for _ in range(2)] == [8, 0]
+    for name in "abcd":
+        os.utime(name, ns=(1, 1))
+    Path("e").unlink()
+    assert run(repr, items, on=either) == (list(map(repr, items)), 5)
+    assert [record.getMessage().partition(": ")[2] for record in caplog.records] == [
+        "discarding 5 results, because a file that the item names has changed"
+    ]
+    Path("later").touch()
+    assert run(repr, items, on=either)[1] == 1
+
+
+def test_files_count_as_they_were_when_the_job_ended(run, tmp_path):
+    def edit(own, other):
+        note(own, "edited")
+        if other:
+            note(other[1:], "edited later")
+
+    a, b = str(tmp_path / "a"), str(tmp_path / "b")
+    with mpqueue.Pool(inline=True) as inline:
+        assert run(edit, [a, b], [None, "!" + a], on=inline)[1] == 2
+    assert run(edit, [a, b], [None, "!" + a])[1] == 1
+    assert (notes(a), notes(b)) == (["edited", "edited later", "edited"], ["edited"])
+
+
+def test_results_of_any_type_come_back(run, pool):
+    @dataclasses.dataclass
+    class Local:
+        x: int
+
+    def make(kind):
+        return [Task(1), Local(2), np.eye(400), Image.new("RGB", (9, 9), "red"), lambda: 3, b"x", None][kind]
+
+    run(make, range(7))
+    (task, local, array, image, function, *rest), ran = run(make, range(7))
+    assert (task, local, function(), rest, ran) == (Task(1), Local(2), 3, [b"x", None], 0)
+    assert (array == np.eye(400)).all() and array.flags.writeable and image.getpixel((1, 1)) == (255, 0, 0)
+    for expected in 2, 0:
+        with mpqueue.Pool(1) as other:
+            rows, ran = run(lambda row: row, list(other.share(np.eye(2))), on=other)
+        assert (np.array(rows).tolist(), ran) == ([[1, 0], [0, 1]], expected)
+
+
+def test_a_result_is_kept_before_the_reader_can_edit_it(run):
+    run(list, ["a"])[0][0].clear()
+    assert run(list, ["a"]) == ([["a"]], 0)
+
+
+def test_a_result_that_no_longer_loads_is_done_again(run, monkeypatch, caplog):
+    run(lambda n: Task(n) if n else n, [0, 1], version=1)
+    monkeypatch.delitem(globals(), "Task")
+    assert run(str, [0, 1], version=1) == ([0, "1"], 1)
+    assert "item 1, and any like it, because it no longer loads" in caplog.text
+
+
+def test_results_are_not_reused_if_the_jobs_write_to_a_shared_array(run, pool, caplog):
+    for _ in range(2):
+        out = pool.share(shape=4, dtype="i8")
+        assert run(partial(np.put, out), range(4), range(4))[1] == 4
+        assert out.tolist() == [0, 1, 2, 3]
+    for _ in range(2):
+        out = pool.share(shape=(2, 2), dtype="i8")
+        assert run(lambda row: row.fill(1), list(out))[1] == 2
+    assert "a shared array was written to" in caplog.text
+
+
+def test_results_are_kept_whatever_the_reader_does(run, pool, path, gate):
+    pool.map(abs, range(10), checkpoint=path, version=1)
+    pool.drain()
+    assert run(abs, range(10), version=1)[1] == 0
+    results = pool.map(lambda n: gate(n) if n == 11 else n, [10, 11], checkpoint=path, version=1)
+    assert next(results) == 10
+    gate.await_jobs()
+    results.close()
+    gate.open()
+    assert run(abs, range(12), version=1) == (list(range(12)), 0)
+
+
+def test_a_map_takes_the_file_over_from_one_whose_loop_was_left(run, pool, path, gate, monkeypatch):
+    monkeypatch.setattr("mpqueue._engine.checkpoint._PATIENCE", 0.01)
+    results = pool.map(gate, [1], checkpoint=path)
+    gate.await_jobs()
+    with pytest.raises(mpqueue.StoreError, match="in use by another map"):
+        run(abs, [1])
+    results.close()
+    assert run(abs, [1]) == ([1], 1)
+    gate.open()
+
+
+def test_the_bar_counts_kept_results(run, capsys):
+    run(abs, range(5))
+    run(abs, range(8), progress="both")
+    assert "both: 8/8" in capsys.readouterr().err
+
+
+def test_the_file_does_not_grow_over_runs(run, path):
+    sizes = []
+    for version in range(4):
+        run(bytes, range(1000, 1050), version=version)
+        sizes.append(path.stat().st_size)
+    assert max(sizes) == sizes[0]
+    for version in range(4, 12):  # These never reach their end.
+        with pytest.raises(ZeroDivisionError):
+            run(bytes, (n + 0 // (1050 - n) for n in range(1000, 1051)), version=version)
+    assert path.stat().st_size < 4 * sizes[0]
+    assert (run(bytes, range(1000, 1050), version=11)[1], sorted(os.listdir(path.parent))) == (
+        0,
+        ["log", path.name],
+    )
+
+
+def test_a_file_that_is_cut_short_or_damaged_gives_no_wrong_result(run, path):
+    with mpqueue.Pool(inline=True) as inline:
+        run(hex, range(3), on=inline, version=1)
+        whole = path.read_bytes()
+        for at in range(0, len(whole), 7):
+            path.write_bytes(whole[:at])
+            assert run(hex, range(3), on=inline, version=1)[0] == ["0x0", "0x1", "0x2"]
+            assert run(hex, range(3), on=inline, version=1)[1] == 0
+            if at > whole.index(b"\n"):
+                path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+                assert run(hex, range(3), on=inline, version=1)[0] == ["0x0", "0x1", "0x2"]
+
+
+def test_a_file_that_is_no_checkpoint_or_not_private_is_refused_and_unharmed(run, pool, path, tmp_path):
+    for contents, message in (
+        (b"notes", "not a checkpoint"),
+        (b"mpqueue checkpoint, format 2\n", "newer format"),
+    ):
+        path.write_bytes(contents)
+        with pytest.raises(mpqueue.StoreError, match=message):
+            run(abs, [1])
+        assert path.read_bytes() == contents
+    path.write_bytes(b"")
+    run(abs, [1])
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o620)
+    with pytest.raises(mpqueue.StoreError, match="others may write to it"):
+        run(abs, [1])
+    os.mkfifo(tmp_path / "pipe")
+    for other in tmp_path, tmp_path / "no" / "folder", tmp_path / "pipe":
+        with pytest.raises(mpqueue.StoreError, match=f"checkpoint '{other}'"):
+            pool.map(abs, [1], checkpoint=other)
+
+
+def test_wrong_settings_are_refused_at_the_call(pool, path):
+    with pytest.raises(TypeError, match="checkpoint must be the path"):
+        pool.map(abs, [1], checkpoint=True)
+    with pytest.raises(ValueError, match="needs checkpoint="):
+        pool.map(abs, [1], version=1)
+    with socket.socket() as handle, pytest.raises(TypeError, match="version must be a plain value"):
+        pool.map(abs, [1], checkpoint=path, version=[handle])
+    assert not path.exists()
+
+
+BATCH = """
+import dataclasses
+
+@dataclasses.dataclass
+class Square:
+    value: int
+
+def square(n):
+    jobs.note("log", n)
+    jobs.eventually(lambda: n or os.path.exists("go"), 100)
+    return Square(n * n)
+
+with Pool(2) as pool:
+    results = pool.map(square, range(100), checkpoint="kept")
+    jobs.eventually(lambda: pool.stats().succeeded >= 99 or os.path.exists("go"))
+    print(flush=True)
+    assert list(results) == [Square(n * n) for n in range(100)]
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_script_that_is_ended_behind_a_stuck_item_loses_only_that(programs, pool, tmp_path, number):
+    first = programs.start(BATCH)
+    first.stdout.readline()
+    with pytest.raises(mpqueue.StoreError, match="in use by another map"):
+        pool.map(abs, [1], checkpoint=tmp_path / "kept")
+    for child in psutil.Process(first.pid).children(recursive=True):
+        assert not [file for file in child.open_files() if file.path.endswith("kept")]
+    first.send_signal(number)
+    first.communicate(timeout=20)
+    eventually(lambda: not programs.survivors())
+    (tmp_path / "go").touch()
+    programs.run(BATCH)
+    assert sorted(map(int, notes(tmp_path / "log"))) == [0, *range(100)]
+
+
+def test_a_full_disk_ends_the_map_and_keeps_what_fitted(programs):
+    programs.run("""
+        import resource
+
+        with Pool(2) as pool:
+            pool.start()
+            first = list(pool.map(os.urandom, [1000] * 10, checkpoint="kept"))
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+            try:
+                sys.exit(len(list(pool.map(os.urandom, [1000] * 100, checkpoint="kept"))))
+            except mpqueue.StoreError as error:
+                assert "checkpoint 'kept' cannot be written: File too large" in str(error), error
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            assert list(pool.map(os.urandom, [1000] * 100, checkpoint="kept"))[:10] == first
+    """)
