@@ -26,7 +26,7 @@ from .._state import files
 from .._state.randomness import Streams
 from .._state.worker import WorkerState
 from ..errors import Interrupted
-from . import context, footprint, imports, inheritance, process, relay, stacks, threads
+from . import footprint, imports, inheritance, process, relay, stacks, threads
 from .context import in_critical_section, state
 from .idling import Idler
 from .plan import Fresh, Plan, Setup, fresh_notice
@@ -40,7 +40,6 @@ def main(
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
     if stack_file is not None:
         stacks.write_to(stack_file)
-    signal.signal(context.INTERRUPT, _on_interrupt)
     arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
     sender = Sender(plan.fds.messages_write, ring.row)
     streams = Streams(plan.seed, plan.serial, serial)
@@ -74,20 +73,6 @@ def main(
     finally:
         ring.lock.abandon()
         files.flush([*files.writers_made_here(), *writers])
-
-
-def _on_interrupt(signum: int, frame: object) -> None:
-    """The caller wants the stack, and may have left an order on the row."""
-    if state.ring is None:
-        return
-    if state.ring.row.terminate:
-        state.ring.row.terminate = False
-        if signal.getsignal(signal.SIGTERM) is process.ignore:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGTERM)
-    elif not state.leaving:
-        stacks.write()
-        context.on_interrupt(signum, frame)
 
 
 def _get_ready(

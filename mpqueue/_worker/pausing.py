@@ -10,8 +10,7 @@ import signal
 from collections.abc import Iterable
 
 from . import tree
-
-TEMPLATE_NAME = "mpqueue-forker"
+from .process import TEMPLATE_NAME
 
 
 class Pause:

@@ -13,10 +13,12 @@ from .._channel.ring import WorkerEnd
 from .._channel.segment import LINUX, die_with_parent, libc
 from .._state import signals
 from ..errors import Interrupted
-from . import context
+from . import context, stacks
 
 SHIELDED = (signal.SIGINT, signal.SIGTERM)
 """The caller decides what these mean, even when they are sent to every process."""
+
+TEMPLATE_NAME = "mpqueue-forker"
 
 _PR_SET_NAME = 15
 
@@ -37,7 +39,7 @@ def become_template(title: str) -> None:
         signal.signal(signum, ignore)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     context.state.ring = None  # the caller may be a worker itself
-    _set_title(title, "mpqueue-forker")
+    _set_title(title, TEMPLATE_NAME)
 
 
 def become_worker(ring: WorkerEnd, template: int, title: str, name: str) -> None:
@@ -46,11 +48,26 @@ def become_worker(ring: WorkerEnd, template: int, title: str, name: str) -> None
     if os.getppid() != template:
         os._exit(1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    signal.signal(context.INTERRUPT, context.on_interrupt)
+    signal.signal(context.INTERRUPT, _on_interrupt)
     context.enter_worker(ring)
     report = threading.excepthook
     threading.excepthook = lambda died: None if died.exc_type is Interrupted else report(died)
     _set_title(title, name)
+
+
+def _on_interrupt(signum: int, frame: object) -> None:
+    """The caller wants the stack, and may have left an order on the row."""
+    state = context.state
+    if state.ring is None:
+        return
+    if state.ring.row.terminate:
+        state.ring.row.terminate = False
+        if signal.getsignal(signal.SIGTERM) is ignore:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.kill(os.getpid(), signal.SIGTERM)
+    elif not state.leaving:
+        stacks.write()
+        context.on_interrupt(signum, frame)
 
 
 def _before_fork() -> None:
