@@ -48,8 +48,7 @@ def write_to(file: int) -> None:
 
 def _runtime_handles_faults() -> bool:
     """One for WebAssembly, say, faults on purpose and carries on. It could not if `faulthandler` came first."""
-    handler_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
-    return bool(handler_of(signal.SIGSEGV))
+    return bool(ctypes.pythonapi.PyOS_getsig(signal.SIGSEGV))
 
 
 def write() -> None:

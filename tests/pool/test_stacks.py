@@ -75,6 +75,18 @@ def test_a_crash_shows_no_stack_that_is_not_its_own(make_pool, gate):
     assert (future.exception().exitcode, future.exception().stack) == (3, "")
 
 
+@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+def test_a_librarys_own_handler_for_faults_stays_first(programs):
+    programs.run("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGSEGV, libc._exit)
+        with Pool(1) as pool:
+            error = pool.submit(ctypes.string_at, 0).exception()
+        assert (error.exitcode, error.stack) == (signal.SIGSEGV, "")
+    """)
+
+
 def test_a_crash_deep_in_a_thread_and_one_in_the_initializer_show_their_stacks(make_pool):
     def descend(depth):
         return descend(depth - 1) if depth else ctypes.string_at(0)
