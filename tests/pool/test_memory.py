@@ -46,13 +46,14 @@ def test_max_memory_counts_a_job_and_its_programs_together(make_pool):
     assert "max_memory" in str(pool.submit(job, 80 * MB, 80 * MB).exception(20))
 
 
-def test_a_job_that_starts_programs_is_not_counted_twice(make_pool):
+def test_a_job_that_starts_a_program_is_not_counted_twice(make_pool, tmp_path):
     def job():
-        kept, deadline = b"x" * (100 * MB), time.monotonic() + 1  # noqa: F841
-        # The child shares the worker's memory for as long as it searches this path.
-        environment = {"PATH": ":".join(["/nowhere"] * 3000 + [os.environ["PATH"]])}
-        while time.monotonic() < deadline:
-            subprocess.run(["true"], env=environment)
+        kept = b"x" * (100 * MB)  # noqa: F841
+        os.mkfifo(fifo := tmp_path / "fifo")
+        with subprocess.Popen(["sh", "-c", f'sleep {LOOKS}; : > "$0"', fifo]):
+            # The child is in the worker's memory for as long as it waits to open the pipe.
+            wait = os.POSIX_SPAWN_OPEN, 0, fifo, os.O_RDONLY, 0
+            os.waitpid(os.posix_spawnp("true", ["true"], {}, file_actions=[wait]), 0)
 
     assert make_pool(1, max_memory=170 * MB).submit(job).result() is None
 
