@@ -11,21 +11,25 @@ from .._policy.batching import BatchSizer
 from .._policy.weights import pick
 from .store import MAX_DEATHS, Record, Store, Survey
 
-AHEAD = 0.01
-"""Seconds of measured work that a runner holds for each worker."""
 _MOST_AHEAD = 256
 _LAST_CHANCE = MAX_DEATHS - 1
 
 
 class Claimer:
-    """Claims by the queues' weights, as many jobs as the workers finish in about `AHEAD` seconds.
+    """Claims by the queues' weights, as many jobs as the workers finish in about `ahead` seconds.
 
     A *suspect* is a job whose runner has died. Nothing is claimed ahead while one is held. A suspect that is one
     death short of the limit runs alone, so that it cannot fail for what another job did.
     """
 
     def __init__(
-        self, store: Store, runner: str, queues: Mapping[str, int] | None, workers: int, attempts: Attempts
+        self,
+        store: Store,
+        runner: str,
+        queues: Mapping[str, int] | None,
+        workers: int,
+        attempts: Attempts,
+        ahead: float,
     ) -> None:
         self._store = store
         self._runner = runner
@@ -37,7 +41,7 @@ class Claimer:
         self._credits = [0] * len(self._queues)
         self._suspects: dict[str, int] = {}
         """The deaths of each suspect that is held."""
-        self._sizer = BatchSizer(AHEAD, _MOST_AHEAD)
+        self._sizer = BatchSizer(ahead, _MOST_AHEAD)
 
     @property
     def capacity(self) -> int:

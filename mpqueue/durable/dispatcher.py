@@ -64,11 +64,13 @@ class Dispatcher:
         self._events = events
         self._wake = wake
         self._attempts = Attempts(settings.breaker)
-        self._claimer = Claimer(store, runner, settings.queues, workers.count, self._attempts)
+        self._claimer = Claimer(store, runner, settings.queues, workers.count, self._attempts, work.ahead)
         self._held: dict[str, Submission] = {}
         self._unrecorded: list[tuple[Outcome, _Ended | None]] = []
         self._withheld: dict[Record, _Ended] = {}
         """Attempts that may not be recorded until the work releases them."""
+        self._watched: Collection[object] = ()
+        """The futures of the jobs whose end wakes the runner."""
         self._lost: set[str] = set()
         """Jobs that were running when the pool broke. The end of the lease counts a death for each."""
         self.attempts_ended = 0
@@ -111,13 +113,20 @@ class Dispatcher:
         """
         workers = self._workers.count
         half = max(0, len(self._held) - max(workers, self._claimer.capacity // 2))
-        for submission in islice(self._held.values(), half, half + workers):
+        chosen = list(islice(self._held.values(), half, half + workers))
+        self._watched = {submission.future for submission in chosen}
+        for submission in chosen:
             if submission.future.done():
                 return True
-            if not submission.watched:
-                submission.watched = True
-                submission.future.add_done_callback(lambda future: self._wake())
+            if not submission.has_callback:
+                submission.has_callback = True
+                submission.future.add_done_callback(self._wake_if_watched)
         return False
+
+    def _wake_if_watched(self, future: object) -> None:
+        """Runs in one of the pool's threads. Waking for a job that was watched earlier would double the trips."""
+        if future in self._watched:
+            self._wake()
 
     def give_back_stale(self) -> None:
         """Let other runners have the jobs that were claimed ahead, if they wait behind long ones."""

@@ -35,6 +35,8 @@ class Attempt(NamedTuple):
 class Work(ABC):
     initializer: Callable[[], object] | None = None
     """Runs in each worker before its first job."""
+    ahead = 0.01
+    """Seconds of measured work that the runner holds for each worker."""
 
     @property
     def broken(self) -> bool:

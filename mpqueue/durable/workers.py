@@ -24,7 +24,7 @@ from .work import Handler, Work
 class Submission:
     """A claimed job that has been handed to the workers."""
 
-    __slots__ = ("future", "handler", "record", "since", "watched", "worker")
+    __slots__ = ("future", "handler", "has_callback", "record", "since", "worker")
     future: Future[tuple[Any, float]]
     """Gives the handler's value and the seconds that it took."""
 
@@ -33,8 +33,8 @@ class Submission:
         self.handler = handler
         self.since = since
         """When the job was claimed."""
-        self.watched = False
-        """Whether the job's end wakes the runner."""
+        self.has_callback = False
+        """Whether the dispatcher hears of the job's end."""
         self.worker: int | None = None
         """The index of the worker that started the job. It is known only if someone wants events."""
 
