@@ -36,6 +36,18 @@ def stats(store):
         return jobs.stats()
 
 
+def test_map_of_jobs_that_do_nothing(report):
+    n = 10_000
+    assert call(MPQUEUE, "map", "-k", "-j2", "echo", n=1000) == call("cat", n=1000)
+    rate, xargs = medians(
+        5,
+        lambda: n / seconds(call, MPQUEUE, "map", "-j2", "true", n=n),
+        lambda: n / seconds(call, "xargs", "-P2", "-n1", "true", n=n),
+    )
+    report(f"{rate:,.0f} jobs/s; xargs {xargs:,.0f}: {rate / xargs:.2f}x (target 0.8x)")
+    assert rate / xargs >= 0.8
+
+
 def test_run_of_jobs_that_do_nothing(tmp_path, report, monkeypatch):
     require("parallel")
     monkeypatch.setenv("PARALLEL_HOME", str(tmp_path))

@@ -9,7 +9,7 @@ from itertools import islice
 
 import click
 
-from ..durable.liveness import seems_alive
+from ..durable.liveness import may_go_on
 from ..durable.payload import encode_call
 from ..durable.store import SHELL, STATES, WAITING, NewJob, State, Store, pages
 from .invocation import Refusal
@@ -77,10 +77,10 @@ class Feed:
     def _take_over(self) -> None:
         """Remove what an earlier `map` left waiting: this one runs only its own arguments."""
         leases = self._store.leases()
-        if sum(map(seems_alive, leases)) > 1:
+        if sum(map(may_go_on, leases)) > 1:
             raise Refusal(f"another runner is using {self._store}, and map needs a store to itself")
         for lease in leases:
-            if not seems_alive(lease):
+            if not may_go_on(lease):
                 self._store.dismiss(lease.runner)
         self._remove(WAITING)
 

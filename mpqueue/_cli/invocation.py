@@ -101,9 +101,13 @@ def write(data: str | bytes) -> None:
     sys.stdout.buffer.flush()
 
 
+def as_message(text: str) -> str:
+    return f"mpqueue: {printable(text)}"
+
+
 def say(message: str) -> None:
     """Write one line for the user. Data goes to stdout instead."""
-    click.echo(f"mpqueue: {printable(message)}", err=True)
+    click.echo(as_message(message), err=True)
 
 
 def tell(message: str) -> None:

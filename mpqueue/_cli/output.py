@@ -10,8 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, BinaryIO
 
-from .invocation import say
-from .process import KEPT
+from .capture import KEPT
+from .invocation import as_message
 
 if TYPE_CHECKING:
     from .status_line import StatusLine
@@ -43,12 +43,11 @@ class Printer:
                     self._copy(stream, target.fileno())
                 except OSError as error:
                     self.error = error
-        return self.error is None
+        return self.error is None or not (stdout or stderr)
 
     def tell(self, message: str) -> None:
-        if not self._quiet and self.error is None:
-            self.erase_status()
-            say(message)
+        if not self._quiet:
+            self.print(b"", f"{as_message(message)}\n".encode(sys.stderr.encoding, "backslashreplace"))
 
     def erase_status(self) -> None:
         if self.status:

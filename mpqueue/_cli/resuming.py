@@ -84,6 +84,6 @@ class Resumption:
 def _file_version(path: str) -> tuple[int, int] | None:
     try:
         found = os.stat(path)
-    except OSError:
+    except (OSError, UnicodeError):  # the job may have been pushed under another locale
         return None
     return (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None

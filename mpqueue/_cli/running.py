@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 import shutil
+import stat
 import sys
 import time
 from collections.abc import Iterable
+from multiprocessing.connection import Connection
 from typing import Any
 
 import click
 
 from .._policy.retry import Retry
+from .._state.files import descriptors
 from ..durable.liveness import seems_alive
 from ..durable.locations import is_url
 from ..durable.payload import decode_call
@@ -113,6 +117,7 @@ def run_commands(
     progress: bool = True,
 ) -> tuple[Runner, ShellWork]:
     """Unless `stored`, the store is a scratch store: it keeps no output, and jobs are not told of it."""
+    gc.freeze()  # the interpreter then ends without walking its modules, which saves a tenth of a short run
     given, status = options(), None
     spool = ScratchFolder()  # the folder is removed when this call returns
     if progress and sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet:
@@ -132,7 +137,10 @@ def run_commands(
         fingerprint=Fingerprint(template.words) if stored else None,
         feed=feed,
     )
-    runner = Runner(store, settings, work, workers, until_empty=nowait, max_attempts=max_attempts)
+    pipes = _inherited_pipes()
+    runner = Runner(
+        store, settings, work, workers, until_empty=nowait, max_attempts=max_attempts, initargs=pipes
+    )
     printer.overdue = lambda: runner.overdue
     try:
         runner.run()
@@ -146,6 +154,15 @@ def run_commands(
         raise printer.error
     refuse_if_locked(runner.locked_by)
     return runner, work
+
+
+def _inherited_pipes() -> list[Connection]:
+    """Those that the shell opened for this command, as for `<(...)`. Workers keep only pipes in `initargs`."""
+    return [
+        Connection(fd)
+        for fd, status, _ in descriptors()
+        if os.get_inheritable(fd) and (stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode))
+    ]
 
 
 def find_program(template: Template) -> str | None:

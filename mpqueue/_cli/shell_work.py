@@ -49,6 +49,8 @@ class _Ending(NamedTuple):
 class ShellWork(Work):
     """With no `fingerprint`, the store is a scratch store and gets no results. A `feed` brings the jobs."""
 
+    ahead = 0.04  # few processes start in 10 ms, so the trips to the store would take a tenth of the cores
+
     def __init__(
         self,
         command: Command,
@@ -182,14 +184,13 @@ class ShellWork(Work):
     def _hold(self, record: Record, streams: tuple[Stream, ...]) -> tuple[Stream, ...]:
         """Return the streams in the form in which they wait for their turn."""
         size = sum(map(size_in_memory, streams))
-        if self._in_memory + size <= _MOST_IN_MEMORY:
-            self._in_memory += size
-            return streams
-        try:
-            return tuple(spooled(each, self._spool_file(record, n)) for n, each in enumerate(streams))
-        except OSError as error:
-            self._printer.error = error
-            return b"", b""
+        if self._in_memory + size > _MOST_IN_MEMORY:
+            try:
+                return tuple(spooled(each, self._spool_file(record, n)) for n, each in enumerate(streams))
+            except OSError as error:
+                self._printer.error = error  # this ends the run, and the job goes back
+        self._in_memory += size
+        return streams
 
     def _spool_file(self, record: Record, stream: int) -> str:
         return self._command.spool_file(record.id, record.attempts, stream)

@@ -50,6 +50,12 @@ def seems_alive(lease: Lease) -> bool:
     return not lease.lapsed and not About.of(lease).gone(workers_too=False)
 
 
+def may_go_on(lease: Lease) -> bool:
+    """Whether the runner seems alive, or is on this machine and only stopped, as by Ctrl-Z."""
+    about = About.of(lease)
+    return not about.gone(workers_too=False) and (not lease.lapsed or about.machine == _machine())
+
+
 def requeue(store: Store, job_id: str) -> bool:
     """Make the job `todo`, unless it is missing or a live runner has it."""
     record = store.get([job_id]).get(job_id)

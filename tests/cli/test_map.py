@@ -3,6 +3,8 @@
 import os
 import signal
 import subprocess
+import sys
+import time
 
 import psutil
 import pytest
@@ -35,6 +37,11 @@ def test_the_command_keeps_its_options_and_runs_in_the_callers_folder(mpq, tmp_p
     script = 'echo "$0 $* $(pwd -P) $(cat) ${Q-none}"'
     done = mpq("map", "-j1", "sh", "-c", script, "-k", "--store", "--", "-j", stdin="a\n")
     assert done.stdout == f"-k --store -- -j a {tmp_path.resolve()}  none\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker inherits descriptors")
+def test_a_job_can_use_the_pipes_that_the_shell_opened(mpq):
+    assert mpq.bash("mpqueue map -k cat ::: <(echo a) <(echo b)").stdout == "a\nb\n"
 
 
 @pytest.mark.parametrize(
@@ -97,8 +104,8 @@ def test_it_ends_quietly_when_its_reader_has_gone(mpq, scratch):
     assert (done.stdout, done.stderr, os.listdir(scratch)) == ("y\n141\n", "", [])
 
 
-def test_ctrl_c_ends_the_jobs_at_once_and_lets_them_clean_up(mpq, tmp_path, scratch):
-    script = "trap 'echo > cleaned' TERM; sleep 600 & echo $! >> started; wait; sleep 600"
+def test_ctrl_c_ends_the_jobs_at_once(mpq, tmp_path, scratch):
+    script = "trap '' TERM; sleep 600 & echo $! >> started; wait"
     runner = mpq.start("map", "-j1", "sh", "-c", script, stdin=subprocess.PIPE)
     print("a\nb", file=runner.stdin, flush=True)
     [pid] = eventually(lambda: notes(tmp_path / "started"))
@@ -106,6 +113,29 @@ def test_ctrl_c_ends_the_jobs_at_once_and_lets_them_clean_up(mpq, tmp_path, scra
     assert (runner.wait(20), runner.stderr.read(), os.listdir(scratch)) == (130, "", [])
     assert notes(tmp_path / "started") == [pid]
     eventually(lambda: is_gone(pid))
+
+
+def test_a_job_that_is_ended_can_clean_up_first(mpq):
+    script = "[ -e cleaned ] && exit; trap ': > cleaned; exit' TERM; sleep 600 & wait"
+    mpq("map", "--timeout=0.3", "--retries=20", "--backoff=0", "sh", "-c", script, ":::", "a")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the job's state is read from /proc")
+def test_ctrl_z_pauses_a_job_and_its_time_limit_and_keeps_the_store(mpq, tmp_path):
+    call = "map", "--store=jobs.db", "--lease=0.5", "--timeout=2", *GATED, ":::", "go"
+    runner = mpq.start(
+        *call, start_new_session=False, preexec_fn=os.setpgrp
+    )  # an orphaned group ignores SIGTSTP
+    [pid] = eventually(lambda: notes(tmp_path / "started"))
+    os.killpg(runner.pid, signal.SIGTSTP)
+    job = psutil.Process(int(pid))
+    # A shell that has just called `vfork` shows no stop itself.
+    eventually(lambda: any(each.status() == psutil.STATUS_STOPPED for each in (job, *job.children())))
+    time.sleep(2)  # the time limit and the lease would end meanwhile
+    assert "another runner" in mpq(*call, code=1).stderr
+    (tmp_path / "go").touch()
+    os.killpg(runner.pid, signal.SIGCONT)
+    assert (*runner.communicate(timeout=20), runner.returncode) == ("", "", 0)
 
 
 def test_sigkill_leaves_no_file_and_no_process(mpq, tmp_path, scratch):

@@ -3,6 +3,7 @@
 import os
 import select
 import signal
+import sys
 
 import psutil
 import pytest
@@ -92,6 +93,17 @@ def test_output_does_not_wait_for_a_retry_that_was_removed(mpq):
     eventually(lambda: mpq.listed("retry"))
     mpq("kick", "false")
     assert runner.stdout.readline().startswith("/")
+
+
+def test_no_job_starts_while_too_many_wait_but_the_first_ones_retry_does(mpq, tmp_path):
+    program = "from mpqueue._cli import main, shell_work; shell_work._MOST_PLACES = 5; main()"
+    script = "echo >> started; [ $0 != 0 -o $Qn = 2 ] && echo $0 $(wc -l < started)"
+    call = f"map -k -j2 --retries=1 --backoff=1 sh -c '{script}' ::: $(seq 0 199)"
+    lines = [
+        line.split() for line in mpq.bash(f"'{sys.executable}' -c '{program}' {call}").stdout.splitlines()
+    ]
+    assert [int(number) for number, _ in lines] == list(range(200))
+    assert int(lines[0][1]) < 100
 
 
 def test_a_job_that_is_given_back_keeps_its_place():

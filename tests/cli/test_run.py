@@ -297,6 +297,15 @@ def test_work_takes_the_settings_of_its_workers(mpq, tmp_path):
         assert "max_memory" in large.error
 
 
+def test_top_shows_a_running_tasks_name_and_arguments(mpq, tmp_path):
+    (tmp_path / "tasks.py").write_text(TASKS)
+    with mpqueue.JobQueue(tmp_path / "own.db") as jobs:
+        job = jobs.push("greet", megabytes=1)
+        mpq.start("work", "-j1", "tasks:jobs")
+        eventually(lambda: job.state == "running")
+    assert "greet(megabytes=1)" in mpq("--store", "own.db", "top").stdout
+
+
 def test_work_names_an_unknown_key_of_its_config(mpq, tmp_path):
     (tmp_path / "tasks.py").write_text(TASKS)
     (tmp_path / "mpqueue.yml").write_text("retrys: 1")

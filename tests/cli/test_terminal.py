@@ -49,6 +49,16 @@ def test_run_shows_progress_below_the_output_and_takes_it_away(mpq, terminal, tm
     assert "left" not in screen()
 
 
+def test_map_shows_a_total_only_once_its_input_has_ended(terminal, tmp_path):
+    lines = "(echo ok; echo slow; until [ -e end ]; do sleep 0.02; done)"
+    screen = terminal(f"{lines} | mpqueue map -j1 {GATED}", 80)
+    eventually(lambda: screen().endswith("1/2+"))
+    (tmp_path / "end").touch()
+    eventually(lambda: screen().endswith("left"))
+    (tmp_path / "go").touch()
+    eventually(lambda: "2 done, 0 failed" in screen())
+
+
 @pytest.mark.parametrize("width", [32, 120] if EXHAUSTIVE else [120])
 def test_top_follows_the_store(mpq, terminal, tmp_path, width):
     mpq.push("[red]\x1b" + "long" * 50)
