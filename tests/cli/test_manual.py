@@ -11,8 +11,17 @@ BLOCKS = re.findall(
 
 # What each example should have left, as a command that prints it and its output.
 OUTCOMES = [
-    ("cat photos/*.small.jpg; mpqueue list", "photos/a b.jpg -resize 50%\ndone 'photos/a b.jpg'\n"),
+    ("cat photos/*.small.jpg; ls -A | grep -c db || :", "photos/a b.jpg -resize 50%\n0\n"),
+    (
+        "",
+        "convert 'photos/a b.jpg' -resize 50% 'a b-50%.png'\nconvert 'photos/a b.jpg' -resize 25% 'a b-25%.png'\n",
+    ),
     ("cat 'notes; v2.txt.words'", "3\n"),
+    (
+        "cat 'photos/a b.png'; mpqueue --store photos.db list",
+        "photos/a b.jpg -resize 50%\ndone 'photos/a b.jpg'\n",
+    ),
+    ("cat photos/*.small.jpg; mpqueue list", "photos/a b.jpg -resize 50%\ndone 'photos/a b.jpg'\n"),
     ("mpqueue list; echo nothing", "nothing\n"),
     ("", "1\n"),
     ("complete -p mpqueue | grep -c _mpqueue_completion", "1\n"),
