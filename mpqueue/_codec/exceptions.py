@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import sys
 import traceback
@@ -10,6 +11,8 @@ from types import TracebackType
 from ..errors import RemoteError
 from .frames import from_the_job, with_source
 from .values import Codec, Detached, Packed
+
+_TUPLE_OVERHEAD = 64
 
 
 class RemoteTraceback(Exception):
@@ -30,7 +33,18 @@ def pack_error(codec: Codec, error: BaseException, inline: int, note: str | None
     address = 0
     if codec.tracebacks is not None and (frames := from_the_job(error.__traceback__)):
         codec.tracebacks[address := id(frames)] = frames
-    return codec.pack((summary, "".join(report.format()), pickled, note, address), inline)
+    try:
+        return codec.pack((summary, "".join(report.format()), pickled, note, address), inline)
+    except OSError as trouble:
+        lost = f"There was no room for the details: {os.strerror(trouble.errno or 0)}"
+    # What is left needs no block of the arena: the exception if it is small, or else the start of its message.
+    room = inline - len(lost.encode()) - _TUPLE_OVERHEAD
+    if isinstance(pickled, bytes) and len(pickled) <= room:
+        room -= len(pickled)
+    else:
+        pickled = lost  # the pickle holds it once
+    summary = summary.encode(errors="replace")[:room].decode(errors="ignore")
+    return codec.pack((summary, lost, pickled, None, address), inline)
 
 
 def take_traceback(codec: Codec, packet: Detached) -> TracebackType | None:

@@ -54,6 +54,7 @@ def main(
             ring.exchange(NO_JOB, START_FAILED, packed.packet, claim=False)
             sys.exit(1)
         results = _Results(ring)
+        arena.make_room = results.await_reading
         note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
         runner = Runner(
             ring.row, codec, codec.enter, setup.middleware, plan.queues, plan.cwd, note, results.reclaim
@@ -117,6 +118,15 @@ class _Results:
     def reclaim(self) -> None:
         while self._unread and self._unread[0][0] <= self._ring.words[REPORT_HEAD]:
             self._unread.popleft()
+
+    def await_reading(self) -> bool:
+        """Wait until a block can be dropped. Returns False if none is kept."""
+        kept = len(self._unread)
+        while kept and len(self._unread) == kept:
+            self._ring.ring_bell()
+            time.sleep(0.001)
+            self.reclaim()
+        return bool(kept)
 
 
 def _serve(

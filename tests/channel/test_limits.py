@@ -61,6 +61,33 @@ def test_a_payload_past_that_limit_fails_alone_and_names_it(programs):
     assert ["ulimit -f" in line for line in programs.run(LIMIT + source).splitlines()] == [True, True]
 
 
+def test_results_wait_for_the_room_that_unread_ones_hold(programs):
+    source = """
+        limit("FSIZE", 8 << 20)
+        with Pool(2) as pool:
+            futures = [pool.submit(bytes, 600_000) for _ in range(100)]
+            assert not any(future.exception(30) for future in futures)
+    """
+    programs.run(LIMIT + source)
+
+
+def test_an_exception_with_no_room_stays_an_exception(programs):
+    source = """
+        def fail_with_a_long_traceback():
+            raise KeyError("key") from ValueError("x" * (10 << 20))
+
+        def fail_at_length():
+            raise ValueError("é" * (10 << 20))
+
+        limit("FSIZE", 8 << 20)
+        with Pool(1) as pool:
+            small, large = (pool.submit(job).exception(30) for job in (fail_with_a_long_traceback, fail_at_length))
+        assert repr(small) == "KeyError('key')" and "no room" in str(small.__cause__)
+        assert type(large) is mpqueue.RemoteError and str(large).startswith("ValueError: éé")
+    """
+    programs.run(LIMIT + source)
+
+
 def test_a_limit_that_leaves_no_room_for_the_ring_is_one_error(programs):
     source = """
         limit("FSIZE", 0)
