@@ -125,7 +125,7 @@ class Template:
         """It gets a moment in which to reap its spare, which might otherwise stay a zombie."""
         if self.link.closed:
             return
-        with self.link, socket.socket(fileno=os.dup(self.link.fileno())) as link:
+        with self.link, socket_of(self.link) as link:
             try:
                 link.settimeout(_LAST_MOMENT)
                 link.shutdown(socket.SHUT_WR)

@@ -6,6 +6,7 @@ psutil is imported where it is used: that takes longer than starting a pool.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import signal
 import time
@@ -28,12 +29,12 @@ def descendants(pid: int) -> list[Any]:
 
 
 def _children_by_psutil(pid: int, *, recursive: bool) -> list[Any]:
-    import psutil
+    with contextlib.suppress(OSError):  # this process is out of descriptors
+        import psutil
 
-    try:
-        return psutil.Process(pid).children(recursive=recursive)
-    except psutil.Error:
-        return []
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(pid).children(recursive=recursive)
+    return []
 
 
 def read_proc(pid: int, name: str) -> bytes:
@@ -62,7 +63,7 @@ def kill_each(processes: Iterable[Any]) -> None:
     for process in processes:
         import psutil
 
-        with contextlib.suppress(psutil.Error):  # psutil also sees to it that the pid was not reused
+        with contextlib.suppress(psutil.Error, OSError):  # psutil also sees to it that the pid was not reused
             process.kill()
 
 
@@ -91,8 +92,8 @@ def state_of(pid: int) -> str:
     if LINUX:
         try:
             return read_proc(pid, "stat").rpartition(b") ")[2][:1].decode()
-        except OSError:
-            return ""
+        except OSError as error:
+            return "R" if error.errno == errno.EMFILE else ""
     import psutil
 
     try:

@@ -126,6 +126,21 @@ def test_any_limit_on_open_files_is_enough_or_is_named(programs):
     assert int(programs.run(LIMIT + source)) < 40
 
 
+def test_a_pool_goes_on_while_the_program_is_out_of_descriptors(programs):
+    source = """
+        limit("NOFILE", 100)
+        with contextlib.ExitStack() as files, Pool(1, max_memory=1 << 30) as pool:
+            use(pool)
+            with contextlib.suppress(OSError):
+                while True:
+                    files.callback(os.close, os.dup(0))
+            assert type(pool.options(time_limit=0.1).submit(time.sleep, 60).exception(30)) is mpqueue.JobTimeout
+            assert type(pool.submit(os._exit, 1).exception(30)) is mpqueue.WorkerCrashed
+            use(pool)
+    """
+    programs.run(LIMIT + source)
+
+
 @pytest.mark.skipif(os.getuid() != 0, reason="it takes a user who has no other processes")
 def test_any_limit_on_processes_is_enough_or_is_one_error(programs):
     source = """
