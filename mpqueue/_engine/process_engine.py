@@ -15,6 +15,7 @@ from typing import Any
 
 from .._channel import messages
 from .._channel.mutex import Mutex
+from .._codec.exceptions import add_note
 from .._policy.brief import brief
 from .._state.caller import CallerState
 from .._worker import context
@@ -29,7 +30,7 @@ from .ring_channel import RingChannel, open_ring
 from .settings import Settings
 from .stored_error import StoredError
 from .watchdog import Watchdog
-from .workers import Broken, Processes
+from .workers import PROCESS_LIMITS, Broken, Processes
 
 
 class ProcessEngine(Engine):
@@ -58,6 +59,10 @@ class ProcessEngine(Engine):
                     try:
                         self._starter = threading.get_ident()
                         self._launch(first_job)
+                    except (BlockingIOError, RuntimeError) as error:
+                        if isinstance(error, BlockingIOError) or "start new thread" in str(error):
+                            add_note(error, f"The pool could not start. {PROCESS_LIMITS}")
+                        raise
                     finally:
                         self._starter = 0
         finally:

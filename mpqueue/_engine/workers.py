@@ -5,6 +5,7 @@ Whether a worker lives is learnt from the kernel, through the template.
 
 from __future__ import annotations
 
+import errno
 import logging
 import math
 import os
@@ -40,6 +41,8 @@ from .settings import Settings
 from .stack_file import StackFile
 from .stored_error import StoredError
 from .watchdog import PATIENCE, RESEND, Watchdog, stopped
+
+PROCESS_LIMITS = "Processes and threads are limited by ulimit -u, ulimit -v, and a container's pids limit"
 
 _MOST_KILLED_STARTS = 5
 _LINGER = 5.0  # for a worker that is done, but has threads that are not
@@ -178,6 +181,7 @@ class Processes(Workers):
                 yield from self._replace(worker, number, f"(pid {worker.pid}) {fate}")
             elif kind == NOT_FORKED:
                 why = f"a worker could not be forked: {os.strerror(number)}"
+                why += f". {PROCESS_LIMITS}" if number == errno.EAGAIN else ""
                 yield from self._give_up(worker, Broken(why, None, None))
             elif kind == REPLACED:
                 yield from self._replace_all(self.template.reap(number))

@@ -142,7 +142,7 @@ def test_a_pool_goes_on_while_the_program_is_out_of_descriptors(programs):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="it takes a user who has no other processes")
-def test_any_limit_on_processes_is_enough_or_is_one_error(programs):
+def test_any_limit_on_processes_is_enough_or_is_named(programs):
     source = """
         with Pool(1) as pool:  # another user may not be able to import what this needs
             use(pool)
@@ -151,10 +151,12 @@ def test_any_limit_on_processes_is_enough_or_is_one_error(programs):
         before = belongings()
         for most in range(1, 20):
             limit("NPROC", most)
-            with contextlib.suppress(BlockingIOError, RuntimeError, mpqueue.WorkerCrashed):
+            try:
                 with Pool(1) as pool:
                     print(pool.submit(abs, -most).result(30))
                 break
+            except (BlockingIOError, RuntimeError, mpqueue.WorkerCrashed) as error:
+                assert "ulimit -u" in f"{error} {getattr(error, '__notes__', '')}", error
             assert belongings() == before
     """
     assert int(programs.run(LIMIT + source)) > 1
