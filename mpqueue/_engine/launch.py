@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from .._channel.layout import Descriptors, Layout
-from .._channel.segment import LINUX
+from .._channel.segment import LINUX, occupy_closed_streams
 from .._codec.caller import CallerCodec
 from .._codec.naming import name_of, script_globals
 from .._codec.values import Packed
@@ -158,6 +158,7 @@ def launch(
     settings: Settings, codec: CallerState, layout: Layout, fds: Descriptors, first_job: Any
 ) -> Template:
     """Called with signals held, so that none reaches the template before it has its own handlers."""
+    occupy_closed_streams()  # the program may have closed one since it made the pool
     handlers = signals.for_workers()
     reached = settings.setup.given, [*filter(signals.is_portable, handlers.values())]
     if CAN_FORK if settings.start_method is None else settings.start_method == "fork":

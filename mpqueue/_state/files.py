@@ -8,6 +8,7 @@ import gc
 import io
 import os
 import stat
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -30,11 +31,16 @@ class Position(NamedTuple):
 
 
 def descriptors() -> Iterator[tuple[int, os.stat_result, int]]:
-    """Each open descriptor past the standard three, with its status and its access mode."""
+    """Each open descriptor but the standard streams, with its status and its access mode."""
     for fd in map(int, os.listdir("/dev/fd")):
-        if fd > 2:
-            with contextlib.suppress(OSError):  # the listing's own
+        with contextlib.suppress(OSError):  # the listing's own
+            if fd > 2 or _replaces_closed_stream(fd):
                 yield fd, os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
+
+
+def _replaces_closed_stream(fd: int) -> bool:
+    """Whether the program was started without that stream, so that one of its own files has the number."""
+    return (sys.__stdin__, sys.__stdout__, sys.__stderr__)[fd] is None and not os.get_inheritable(fd)
 
 
 def read_positions() -> list[Position]:

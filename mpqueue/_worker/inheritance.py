@@ -117,21 +117,17 @@ def _reopen(fd: int, offset: int) -> None:
         os.lseek(fd, offset, os.SEEK_SET)
 
 
-def own_standard_streams(kept: Collection[int]) -> None:
+def own_standard_streams() -> None:
     """No input, and output that is written line by line, so that lines neither mix nor die with a worker."""
     occupy_closed_streams()
     # A file that took the number of a closed stdin is not inheritable, as none is that Python opens.
-    if 0 not in kept and os.get_inheritable(0):
+    if os.get_inheritable(0):
         _renumber(os.open(os.devnull, os.O_RDONLY), 0, inheritable=True)
     _replaced.extend([sys.stdin, sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__])
     sys.stdin = open(os.devnull)  # noqa: SIM115
     for fd, name in (1, "stdout"), (2, "stderr"):
         old, new = getattr(sys, f"__{name}__"), None
-        if (
-            old is not None
-            and fd not in kept
-            and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
-        ):
+        if old is not None and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY:
             new = open(fd, "w", buffering=1, encoding=old.encoding, errors=old.errors, closefd=False)  # noqa: SIM115
             if files.buffer_of(old):  # the user's code may hold it
                 with contextlib.suppress(OSError):  # this flushes

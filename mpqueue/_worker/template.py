@@ -79,7 +79,7 @@ def run(plan: Plan, link: Connection) -> NoReturn:
             kept.add(plan.forked.questions.fileno())
             inheritance.take_over(plan.forked, plan.setup, kept)
         gc.freeze()  # untouched pages stay shared with the workers
-        inheritance.own_standard_streams(kept)
+        inheritance.own_standard_streams()
         _Template(plan, link).serve()
     except BaseException:
         traceback.print_exc()

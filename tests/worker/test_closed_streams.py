@@ -42,6 +42,18 @@ def test_the_program_may_close_them_itself(programs):
 def test_a_file_that_took_the_number_of_stdin_is_not_taken_for_it(programs):
     source = """
         with open(__file__, "rb") as data, Pool(1) as pool:
-            print(data.fileno(), pool.submit(lambda: data.read(6)).result(30).decode())
+            print(data.fileno(), pool.submit(lambda: data.read(6)).result(30).decode(), data.read(6).decode())
     """
-    assert programs.run(source, through=closing(0)) == "0 import\n"
+    assert programs.run(source, through=closing(0)) == "0 import import\n"
+
+
+@on_both_platforms
+def test_the_program_may_close_them_before_the_pools_first_job(programs):
+    source = """
+        import ctypes
+        with Pool(1) as pool:
+            os.closerange(0, 3)
+            assert pool.submit(print, "out").result(30) is None
+            assert [ctypes.CDLL(None).write(fd, b"x", 1) for fd in range(3)] == [-1] * 3
+    """
+    programs.run(source)
