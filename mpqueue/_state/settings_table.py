@@ -402,6 +402,12 @@ def _watch_dtype(torch: Any) -> Check:
     return lambda: torch.get_default_dtype() is before
 
 
+def _read_numba_threads(parallel: Any) -> dict[str, int]:
+    """Only a count that `set_num_threads` has lowered. To ask before numba has started its threads would start them."""
+    count = parallel.get_num_threads() if parallel._is_initialized else parallel.NUM_THREADS  # noqa: SLF001
+    return {"value": count} if count != parallel.NUM_THREADS else {}
+
+
 # Rows are written in this order: the time zone and the locale depend on the environment.
 ROWS: dict[str, Row] = {
     "environment": Row("os", _read_environment, _write_environment, _watch_environment, removable=True),
@@ -465,6 +471,11 @@ ROWS: dict[str, Row] = {
         lambda sklearn, key, value: sklearn.set_config(**{key: value}),
     ),
     "Matplotlib rcParams": Row("matplotlib", _read_matplotlib, _write_matplotlib, _watch_matplotlib),
+    "numba threads": Row(
+        "numba.np.ufunc.parallel",
+        _read_numba_threads,
+        lambda parallel, _, count: parallel.set_num_threads(count),
+    ),
     "PyTorch gradient mode": _accessors("torch", "is_grad_enabled", "set_grad_enabled"),
     "PyTorch default dtype": Row(
         "torch",

@@ -71,6 +71,18 @@ def test_numbas_own_variable_stands(programs):
     assert int(programs.run(source, env={"PYTHON_CPU_COUNT": "1", "NUMBA_NUM_THREADS": "3"})) == 3
 
 
+@needs("numba")
+@on_both_platforms
+def test_a_count_that_the_caller_gave_numba_stands(programs):
+    source = """
+        import numba
+        numba.set_num_threads(2)
+        with Pool(1) as pool:
+            print(pool.submit(numba.get_num_threads).result())
+    """
+    assert int(programs.run(source, env={"PYTHON_CPU_COUNT": "1", "NUMBA_NUM_THREADS": "3"})) == 2
+
+
 @needs("onnxruntime")
 def test_onnx_runtime_gets_its_share_of_the_cores(programs):
     source = """
