@@ -110,7 +110,7 @@ class Stats(NamedTuple):
 
 class Health(NamedTuple):
     ok: bool
-    """Whether the store answers."""
+    """Whether the store answers, and can take and keep more jobs."""
     error: str | None
     runners: int
     """How many runners are alive, on all machines."""

@@ -189,11 +189,13 @@ class JobQueue:
         return Stats._make((*survey.by_state().values(), queues))
 
     def health(self) -> Health:
+        runners = 0
         try:
-            leases = self._store.leases()
+            runners = sum(map(liveness.seems_alive, self._store.leases()))
+            self._store.push(())  # stores nothing, but raises if the store cannot take jobs
         except StoreError as error:
-            return Health(False, str(error), 0)
-        return Health(True, None, sum(map(liveness.seems_alive, leases)))
+            return Health(False, str(error), runners)
+        return Health(True, None, runners)
 
     # Running
 

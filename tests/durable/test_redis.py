@@ -122,6 +122,16 @@ def test_runners_drain_a_full_server(server, admin):
         assert (list(jobs.list()), jobs._store.leases()) == ([], [])
 
 
+def test_health_says_that_the_server_is_full_and_still_counts_runners(server, admin):
+    with mpqueue.JobQueue(server.url) as jobs:
+        admin.config_set("maxmemory", 1)
+        jobs.start(1)
+        ok, error, runners = jobs.health()
+        assert (ok, "is full" in error, runners) == (False, True, 1)
+        admin.config_set("maxmemory", 0)
+        assert jobs.health() == (True, None, 1)
+
+
 def test_a_full_server_can_be_locked_and_its_values_changed_but_takes_no_new_key(server, admin):
     with mpqueue.JobQueue(server.url) as jobs:
         swap = jobs._store.swap
