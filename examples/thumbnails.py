@@ -9,8 +9,7 @@ import argparse
 import io
 import os
 import sys
-from collections import Counter
-from functools import partial
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,16 +19,14 @@ import mpqueue
 
 SUFFIXES = {".avif", ".bmp", ".gif", ".jpe", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
+# Pillow's own limit takes a panorama for an attack. It refuses only an image of twice the limit, and merely
+# warns below that, so this allows 250 million pixels.
+Image.MAX_IMAGE_PIXELS = 250_000_000 // 2
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
-def make_thumbnail(photo: Path, source: Path, target: Path, size: int) -> str:
-    thumbnail = target / f"{photo.relative_to(source)}.jpg"
-    # A thumbnail says what it was made from. Comparing dates would miss a photo restored from a backup.
-    status = photo.stat()
-    origin = f"{size} pixels, from {status.st_size} bytes dated {status.st_mtime_ns}".encode()
-    if origin_of(thumbnail) == origin:
-        return "up to date"
 
-    Image.MAX_IMAGE_PIXELS = 250_000_000  # Pillow's own limit takes a panorama for an attack
+def make_thumbnail(item: tuple[Path, Path, int]) -> None:
+    photo, thumbnail, size = item
     with Image.open(photo) as image:
         image.draft(None, (2 * size, 2 * size))  # a JPEG decodes several times faster at a smaller scale
         small, profile = in_colour(ImageOps.exif_transpose(image))
@@ -41,20 +38,10 @@ def make_thumbnail(photo: Path, source: Path, target: Path, size: int) -> str:
         thumbnail.parent.mkdir(parents=True, exist_ok=True)
         unfinished = thumbnail.with_name(f".{os.getpid()}.tmp")
         try:
-            on_white.save(unfinished, "JPEG", quality=88, comment=origin, icc_profile=profile)
+            on_white.save(unfinished, "JPEG", quality=88, icc_profile=profile)
             unfinished.replace(thumbnail)
         finally:
             unfinished.unlink(missing_ok=True)
-    return "made"
-
-
-def origin_of(thumbnail: Path) -> bytes | None:
-    try:
-        with Image.open(thumbnail) as image:
-            image.load()  # fails if it is cut short
-            return image.info.get("comment")
-    except OSError:
-        return None
 
 
 def in_colour(image: Image.Image) -> tuple[Image.Image, bytes | None]:
@@ -107,10 +94,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = parse_arguments()
     source, target = arguments.source, arguments.target.resolve()
-    counts = Counter({"made": 0, "up to date": 0, "failed": 0})
+    failed = []
 
     def report(path, error) -> None:
-        counts["failed"] += 1
+        failed.append(path)
         print(f"{str(path)!r}: {str(error) or type(error).__name__}", file=sys.stderr)
 
     if source is None:
@@ -119,22 +106,30 @@ def main() -> int:
     else:
         photos = find_photos(source, target, lambda error: report(error.filename, error))
 
-    job = partial(make_thumbnail, source=source, target=target, size=arguments.size)
+    # The checkpoint watches the files that an item names. So an item names its thumbnail too, and one that
+    # was deleted or damaged is made again. The paths are absolute, so that they are the same in every run.
+    root, names, done = source.resolve(), [photo.relative_to(source) for photo in photos], 0
+    items = [(root / name, target / f"{name}.jpg", arguments.size) for name in names]
     with mpqueue.Pool() as pool:
-        limited = pool.options(time_limit=arguments.time_limit)
-        for result in limited.map(job, photos, ordered=False, errors="return", progress=True):
+        results = pool.options(time_limit=arguments.time_limit).map(
+            make_thumbnail, items, errors="return", progress=True, checkpoint=target / ".checkpoint"
+        )
+        for result in results:
             if isinstance(result, mpqueue.Failure):
-                report(result.item, result.error)
+                report(photos[result.index], result.error)
             else:
-                counts[result] += 1
+                done += 1
+        made = pool.stats().succeeded  # A result from the checkpoint is no job.
 
-    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()), f"in {str(target)!r}")
-    return 1 if counts["failed"] else 0
+    print(f"{made} made, {done - made} up to date, {len(failed)} failed in {str(target)!r}")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
     try:
         sys.exit(main())
+    except mpqueue.StoreError as error:
+        sys.exit(str(error))
     except KeyboardInterrupt:
         print("Stopped. Run it again to make the rest.", file=sys.stderr)
         sys.exit(130)

@@ -1,11 +1,13 @@
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
 from PIL import ExifTags, Image, ImageCms
 
-from tests.programs import EXHAUSTIVE
+from tests.programs import EXHAUSTIVE, ROOT
 
 RED, BLUE, WHITE, GREY = (255, 0, 0), (0, 0, 255), (255, 255, 255), (128, 128, 128)
 
@@ -32,7 +34,8 @@ def looks(path, colour, size=(256, 128), at=(10, 10)):
 
 
 def files(folder):
-    return {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    paths = (path for path in folder.rglob("*") if path.is_file() and path.name != ".checkpoint")
+    return {str(path.relative_to(folder)) for path in paths}
 
 
 def test_with_no_arguments_it_uses_the_photos_of_scikit_image(run_example, tmp_path):
@@ -88,18 +91,20 @@ def test_every_kind_of_image_keeps_its_look(thumbnails, photos, tmp_path):
         assert image.info["icc_profile"] == profile
 
 
-def test_a_second_run_makes_only_what_changed(thumbnails, photos, tmp_path):
-    for name in ("same", "restored", "damaged"):
+def test_a_second_run_makes_only_what_changed(thumbnails, run_example, photos, tmp_path):
+    for name in ("same", "restored", "damaged", "deleted"):
         save(photos / f"{name}.png")
     thumbnails()
     untouched = (tmp_path / "out/same.png.jpg").stat()
     save(photos / "restored.png", BLUE)
     os.utime(photos / "restored.png", (0, 0))
     os.truncate(tmp_path / "out/damaged.png.jpg", 800)
-    assert thumbnails().stdout.startswith("2 made, 1 up to date")
+    (tmp_path / "out/deleted.png.jpg").unlink()
+    assert thumbnails().stdout.startswith("3 made, 1 up to date")
     assert (tmp_path / "out/same.png.jpg").stat().st_mtime_ns == untouched.st_mtime_ns
     assert looks(tmp_path / "out/restored.png.jpg", BLUE)
-    assert thumbnails("--size", 64).stdout.startswith("3 made")
+    assert run_example("thumbnails.py", photos, "./out").stdout.startswith("0 made, 4 up to date")
+    assert thumbnails("--size", 64).stdout.startswith("4 made")
 
 
 def test_a_bad_photo_is_named_and_costs_only_itself(thumbnails, photos, tmp_path):
@@ -118,6 +123,17 @@ def test_a_bad_photo_is_named_and_costs_only_itself(thumbnails, photos, tmp_path
     assert "Traceback" not in done.stderr
     assert "\x1b" not in done.stderr
     assert files(tmp_path / "out") == {"good.jpg.jpg"}
+
+
+def test_the_limit_is_250_million_pixels(photos, tmp_path):
+    # These are headers alone, so a photo within the limit fails later, for its missing pixels.
+    (photos / "within.ppm").write_bytes(b"P6 25000 10000 255 ")
+    (photos / "beyond.ppm").write_bytes(b"P6 25000 10001 255 ")
+    command = [sys.executable, ROOT / "examples/thumbnails.py", "photos"]  # Warnings are no errors here.
+    errors = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "beyond.ppm': Image size (250025000 pixels) exceeds limit of 250000000 pixels" in errors
+    assert "within.ppm': image file is truncated" in errors
+    assert "Warning" not in errors
 
 
 def test_a_target_inside_the_source_is_not_read(run_example, photos):
