@@ -23,17 +23,22 @@ def same(item):
     return item
 
 
+def new_file(n, folder):
+    (path := folder / f"photo-{n}.jpg").touch()
+    return str(path)
+
+
 ITEMS = {
-    "numbers": lambda n: n,
-    "strings": lambda n: f"photo-{n}.jpg",
-    "tuples": lambda n: (n, 0.5),
-    "dataclasses": lambda n: Point(n, 0.5),
+    "numbers": lambda n, _: n,
+    "strings": lambda n, _: f"word {n}",
+    "dataclasses": lambda n, _: Point(n, 0.5),
+    "files": new_file,
 }
 
 
 @pytest.mark.parametrize("kind", ITEMS)
 def test_small_items(kind, tmp_path, report):  # noqa: F811
-    items, path = [*map(ITEMS[kind], range(COUNT))], tmp_path / "kept"
+    items, path = [ITEMS[kind](n, tmp_path) for n in range(COUNT)], tmp_path / "kept"
     with mpqueue.Pool() as pool:
 
         def timed(**options):

@@ -10,7 +10,7 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import naming
@@ -27,8 +27,7 @@ class PortableCodec(End):
     def __init__(self) -> None:
         super().__init__(0)
         self._locals: dict[tuple[str, str], type] = {}
-        self._pickler = Pickler(self, out_of_band=False)
-        self._pickler.process_reducers = {}  # What these make can be loaded once, and only in this run.
+        self._pickler = _Pickler(self)
 
     def add_classes(self, classes: Iterable[type]) -> None:
         """Let these go by name although they were defined in a function, so that a value loads as one of theirs."""
@@ -60,6 +59,28 @@ class PortableCodec(End):
             return None
         pickler.names |= {obj}
         return _local_class, (name,)
+
+
+class _Pickler(Pickler):
+    """It remembers what needs nothing but pickle's own way, which halves the time for a small object."""
+
+    def __init__(self, codec: End) -> None:
+        super().__init__(codec, out_of_band=False)
+        self.process_reducers = {}  # What these make can be loaded once, and only in this run.
+        self._named: dict[int, type] = {}
+        self._reducers: dict[type, Callable[[Any], Any] | None] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self._named:
+            return NotImplemented
+        if (cls := type(obj)) in self._reducers:
+            return reducer(obj) if (reducer := self._reducers[cls]) else NotImplemented
+        reduction = super().reducer_override(obj)
+        if self.goes_by_class(obj):
+            self._reducers[cls] = self.reducer_for(cls)
+        elif issubclass(cls, type) and reduction is NotImplemented:
+            self._named[id(obj)] = obj
+        return reduction
 
 
 class _Unpickler(pickle.Unpickler):

@@ -120,7 +120,7 @@ class Capturer:
             return
         self._buffer, items, entries = buffer, buffer.items, buffer.entries
         deadline, scalars = time.monotonic() + _MOST_SECONDS, NUMBERS if self._fn is None else ()
-        sequence = read if isinstance(read, Sequence) and not (self._screened or checkpoint) else None
+        sequence = read if isinstance(read, Sequence) and not self._screened else None
         series: Series | None = None
         expected = int(min(most, self._expected, source.length - self.count if source.is_sequence else most))
         kept = False
@@ -142,11 +142,16 @@ class Capturer:
             self.count += 1
             if (len(items) == 1 or after_kept) and not kept:  # a kept result needs no worker
                 on_first()
-            if series and sequence:  # which cannot block, so its items need not be handed on one by one
+            if (
+                series and sequence and not kept
+            ):  # which cannot block, so its items need not be handed on one by one
                 at = self.count - buffer.first
                 count = self._add(series, sequence[at : at + _STRIDE], buffer)
-                items += itertools.islice(rest, count)
-                self.count += count
+                if checkpoint:
+                    self._look_up_added(checkpoint, rest, count, buffer)
+                else:
+                    items += itertools.islice(rest, count)
+                    self.count += count
             if buffer.nbytes > MOST_CARGO or (series and series.is_full) or time.monotonic() > deadline:
                 break
         # A slow input fills little of a cargo, and the rest would be held until its items have run.
@@ -267,6 +272,18 @@ class Capturer:
         buffer.errors[self.count] = _REUSED
         buffer.nbytes += entry.kept.nbytes
         return True
+
+    def _look_up_added(
+        self, checkpoint: Checkpoint, rest: Iterator[Any], count: int, buffer: _Buffer
+    ) -> None:
+        """Take the next items, which have entries already. Stop at a kept one, since its result may be large."""
+        for left in reversed(range(count)):
+            kept = self._is_kept(checkpoint, item := next(rest), buffer)
+            buffer.items.append(item)
+            self.count += 1
+            if kept and left:
+                del buffer.entries[-left:]
+                return
 
     def _pack(self, item: Any, buffer: _Buffer, more: int) -> tuple[int, Series | None]:
         """Give the item a packet of its own. Returns its size, and the series that it has begun."""

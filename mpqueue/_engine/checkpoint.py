@@ -57,8 +57,8 @@ class Entry(NamedTuple):
     key: bytes
     basis: Basis
     """Of the code and data that the item itself reaches, such as its class."""
-    paths: list[str]
-    shared: list[SharedContents]
+    paths: Sequence[str]
+    shared: Sequence[SharedContents]
     kept: Kept | None
 
 
@@ -180,10 +180,10 @@ class Checkpoint:
         except (OSError, ValueError) as error:  # The latter is for a file that has been closed.
             self._fail(error)
             return None
-        paths = possible_paths(notes.texts) if notes.texts else []
-        return Entry(
-            key, basis, paths, notes.shared, self._reuse(index, basis, paths, read) if offset else None
-        )
+        paths = possible_paths(notes.texts) if notes.texts else ()
+        kept = self._reuse(index, basis, paths, read) if offset else None
+        # An entry lives long enough for the garbage collector to visit it, so it holds no list that it can spare.
+        return tuple.__new__(Entry, (key, basis, () if kept else paths, notes.shared or (), kept))
 
     def _next_of(self, key: bytes) -> tuple[bytes, int]:
         """The key of the next item with this hash, and the offset of its record."""
@@ -200,7 +200,7 @@ class Checkpoint:
         return self._item_bases[names]
 
     def _reuse(
-        self, index: int, basis: Basis, paths: list[str], read: tuple[Record, bytes] | None
+        self, index: int, basis: Basis, paths: Sequence[str], read: tuple[Record, bytes] | None
     ) -> Kept | None:
         if read is None:
             self._discard(index, "it is damaged")
@@ -212,9 +212,9 @@ class Checkpoint:
             if count := self._counts.pop(record.item_basis, 0):
                 why = basis.changes_since(self._stored_bases.get(record.item_basis))
                 announce_discards(self._label, {why: count})
-        elif record.notes == self._notes(index, stamps_of(paths, self._folder)):
+        elif record.notes == self._notes(index, stamps_of(paths, self._folder) if paths else []):
             try:
-                return Kept(self._codec.loads(data), len(data))
+                return tuple.__new__(Kept, (self._codec.loads(data), len(data)))
             except Exception as error:
                 self._discard(index, "it no longer loads", f" ({describe(error)})")
         elif self._by_index and marshal.loads(record.notes)[0] != index:

@@ -6,14 +6,21 @@ When one is full, all of them are split in two.
 
 from __future__ import annotations
 
+import ctypes
 import io
 import os
 import struct
+
+from .._channel.segment import libc_with_gil
 
 _MOST_IN_MEMORY = 1 << 17  # They take 25 MB.
 _ENTRY = struct.Struct("16sQQ")  # a key, its offset, and its count
 _BUCKET = 64 * _ENTRY.size
 _FREE = bytes(_ENTRY.size)
+
+# The calls of `os` would hand the GIL to the pool's threads twice for each item, which costs ten times the look-up.
+_pread, _pwrite = libc_with_gil["pread"], libc_with_gil["pwrite"]
+_pread.argtypes = _pwrite.argtypes = ctypes.c_int, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_long
 
 
 class KeyTable:
@@ -23,6 +30,7 @@ class KeyTable:
         self._first: dict[bytes, tuple[int, int]] = {}
         self._file = file
         self._buckets = 1
+        self._buffer = ctypes.create_string_buffer(_BUCKET)
         file.truncate(0)
         file.truncate(_BUCKET)
 
@@ -45,13 +53,13 @@ class KeyTable:
             self._first[key] = new_offset or offset, count + more
         else:
             place, offset, count = self._find(key)
-            os.pwrite(self._file.fileno(), _ENTRY.pack(key, new_offset or offset, count + more), place)
+            self._write(_ENTRY.pack(key, new_offset or offset, count + more), place)
         return offset, count
 
     def _find(self, key: bytes) -> tuple[int, int, int]:
         """Where the key's entry is or would go, its offset, and its count."""
         start = int.from_bytes(key[:4], "little") % self._buckets * _BUCKET
-        bucket = os.pread(self._file.fileno(), _BUCKET, start)
+        bucket = self._read(start)
         if (at := bucket.find(key)) >= 0:
             _, offset, count = _ENTRY.unpack_from(bucket, at)
             return start + at, offset, count
@@ -61,14 +69,25 @@ class KeyTable:
         return self._find(key)
 
     def _double(self) -> None:
-        fd, size = self._file.fileno(), self._buckets * _BUCKET
+        size = self._buckets * _BUCKET
         byte, bit = divmod(self._buckets.bit_length() - 1, 8)
         for start in range(0, size, _BUCKET):
             halves: tuple[list[bytes], list[bytes]] = [], []
-            for (entry,) in struct.iter_unpack(f"{_ENTRY.size}s", os.pread(fd, _BUCKET, start)):
+            for (entry,) in struct.iter_unpack(f"{_ENTRY.size}s", self._read(start)):
                 if entry == _FREE:
                     break
                 halves[entry[byte] >> bit & 1].append(entry)
-            os.pwrite(fd, b"".join(halves[0]).ljust(_BUCKET, b"\0"), start)
-            os.pwrite(fd, b"".join(halves[1]).ljust(_BUCKET, b"\0"), start + size)
+            self._write(b"".join(halves[0]).ljust(_BUCKET, b"\0"), start)
+            self._write(b"".join(halves[1]).ljust(_BUCKET, b"\0"), start + size)
         self._buckets *= 2
+
+    # If the quick call fails, the one of `os` is made too, since it raises the right error.
+
+    def _read(self, start: int) -> bytes:
+        fd = self._file.fileno()
+        whole = _pread(fd, self._buffer, _BUCKET, start) == _BUCKET
+        return self._buffer.raw if whole else os.pread(fd, _BUCKET, start)
+
+    def _write(self, data: bytes, start: int) -> None:
+        if _pwrite(fd := self._file.fileno(), data, len(data), start) != len(data):
+            os.pwrite(fd, data, start)

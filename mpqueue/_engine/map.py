@@ -96,6 +96,7 @@ class Map:
         self._channel, self._codec, self._workers = channel, codec, workers
         self._staged: deque[Batch] = deque()
         self._sent: list[Batch] = []
+        self._unkept: list[Batch] = []  # They have ended, and wait to be written to the checkpoint.
         self._items: dict[Any, Item] = {}
         self._unfinished_bytes = self._finished_bytes = self._taken_bytes = 0.0
         self._sizer = BatchSizer(_TARGET_SECONDS, LARGEST_BATCH)
@@ -246,7 +247,8 @@ class Map:
         while staged and (staged[0].status or staged[0].position != HELD):
             staged.popleft()
         self._sent = [each for each in self._sent if each.position > HELD and not each.status]
-        if not staged or len(self._sent) >= 4 * self._workers:
+        self._unkept = [each for each in self._unkept if each.position == ENDED and not each.status]
+        if not staged or max(len(self._sent), 2 * len(self._unkept)) >= 4 * self._workers:
             return None
         batch = staged[0]
         # Under `max_pending`, staged items would take up room that the reader's own `submit` may be waiting for.
@@ -277,6 +279,8 @@ class Map:
             last = length == batch.weight and not keep
             part = batch if last else self._split(batch, length)
             part.nbytes = nbytes
+            if self.plan.checkpoint:
+                self._unkept.append(part)
             if part.attempt:
                 part.attempt = part.attempt.ran(worker, spans or part.attempt.times)
             yield part, outcome

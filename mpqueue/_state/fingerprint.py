@@ -254,10 +254,15 @@ def _name_of(obj: Any) -> bytes:
 
 
 def _attributes(attributes: dict[Any, Any]) -> tuple[Any, ...]:
-    if not _ONLY_STR.issuperset(map(type, attributes)):
-        return (attributes,)
-    names = sorted(attributes.keys() - _ADDRESSES)
-    return marshal.dumps(names, MARSHAL_VERSION), *map(attributes.__getitem__, names)
+    label, names = _layout_of(tuple(attributes))
+    return label, *map(attributes.__getitem__, names)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout_of(names: tuple[Any, ...]) -> tuple[bytes, list[Any]]:
+    """A label for the names of an object's attributes, and those names in a fixed order."""
+    ordered = sorted({*names} - _ADDRESSES, key=repr)
+    return repr(ordered).encode(), ordered
 
 
 def _own_atoms(obj: Any) -> bytes:

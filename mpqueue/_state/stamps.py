@@ -12,9 +12,9 @@ Stamp = tuple[str, int, int]
 _LONGEST_PATH = 4096
 
 
-def possible_paths(texts: Iterable[str]) -> list[str]:
+def possible_paths(texts: Iterable[str]) -> tuple[str, ...]:
     """Those of the texts that could name a file, each once, in an order that is the same in every run."""
-    return sorted({text for text in texts if 0 < len(text) < _LONGEST_PATH})
+    return tuple(sorted({text for text in texts if 0 < len(text) < _LONGEST_PATH}))
 
 
 def stamps_of(paths: Iterable[str], folder: str = "") -> list[Stamp]:

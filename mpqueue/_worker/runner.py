@@ -80,7 +80,7 @@ class Items(NamedTuple):
     careful: bool
     """For a batch, whether it ends at its first error. For a chunk, whether each item has a time limit."""
     seed: int | None
-    paths: Sequence[list[str] | None] | None
+    paths: Sequence[Sequence[str] | None] | None
     """For a checkpoint: what may be files in each item. One that has any returns its result and their stamps."""
 
 

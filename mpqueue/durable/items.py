@@ -23,14 +23,14 @@ def item_id(name: str, payload: str) -> str:
     return f"{name}:{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}"
 
 
-def paths_in(args: Sequence[Any]) -> list[str]:
+def paths_in(args: Sequence[Any]) -> Sequence[str]:
     from .._state.fingerprint import Fingerprinter  # A worker that runs no map never needs it.
 
     (notes := Fingerprinter(arguments=True)).of(args)
     return possible_paths(notes.texts)
 
 
-def files_tag(paths: list[str], folder: str) -> bytes:
+def files_tag(paths: Sequence[str], folder: str) -> bytes:
     """A hash of the stamps, or nothing if the paths name no file."""
     stamps = stamps_of(paths, folder)
     return hashlib.blake2b(json.dumps(stamps).encode(), digest_size=8).digest() if stamps else b""

@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import socket
+import time
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 from PIL import Image
 
 import mpqueue
+from mpqueue._engine.checkpoint_file import CheckpointFile
 from tests.jobs import eventually, note, notes
 
 
@@ -71,6 +73,15 @@ def test_items_beyond_those_that_fit_in_memory_are_found_too(pool, path, monkeyp
     items = [n // 2 for n in range(3000)]
     first = list(pool.map(lambda _: os.urandom(8), items, checkpoint=path, version=1))
     assert list(pool.map(abs, items, checkpoint=path, version=1)) == first
+
+
+def test_kept_and_missing_objects_may_alternate_in_any_way(run):
+    tasks = [Task(np.full(3, n)) for n in range(1000)]
+    some = random.Random(1).sample(tasks, 100) + tasks[400:600]
+    known = len({*map(id, some)})
+    for items, missing in (some, len(some)), (tasks, 1000 - known):
+        expected = [task.source.sum() for task in items]
+        assert run(lambda task: task.source.sum(), items) == (expected, missing)
 
 
 def test_amap_resumes(pool, path):
@@ -230,6 +241,20 @@ def test_results_are_kept_whatever_the_reader_does(run, pool, path, gate):
     results.close()
     gate.open()
     assert run(abs, range(12), version=1) == (list(range(12)), 0)
+
+
+def test_workers_wait_for_a_slow_disk(pool, path, tmp_path, monkeypatch):
+    append, ahead = CheckpointFile.append, []
+
+    def slowly(file, pieces):
+        time.sleep(0.01)
+        ahead.append(len(notes(tmp_path / "log")) - len(ahead))
+        append(file, pieces)
+
+    monkeypatch.setattr(CheckpointFile, "append", slowly)
+    monkeypatch.setattr("mpqueue._engine.map.LARGEST_BATCH", 1)
+    assert len(list(pool.map(Job(tmp_path / "log", abs), range(60), checkpoint=path))) == 60
+    assert max(ahead) <= 16
 
 
 def test_a_map_takes_the_file_over_from_one_whose_loop_was_left(run, pool, path, gate, monkeypatch):
