@@ -24,7 +24,7 @@ from .._codec.portable import PortableCodec
 from .._codec.values import MARSHAL_VERSION
 from .._state.array_contents import RecentArrays, SharedContents
 from .._state.fingerprint import Fingerprinter
-from .._state.freshness import FILES_CHANGED, Basis, Survey, announce_discards
+from .._state.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
 from .._state.names import Name
 from .._state.snapshot import Snapshot
 from .._state.stamps import Stamp, possible_paths, stamps_of, working_folder
@@ -80,8 +80,8 @@ class Checkpoint:
         self._folder = working_folder()
         self._errors: list[StoreError] = []
         self._label, self._by_index, self._versioned = f"checkpoint {path!r}", by_index, version is not None
-        survey = Survey.of_map(fn, version, settings)
-        self._basis, self._shared, self._recent = survey.basis(), survey.shared, RecentArrays()
+        builder = BasisBuilder.of_map(fn, version, settings)
+        self._basis, self._shared, self._recent = builder.basis(), builder.shared, RecentArrays()
         self._codec = PortableCodec()
         self._codec.add_classes(name for name in Snapshot(fn).names if isinstance(name, type))
         self._item_bases: dict[frozenset[Name], Basis] = {}
@@ -196,7 +196,7 @@ class Checkpoint:
     def _basis_of(self, names: frozenset[Name]) -> Basis:
         if names not in self._item_bases:
             self._codec.add_classes(name for name in names if isinstance(name, type))
-            self._item_bases[names] = _NO_BASIS if self._versioned else Survey().basis(names)
+            self._item_bases[names] = _NO_BASIS if self._versioned else BasisBuilder().basis(names)
         return self._item_bases[names]
 
     def _reuse(

@@ -79,7 +79,7 @@ def _check_version(version: object) -> None:
         raise TypeError(f"version must be a plain value, such as a number or a string, got {version!r}")
 
 
-class Survey:
+class BasisBuilder:
     """Hashes values, and all of the user's code and data that they reach."""
 
     def __init__(self) -> None:
@@ -89,20 +89,20 @@ class Survey:
         self._sources: set[str] = set()
 
     @classmethod
-    def of_map(cls, fn: Any, version: object, settings: Mapping[str, Any]) -> Survey:
+    def of_map(cls, fn: Any, version: object, settings: Mapping[str, Any]) -> BasisBuilder:
         """`settings` are by their labels. A `version` stands in for the function."""
         _check_version(version)
         modules.adopt_caller()
-        survey = cls()
+        builder = cls()
         own = {"the function": fn} if version is None else {"version": version}
         for label, value in {**own, **settings}.items():
             if value is not None:
-                survey._add(label, value)
-        return survey
+                builder._add(label, value)
+        return builder
 
     @property
     def shared(self) -> list[SharedContents]:
-        """The arrays in the basis that other processes can write to."""
+        """The arrays in the basis that lie in shared memory."""
         return self._notes.shared
 
     def basis(self, names: Iterable[Name] = ()) -> Basis:
@@ -236,11 +236,14 @@ def _find(name: str, folders: Any) -> importlib.machinery.ModuleSpec | None:
 
 
 def _named_in_environment(texts: set[str]) -> list[str]:
-    """The variables that the texts name: as they are, as `$NAME`, or by a prefix such as `APP_`."""
+    """The variables that the texts name: as they are, as `$NAME`, or by a part such as `APP_` or `_SIZE`."""
     prefixes = tuple(text for text in texts if text.endswith("_") and text.strip("_"))
+    suffixes = tuple(text for text in texts if text.startswith("_") and text.isupper())
     expanded = {name for text in texts if "$" in text for name in re.findall(r"\$\{?(\w+)", text)}
     named = (texts | expanded) - {"_"}  # The shell sets that one for each command.
-    return [name for name in os.environ if name in named or name.startswith(prefixes)]
+    return [
+        name for name in os.environ if name in named or name.startswith(prefixes) or name.endswith(suffixes)
+    ]
 
 
 def _stamps_of_readers(handles: Iterable[Any]) -> list[tuple[int, int]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from .._engine.records import Failure
 from .._pool.progress import Progress
-from .._state.freshness import FILES_CHANGED, Basis, Survey, announce_discards
+from .._state.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
 from .._state.stamps import working_folder
 from ..errors import JobFailed, JobKilled, StoreError
 from ..events import logger
@@ -45,7 +45,7 @@ class Batch:
         self._client = client = consumer.client
         self._store = client.store
         self._name = name
-        self._basis = Survey.of_map(
+        self._basis = BasisBuilder.of_map(
             fn, version, {"the middleware": client.settings.middleware or None}
         ).basis()
         self._items: list[Any] = []

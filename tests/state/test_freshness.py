@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from mpqueue._state.fingerprint import Fingerprinter
-from mpqueue._state.freshness import Survey
+from mpqueue._state.freshness import BasisBuilder
 from tests.programs import ROOT
 
 HELPER = """
@@ -87,8 +87,8 @@ def work(x):
 def unrelated():
     return 11
 
-from mpqueue._state.freshness import Survey
-print(Survey.of_map(work, None, {}).basis().text.decode())
+from mpqueue._state.freshness import BasisBuilder
+print(BasisBuilder.of_map(work, None, {}).basis().text.decode())
 """
 EDITS = {
     "the global 'helper.RATE'": ("RATE = 3", "RATE = 3.0"),
@@ -241,7 +241,7 @@ def test_a_value_with_no_end_is_refused_by_name(monkeypatch):
 
     monkeypatch.setattr("mpqueue._state.fingerprint._DEEPEST", 100)
     with pytest.raises(ValueError, match="cannot tell whether initargs has changed"):
-        Survey.of_map(abs, None, {"initargs": Endless()})
+        BasisBuilder.of_map(abs, None, {"initargs": Endless()})
 
 
 def test_the_texts_of_an_item_are_its_strings_and_paths_and_not_its_field_names():
