@@ -231,7 +231,8 @@ def test_results_are_not_reused_if_the_jobs_write_to_a_shared_array(run, pool, c
     assert "a shared array was written to" in caplog.text
 
 
-def test_results_are_kept_whatever_the_reader_does(run, pool, path, gate):
+def test_results_are_kept_whatever_the_reader_does(run, pool, path, gate, monkeypatch):
+    monkeypatch.setattr("mpqueue._engine.checkpoint._PATIENCE", 60)
     pool.map(abs, range(10), checkpoint=path, version=1)
     pool.drain()
     assert run(abs, range(10), version=1)[1] == 0
