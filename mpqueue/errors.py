@@ -73,7 +73,7 @@ class JobFailed(Error):
 
 
 class StoreError(Error):
-    """A durable queue's store cannot be read or written."""
+    """A durable queue's store, or a checkpoint, cannot be read or written."""
 
 
 class RemoteError(Error):

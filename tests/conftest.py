@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import signal
+import sqlite3  # noqa: F401 (in conda's Python, it cannot be loaded after a wheel has loaded an older libstdc++)
 import threading
 import time
 

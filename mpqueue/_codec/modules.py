@@ -39,10 +39,10 @@ def own_files() -> dict[str, str]:
 
 
 def adopt_caller() -> None:
-    """Take the code that has called mpqueue for the user's, unless it came through an integration."""
+    """Take the code that has called mpqueue for the user's, unless it is a library that an integration serves."""
     frame: FrameType | None = sys._getframe()  # noqa: SLF001
     while frame and (module := str(frame.f_globals.get("__name__"))).partition(".")[0] == "mpqueue":
-        if module.startswith("mpqueue.integrations"):
+        if module.startswith("mpqueue.integrations") and module != "mpqueue.integrations.multiprocessing":
             return
         frame = frame.f_back
     if frame:

@@ -132,10 +132,13 @@ class InlineEngine(Engine):
         self.lifecycle.advance(State.OPEN)
         exits.register(self)
         if settings.setup.initializer:
+            outer = inline_job.set(lambda: None)  # as in a worker that has no job yet
             try:
                 settings.setup.initializer(*settings.setup.initargs)
             except Exception as error:
                 self._scheduler.break_down(Broken("the initializer failed", None, StoredError.of(error)))
+            finally:
+                inline_job.reset(outer)
 
     def submit(self, *args: Any, **kwargs: Any) -> Any:
         future = super().submit(*args, **kwargs)

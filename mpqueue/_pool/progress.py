@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import reprlib
 import sys
 import threading
 import time
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from .._policy.brief import brief
+
 _REDRAW_SECONDS = 0.1
 _LINE_SECONDS = 10.0
 _SLOW_SECONDS, _SLOW_TIMES = 3.0, 10  # an item is slow past both that time and that multiple of the mean
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 80
 
 
 class Progress:
@@ -51,7 +49,7 @@ class Progress:
             if before and before[0] == index:
                 self._slow = before
             elif now - seen[index] > max(_SLOW_SECONDS, _SLOW_TIMES * mean):
-                self._slow = index, _printable(_brief.repr(running[index]))
+                self._slow = index, brief(running[index])
                 return self._show(last=False)
         self._show_if_due()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import os
-import reprlib
 import threading
 import time
 from collections import deque
@@ -22,14 +21,12 @@ from .._engine.records import Failure
 from .._engine.source import AsyncSource, Source
 from .._engine.wakeup import LOOK_AGAIN, Wakeup
 from .._policy import checks
+from .._policy.brief import brief
 from .._tuples import NamedTuple
 from ..errors import StillRunning
 from .progress import Progress
 
 T = TypeVar("T")
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 300
 
 
 class MapOptions(NamedTuple):
@@ -146,7 +143,7 @@ class Reader:
                 values[index] = Failure(batch.start + index, items[index], raisable(errors[index].error()))
             else:
                 error = raisable(errors[index].error())
-                add_note(error, f"raised by item {batch.start + index} of a map: {_brief.repr(items[index])}")
+                add_note(error, f"raised by item {batch.start + index} of a map: {brief(items[index])}")
                 del values[index:]
                 each.cancel()
         if options.with_input:

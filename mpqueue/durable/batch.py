@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import reprlib
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
@@ -11,6 +10,7 @@ from itertools import islice, takewhile
 from typing import Any
 
 from .._engine.records import Failure
+from .._policy.brief import brief
 from .._pool.progress import Progress
 from .._state.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
 from .._state.stamps import working_folder
@@ -141,7 +141,7 @@ class Batch:
                     result = result_of(self._ids[index], record)
                 except JobFailed as error:
                     if not return_errors:
-                        named = f"item {index}, {reprlib.repr(self._items[index])}: {error}"
+                        named = f"item {index}, {brief(self._items[index])}: {error}"
                         raise JobFailed(named) from error.__cause__
                     result = Failure(index, self._items[index], error)
                 yield result

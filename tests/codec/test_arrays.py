@@ -355,6 +355,7 @@ def test_small_arrays_share_mappings_and_take_no_descriptors(pool, monkeypatch):
             return np.array([len(maps.readlines()), len(os.listdir("/proc/self/fd"))])
 
     monkeypatch.setattr(heap, "UNPACKED", 8)
+    pool.workers()  # each of which brings a descriptor, as it starts
     pool.submit(int).result()
     before = counts()
     arrays = [pool.share(np.full(number % 300, number)) for number in range(3000)]

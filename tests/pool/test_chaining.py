@@ -139,4 +139,6 @@ def test_a_worker_knows_its_index_from_its_initializer_on(make_pool, gate):
     gate.open()
     assert {future.result() for future in futures} == {("0", 0), ("1", 1)}
     assert mpqueue.current_worker() is None
-    assert make_pool(inline=True).submit(mpqueue.current_worker).result() == 0
+    seen = []
+    inline = make_pool(inline=True, initializer=lambda: seen.append(mpqueue.current_worker()))
+    assert [inline.submit(mpqueue.current_worker).result()] == seen == [0]
