@@ -46,8 +46,9 @@ LISTENING = 9  # the reasons below, or 0
 CLOSED = 10  # workers leave when they find no job
 STOPPING = 11
 REPORT_HEAD = 12
+WATCHER = 13  # 0, or the worker that wakes sleepers in the caller's place, counted from 1
 REPORT_TAIL = 16
-SPINNER = 24  # 0, or a worker that watches for jobs, counted from 1; negative once a job is left to it
+SPINNER = 24  # 0, or a worker that spins for a job, counted from 1; negative once a job is left to it
 CURSORS = 32
 
 # The cursors of a queue. Positions only grow; a position's slot is its remainder by the ring's size.

@@ -23,9 +23,10 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache
 
-from .segment import LINUX, libc, libc_with_gil
+from .primitives import Mutex
+from .segment import LINUX, libc
 
 ROBUST = LINUX
 """Whether the C library has robust mutexes. See also `robust_mutexes_work`."""
@@ -69,8 +70,8 @@ class RobustMutex(Lock):
         self._memory = memory  # the address below is valid for as long as this lives
         address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._mutex = ctypes.byref(ctypes.c_char.from_address(address))
-        self.take = partial(libc_with_gil.pthread_mutex_trylock, self._mutex)
-        self.give = partial(libc_with_gil.pthread_mutex_unlock, self._mutex)
+        quick = Mutex(address)
+        self.take, self.give = quick.take, quick.give
         if create:
             _check(_initialize(self._mutex))
 

@@ -18,10 +18,11 @@ import mmap
 import os
 import select
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic_ns
 
 from .._policy.weights import pick
+from . import primitives
 from .layout import (
     BACKLOG,
     CLOSED,
@@ -45,6 +46,7 @@ from .layout import (
     TAIL,
     URGENT,
     VALUE,
+    WATCHER,
     Descriptors,
     Layout,
 )
@@ -91,6 +93,7 @@ class CallerEnd(_Rings):
     def __init__(self, layout: Layout, fds: Descriptors) -> None:
         super().__init__(layout, fds, create=True)
         self.rows = [Row(self.memory, layout, index) for index in range(layout.workers)]
+        self._full_at = [0] * len(self._queues)  # for each queue, a position up to which there is room
         self.read = 0
         """How many reports have been read."""
         self.kept: int | None = None
@@ -111,20 +114,28 @@ class CallerEnd(_Rings):
         """The ticket in the slot of that position."""
         return self.words[(self._queues[queue][2] + position % self._slots * SLOT) // 8]
 
+    def has_reports(self) -> bool:
+        """Whether any are unread. Raises `ValueError` once the ring is closed."""
+        return primitives.words(self.words)[REPORT_TAIL] != self.read
+
     def add(self, queue: int, record: bytes) -> int:
         """Put a job in the queue's ring. Returns its position, or -1 if the ring is full."""
-        words, lock = self.words, self.lock
+        words, lock = primitives.words(self.words), self.lock
         head, tail, start = self._queues[queue]
         position = words[tail]
-        if position - words[head] >= self._slots:
-            return -1
+        # The head's cache line is the workers', and slow to read.
+        if position >= self._full_at[queue]:
+            self._full_at[queue] = words[head] + self._slots
+            if position >= self._full_at[queue]:
+                return -1
         at = start + position % self._slots * SLOT
         try:
             if code := lock.take():
                 lock.wait(code)
             self.memory[at : at + len(record)] = record
             words[tail] = position + 1
-            if (sleepers := words[SLEEPERS]) and (spinner := words[SPINNER]) > 0:
+            sleepers = 0 if words[WATCHER] else words[SLEEPERS]
+            if sleepers and (spinner := words[SPINNER]) > 0:
                 # That worker takes the lock before it sleeps, and so finds the job.
                 words[SPINNER], sleepers = -spinner, 0
             elif sleepers:
@@ -149,7 +160,7 @@ class CallerEnd(_Rings):
             memory[at : at + len(record)] = record
         with self.lock.held():
             words[tail] = first + len(records)
-            woken = min(words[SLEEPERS], len(records))
+            woken = 0 if words[WATCHER] else min(words[SLEEPERS], len(records))
             words[SLEEPERS] -= woken
         if woken:
             _poke(self.fds.work_write, woken)
@@ -177,9 +188,9 @@ class CallerEnd(_Rings):
             raise
         return unclaimed or (self.words[tail] - position <= self._slots and self.ticket(queue, position) == 0)
 
-    def sync(self, reasons: int = 0, *, only: bool = False) -> int:
+    def sync(self, reasons: int = 0, only: bool = False) -> int:
         """Free the slots of reports that were read, listen for these reasons, and count all reports."""
-        words, lock = self.words, self.lock
+        words, lock = primitives.words(self.words), self.lock
         try:
             if code := lock.take():
                 lock.wait(code)
@@ -224,11 +235,13 @@ class CallerEnd(_Rings):
 
     def wake_all(self) -> None:
         """Make up for wake-ups that a death or an interrupt may have swallowed."""
+        self.words[WATCHER] = 0
         _poke(self.fds.work_write, len(self.rows))
 
     def wake_if_overlooked(self) -> None:
-        """A worker may have been stopped just after it took a wake-up."""
+        """A worker may have been stopped just after it took a wake-up, or while it was the watcher."""
         if self.words[SLEEPERS] and self.waiting():
+            self.words[WATCHER] = 0
             _poke(self.fds.work_write, 1)
 
     def announce_stop(self) -> None:
@@ -243,7 +256,7 @@ class CallerEnd(_Rings):
     def close(self) -> None:
         for row in self.rows:
             row.release()
-        del self.lock  # it points into the memory
+        self.lock = Lock()  # the real one points into the memory
         self.words.release()
         self.memory.close()
 
@@ -256,7 +269,7 @@ class WorkerEnd(_Rings):
         self.row = Row(self.memory, layout, index)
         self.reported = 0
         """A position past all of this worker's reports."""
-        self._index = index
+        self._index, self._workers = index, layout.workers
         self._low = layout.slots // 2
         self._row = self.row.words
         self._credits = self.words[layout.cursors(0) + CREDIT : layout.row(0) : CURSOR_WORDS]
@@ -270,12 +283,14 @@ class WorkerEnd(_Rings):
 
         `started` is given if the row no longer says when the job started.
         """
-        words, memory, row, lock = self.words, self.memory, self._row, self.lock
+        words, row = primitives.words(self.words), primitives.words(self._row)
+        memory, lock = self.memory, self.lock
         now = monotonic_ns()
-        record = (
-            ticket
-            and _pack_report(ticket, started or row[STARTED], now, len(payload), kind, self._index) + payload
-        )
+        record = b""
+        if ticket:
+            record = (
+                _pack_report(ticket, started or row[STARTED], now, len(payload), kind, self._index) + payload
+            )
         job = None
         reasons = 0
         if code := lock.take():
@@ -309,6 +324,8 @@ class WorkerEnd(_Rings):
                 break
         if job is None:
             row[TICKET] = 0
+            if claim:  # or a quick caller would wake a sleeper before this worker has begun to spin
+                words[SPINNER] = self._index + 1
         if bell := words[LISTENING] & reasons:
             words[LISTENING] = 0
         lock.give()
@@ -318,7 +335,8 @@ class WorkerEnd(_Rings):
 
     def has_job(self) -> bool:
         head, tail, _ = self._only_queue or self._queues[self._next_turn(list(self._credits))]
-        return self.words[head] != self.words[tail]
+        words = primitives.words(self.words)
+        return words[head] != words[tail]
 
     def sleep(self, chore: Callable[[], bool] | None = None) -> bool:
         """Sleep until there may be a job. Returns False if none will ever come.
@@ -335,6 +353,34 @@ class WorkerEnd(_Rings):
         if not (chore and LINUX and self._doze(chore)):
             os.read(self.fds.work_read, 1)
         return True
+
+    def awake(self) -> int:
+        """About how many workers do not sleep."""
+        return self._workers - primitives.words(self.words)[SLEEPERS]
+
+    def totals(self) -> tuple[int, int]:
+        """How many jobs have been claimed, and how many added."""
+        words = self.words
+        return sum([words[head] for head, _, _ in self._queues]), sum(
+            [words[tail] for _, tail, _ in self._queues]
+        )
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Callable[[], bool]]:
+        """Become the watcher, if there is none. Gives a function that says whether this worker still is.
+
+        Meanwhile new jobs wake nobody. At the end, as many sleepers are woken as there are jobs.
+        """
+        words, me = self.words, self._index + 1
+        with self.lock.held():
+            words[WATCHER] = watcher = words[WATCHER] or me
+        yield lambda: words[WATCHER] == me
+        if watcher == me:
+            with self.lock.held():
+                words[WATCHER] = 0 if words[WATCHER] == me else words[WATCHER]
+                woken = min(words[SLEEPERS], self.waiting())
+                words[SLEEPERS] -= woken
+            _poke(self.fds.work_write, woken)
 
     def _doze(self, chore: Callable[[], bool]) -> bool:
         """Returns whether it was woken. Another worker may take the byte first, so the read must not block."""

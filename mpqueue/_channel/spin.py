@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from time import monotonic_ns
 
 _SPIN = 90_000
@@ -19,19 +18,22 @@ class Spinner:
     """
 
     def __init__(self) -> None:
-        self._resume_at = 0
+        self._now = self._resume_at = 0
         self._rest = _SHORTEST_REST
 
-    def until(self, ready: Callable[[], object]) -> bool:
-        now = monotonic_ns()
-        deadline = now + _SPIN if now > self._resume_at else 0
-        while not ready():
-            if now > deadline:
-                return False
-            os.sched_yield()
-            before, now = now, monotonic_ns()
-            if now - before > _SLOW_YIELD:
-                again = before - self._resume_at < 4 * (now - before)
-                self._rest = min(4 * self._rest, _LONGEST_REST) if again else _SHORTEST_REST
-                self._resume_at = now + self._rest
+    def begin(self) -> int:
+        """The time until which a spin that begins now may last."""
+        self._now = now = monotonic_ns()
+        return now + _SPIN if now > self._resume_at else 0
+
+    def pause(self, until: int) -> bool:
+        """Let another process have the core, if one wants it. Returns False instead once the time is up."""
+        if (before := self._now) > until:
+            return False
+        os.sched_yield()
+        self._now = now = monotonic_ns()
+        if now - before > _SLOW_YIELD:
+            again = before - self._resume_at < 4 * (now - before)
+            self._rest = min(4 * self._rest, _LONGEST_REST) if again else _SHORTEST_REST
+            self._resume_at = now + self._rest
         return True

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from .._compiled import FORM
 from .invocation import Options, command, say
 
 # A command's module loads when the command is called, so that `push` starts quickly.
@@ -72,7 +73,7 @@ class _LazyGroup(click.Group):
 @click.option("-v", "--verbose", is_flag=True, help="Log the end of every job.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only data and errors.")
 @click.option("--debug", is_flag=True, help="Log every event, and show tracebacks.")
-@click.version_option(package_name="mpqueue", message="mpqueue %(version)s")
+@click.version_option(package_name="mpqueue", message=f"mpqueue %(version)s ({FORM})")
 @click.pass_context
 def cli(ctx: click.Context, store: str | None, verbose: bool, quiet: bool, debug: bool) -> None:
     """Run a command for each of many arguments, on every core:

@@ -7,7 +7,6 @@ command for the scheduler; and then it may wait. A subclass says where jobs run.
 from __future__ import annotations
 
 import contextlib
-import logging
 import pickle
 import sys
 import threading
@@ -20,6 +19,7 @@ from .._channel.layout import JOB
 from .._channel.mutex import held_here
 from .._codec.naming import name_of
 from .._codec.values import STORED
+from .._state import calls
 from .._state.caller import CallerState
 from .._state.scope import Scope
 from .._worker.runner import Identity
@@ -49,12 +49,15 @@ _POLL_EVERY = 512
 _OWNER_PATIENCE = 1.0
 _KILL_WAIT = 1.0
 
-_pack_job, _is_logged = JOB.pack, logger.isEnabledFor
+_pack_job = JOB.pack
+_levels: dict[int, bool] = logger._cache  # type: ignore[attr-defined]  # noqa: SLF001
+"""What `isEnabledFor` has answered since a level last changed. To look here takes a fifth of the time."""
 
 
 class Engine:
     def __init__(self, settings: Settings, codec: CallerState, make_channel: Callable[..., Channel]) -> None:
         self.settings, self.codec = settings, codec
+        self._limit = settings.max_pending
         self.lifecycle = Lifecycle(settings.name)
         self.options = JobOptions(settings, {})
         """The default ones."""
@@ -103,9 +106,7 @@ class Engine:
             identity = Identity(options.id, seed=seed)
         ticket = next(channel.tickets)
         try:
-            scope, mode, payload, pins = self.codec.call(
-                fn, args, kwargs, identity and tuple(identity), scope
-            )
+            scope, mode, payload, pins = calls.encode(self.codec, fn, args, kwargs, identity, scope)
             record = _pack_job(ticket, len(payload), mode, 1, scope.key) + payload
             job, then = Job(ticket, options, scope.name or name_of(fn), scope, record, pins), None
         except pickle.PicklingError as error:
@@ -121,17 +122,17 @@ class Engine:
         if (
             self._screened
             or options.limited
-            or _is_logged(logging.INFO if options.retry.retries else logging.DEBUG)
+            or (_levels.get(options.log_level, True) and self._is_observed(options))
         ):
             self._screen(job, args, kwargs)
             then = self._scheduler.take_over
         try:
             if offer:
-                offer(job, partial(self._try_to_add, job, then, self.settings.max_pending))
+                offer(job, partial(self._try_to_add, job, then, self._limit))
             elif held_here(channel.mutex):  # a signal handler has interrupted this very thread
                 self._scheduler.command(self._add_late, job, then)
                 channel.wake()
-            elif not channel.add(job, self.settings.max_pending, then):
+            elif not channel.add(job, self._limit, then):
                 self._add_when_room(job, then)
         except IdTaken as taken:
             raise self._duplicate(taken.holder, job.id, job.label) from None
@@ -152,7 +153,7 @@ class Engine:
             job.attempt = Attempt(job.name, queue, ((job.shown_id, *settings.redact(args, kwargs)),), 1)
 
     def _is_observed(self, options: JobOptions) -> bool:
-        return self._listened_to or _is_logged(logging.INFO if options.retry.retries else logging.DEBUG)
+        return self._listened_to or logger.isEnabledFor(options.log_level)
 
     def _try_to_add(self, job: Job, then: Any, limit: int | None) -> bool:
         try:
@@ -164,7 +165,7 @@ class Engine:
         if not job.options.block:
             raise self.channel.full()
         if self._may_wait_for_room():
-            self.await_progress(partial(self._try_to_add, job, then, self.settings.max_pending), None)
+            self.await_progress(partial(self._try_to_add, job, then, self._limit), None)
         else:
             self._try_to_add(job, then, None)
 

@@ -1,4 +1,4 @@
-"""A handle on one job's result."""
+"""A job's handle as a standard future."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ import logging
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from .channel import Channel
-from .job import CANCELLED, FAILED, PACKED, SUCCEEDED, Job
+from .handle import Handle
+from .job import CANCELLED, FAILED, Job
 from .wakeup import Flag
 
 T = TypeVar("T")
@@ -18,27 +18,11 @@ T = TypeVar("T")
 _STATES = "PENDING", "FINISHED", "FINISHED", "FINISHED", "CANCELLED_AND_NOTIFIED"
 
 
-class Control(Protocol):
-    """What a future asks of its engine."""
-
-    channel: Channel
-    submitted: bool
-
-    def note_wait(self) -> None: ...
-    def wait(self, job: Job, timeout: float | None) -> None: ...
-    def cancel(self, job: Job) -> bool: ...
-    def kill(self, job: Job) -> bool: ...
-
-
-class Future(concurrent.futures.Future[T]):
+class Future(Handle, concurrent.futures.Future[T]):
     """A `concurrent.futures.Future` with an `id`, which can also be killed."""
 
-    __slots__ = ("_engine", "_job", "_watch")
-
-    def __init__(self, engine: Control, job: Job) -> None:
-        # The base class's `__init__` is skipped: its `Condition` alone costs as much as the rest of a job.
-        self._engine, self._job = engine, job
-        self._watch: _Watch | None = None
+    # The standard class's `__init__` is skipped: its `Condition` alone costs as much as the rest of a job.
+    _watch: _Watch | None = None
 
     def __repr__(self) -> str:
         state = ("running" if self.running() else "pending", "finished", "finished", "failed", "cancelled")
@@ -49,30 +33,9 @@ class Future(concurrent.futures.Future[T]):
         """The ID that the job was given, or a generated one."""
         return self._job.id_at(0)
 
-    def result(self, timeout: float | None = None) -> T:
-        job = self._job
-        if self._engine.submitted:
-            self._engine.note_wait()
-        if not job.status:
-            self._engine.wait(job, timeout)
-        if job.status != SUCCEEDED and (error := self.exception()) is not None:
-            try:
-                raise error
-            finally:
-                del error, self, job  # the traceback holds this frame, and must not hold the job through it
-        return job.value  # type: ignore[no-any-return]
+    if TYPE_CHECKING:
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        job = self._job
-        if self._engine.submitted:
-            self._engine.note_wait()
-        if not job.status:
-            self._engine.wait(job, timeout)
-        if job.status == PACKED:
-            self._engine.channel.unpack(job)
-        if job.status == CANCELLED:
-            raise concurrent.futures.CancelledError(f"{job.label} was cancelled")
-        return job.value.error() if job.status == FAILED else None
+        def result(self, timeout: float | None = None) -> T: ...
 
     def done(self) -> bool:
         if not self._job.status:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -36,11 +37,6 @@ ENDED = -3  # an attempt is over, and what follows has yet to be decided
 class JobOptions:
     """What `Pool.options` sets. `parent` is the view that it was derived from."""
 
-    __slots__ = (
-        "block", "caps", "given", "id", "identifies", "lane", "limited", "memory", "parent", "per_item", "queue",
-        "retry", "seed", "submits", "tick", "time_limit",
-    )  # fmt: skip
-
     def __init__(
         self, settings: Settings, given: Mapping[str, Any], parent: JobOptions | None = None
     ) -> None:
@@ -61,6 +57,8 @@ class JobOptions:
         self.retry = Retry.checked(*(given.get(name, default) for name, default in Retry()._asdict().items()))
         if math.isinf(self.retry.backoff):
             raise ValueError(f"backoff must be finite, got {given['backoff']!r}")
+        self.log_level = logging.INFO if self.retry.retries else logging.DEBUG
+        """The highest at which an event of its jobs is logged."""
         self.block = bool(given.get("block", True))
         self.seed = checks.count("seed", given["seed"], least=0) if "seed" in given else None
         self.submits: Iterator[int] = parent.submits if parent and "seed" not in own else itertools.count()

@@ -208,6 +208,7 @@ def _plan(
         queues=tuple(settings.queues),
         max_tasks=settings.max_tasks,
         max_memory=settings.max_memory,
+        cpus=settings.cpus,
         threads=settings.threads or max(1, settings.cpus // settings.workers),
         threads_are_explicit=settings.threads is not None,
         relayed_streams=tuple(relayed),

@@ -12,7 +12,6 @@ from .._channel.layout import (
     DRY,
     GLANCE_BYTES,
     OVERRUN,
-    REPORT_TAIL,
     RESULT,
     URGENT,
     VALUE,
@@ -28,6 +27,7 @@ from .channel import Channel, Report
 from .job import ENDED, IN_BACKLOG, PACKED, SUCCEEDED, Job
 from .settings import Settings
 
+_loads = marshal.loads
 _DOZE = 0.002
 _SETTLED = 10_000_000  # nanoseconds after which a worker's stores can be seen without the lock
 
@@ -46,7 +46,7 @@ class RingChannel(Channel):
     def __init__(self, ring: CallerEnd, *parts: Any) -> None:
         super().__init__(*parts)
         self._ring, self._spinner = ring, Spinner()
-        self._collected = 0
+        self._collected, self._screened = 0, self._settings.breaker is not None
         self.is_closed = False
         self._bell = Mutex()  # so that nobody writes to its number once that means something else
 
@@ -54,7 +54,7 @@ class RingChannel(Channel):
         options = job.options
         backlog = self._backlogs[options.lane]
         # With a breaker, only the scheduler's `flush` may let a job into the ring.
-        if backlog or self._settings.breaker or (position := self._ring.add(options.lane, job.record)) < 0:
+        if backlog or self._screened or (position := self._ring.add(options.lane, job.record)) < 0:
             job.position = IN_BACKLOG
             backlog.append(job)
             if len(backlog) == 1:
@@ -94,11 +94,7 @@ class RingChannel(Channel):
         ring = self._ring
         while True:
             with self.mutex:
-                if (
-                    self.is_closed
-                    or ring.words[REPORT_TAIL] == ring.read
-                    or not (job := self._settle_plain(None))
-                ):
+                if self.is_closed or not ring.has_reports() or (job := self._settle_plain(None)) is None:
                     return
                 position, packet = ring.read, ring.report(ring.read)[2]
             # A large result is copied with no lock held. If another thread has taken it meanwhile, its block may have
@@ -114,18 +110,16 @@ class RingChannel(Channel):
                 ring.read = position + 1
 
     def spin_for(self, job: Job, patient: bool) -> None:
-        ring = self._ring
-
-        def ended() -> int:
-            if ring.words[REPORT_TAIL] != ring.read:
-                self.poll()
-            return job.status
-
-        if not (job.attended or self.is_closed or held_here(self.mutex)):
-            try:  # noqa: SIM105 (on the way of every result that is waited for)
-                ended() or (patient and self._spinner.until(ended))
-            except ValueError:  # the segment is closed, so the job has just ended
-                pass
+        if job.attended or self.is_closed or held_here(self.mutex):
+            return
+        try:
+            self.poll()
+            until = self._spinner.begin() if patient and not job.status else 0
+            while not job.status and self._spinner.pause(until):
+                if self._ring.has_reports():
+                    self.poll()
+        except ValueError:  # the segment is closed, so the job has just ended
+            pass
 
     def collect(self) -> Iterator[Report]:
         ring, others = self._ring, list[Report]()
@@ -144,15 +138,16 @@ class RingChannel(Channel):
 
         With no list, it stops at the first of those, and returns its job if only the size of its result is the cause.
         """
-        ring, jobs, settle = self._ring, self.jobs, self.settle
-        for position, (ticket, size, kind, start) in enumerate(ring.glances(ring.sync()), ring.read):
+        ring, jobs = self._ring, self.jobs
+        position = ring.read
+        for ticket, size, kind, start in ring.glances(ring.sync()):
             job = jobs.get(ticket)
             plain = kind == VALUE and job is not None and not job.attended
-            if job and plain and start[0] != STORED:
+            if job is not None and plain and start[0] != STORED:
                 if size <= GLANCE_BYTES and start[0] != PICKLE:
-                    settle(job, SUCCEEDED, marshal.loads(start))
+                    self.settle(job, SUCCEEDED, _loads(start))
                 else:
-                    settle(job, PACKED, ring.report(position)[2])
+                    self.settle(job, PACKED, ring.report(position)[2])
             elif job is None and kind == VALUE:
                 pass  # an interrupted call has settled it
             elif others is not None:
@@ -161,7 +156,7 @@ class RingChannel(Channel):
                 return job if plain else self.wake()  # type: ignore[func-returns-value]
             if ring.read != position:  # a signal handler has polled in the middle of this
                 break
-            ring.read = position + 1
+            ring.read = position = position + 1
         return None
 
     def attend(self, job: Job) -> None:

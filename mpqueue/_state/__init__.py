@@ -1,1 +1,5 @@
 """What a job sees of its caller: the user's code and data, and the settings of the process."""
+
+from .._compiled import prefer
+
+prefer(__name__, __path__)

@@ -1,4 +1,4 @@
-"""The caller's end: turns a call into a scope and a payload.
+"""The caller's end: makes the scopes of calls.
 
 a job's code ─ names.py ─▶ variables.py ─▶ versions.py ─▶ scope.py ─ wire.py ─▶ worker.py
                            what it reaches   what changed   stored once          binds it before the job
@@ -12,15 +12,15 @@ import socket
 import sys
 import types
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from .._channel.layout import ARGS, CALL, INLINE
+from .._channel.layout import INLINE
 from .._codec import functions, modules, naming
 from .._codec.caller import CallerCodec
 from .._codec.exceptions import describe
 from .._codec.pickler import Pickler, Reduction
-from .._codec.values import ATOMS, MARSHAL_VERSION, NUMBERS, Packed, recall_value
+from .._codec.values import Packed, recall_value
 from .copying import LastingPickler
 from .names import ASSIGNS, Name, names_in
 from .pacing import Pacer
@@ -34,7 +34,7 @@ from .wire import FAIL, FAIL_ON_USE, KEEP, Assignment, Description
 
 _SWEEP_SCOPES, _SWEEP_BYTES = 256, 16 << 20
 _RECENT_CLASSES = 4
-_STATELESS = (types.FunctionType, types.BuiltinFunctionType, type)
+STATELESS = frozenset({types.FunctionType, types.BuiltinFunctionType, type})
 _NOTHING: frozenset[Name] = frozenset()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -54,7 +54,8 @@ class CallerState(CallerCodec):
         self._settings = Reader()
         self._rows: dict[str, tuple[object, Packed]] = {}
         self._always = _NOTHING
-        self._guards: dict[Any, Guard] = {}
+        self.guards: dict[Any, Guard] = {}
+        """For the scopes that may still be true, by their functions or other keys."""
         self._scopes_since_sweep = self._sent_at_sweep = 0
         self._maps = 0
         self._open_maps: set[int] = set()
@@ -84,7 +85,7 @@ class CallerState(CallerCodec):
         self.inherit_nothing(why)
         self.warnings.clear()
         self._warned.clear()
-        self._guards = {}
+        self.guards = {}
         self._always = frozenset(Snapshot(setup).names)
         self._variables = Variables(self, self.pacer, self.warn)
         self.settings_at_start = {"environment": self._settings.now(thorough=True)["environment"]}
@@ -98,40 +99,6 @@ class CallerState(CallerCodec):
             return self._new_scope(_NOTHING, None, "")[0]
 
     # Jobs.
-
-    def call(
-        self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], job_id: Any, scope: Scope | None
-    ) -> tuple[Scope, int, bytes, list[Any] | None]:
-        """The scope, mode, payload and pins of a job. Raises `PicklingError`.
-
-        `scope` is given for the items of a map, whose function was frozen at the call.
-        """
-        try:
-            values, recipe = args, None
-            if not (frozen := scope):
-                guard = self._guards.get(fn) if type(fn) in _STATELESS else None
-                if guard is not None and guard.holds():
-                    scope = guard.scope
-                elif type(fn) is types.FunctionType and "<" in fn.__qualname__:
-                    recipe, values = self._recipe_of(fn, args)
-                else:
-                    scope = self._scope_of(fn)
-            # Saves two microseconds on the commonest calls.
-            if (simple := scope or recipe) and not kwargs and job_id is None:
-                for value in values:
-                    if type(value) not in NUMBERS and (type(value) not in ATOMS or len(value) > INLINE):
-                        break
-                else:
-                    if len(payload := marshal.dumps(values, MARSHAL_VERSION)) <= INLINE:
-                        return simple, ARGS, payload, None
-            packed = self.pack((None if scope else fn, args, kwargs, job_id), INLINE)
-            if frozen:
-                scope = self.widen(frozen, packed.names)
-            elif scope is None or not packed.names <= scope.names:
-                scope = self._scope_with(fn if scope else None, scope, packed.names)
-            return scope, CALL, packed.packet, packed.pins
-        except Exception as error:
-            raise self.blame(fn, args, kwargs, error) from error
 
     def freeze(self, fn: Any) -> Scope:
         """A scope with a map's function and all that it reaches, as they are now. Raises `PicklingError`."""
@@ -180,7 +147,7 @@ class CallerState(CallerCodec):
     def trim(self) -> None:
         if self.mutex.acquire(blocking=False):
             try:
-                self._guards = {}
+                self.guards = {}
                 self._variables.sweep(0)
             finally:
                 self.mutex.release()
@@ -191,7 +158,7 @@ class CallerState(CallerCodec):
         self._shared.close()
         if template := self._variables.versions.template:
             template.close()
-        self._guards, self._rows = {}, {}
+        self.guards, self._rows = {}, {}
         self._variables = Variables(self, self.pacer, self.warn)
 
     # What the pickler asks.
@@ -222,15 +189,15 @@ class CallerState(CallerCodec):
         variable = naming.variable_of(fn) if callable(fn) else None
         return {(variable[0], *variable[1].split("."))} if variable else set()
 
-    def _scope_of(self, fn: Any) -> Scope | None:
+    def scope_of(self, fn: Any) -> Scope | None:
         """A scope that includes the function, unless that has state which each job must capture."""
-        if type(fn) not in _STATELESS or not (type(fn) is type or naming.is_named(fn)):
+        if type(fn) not in STATELESS or not (type(fn) is type or naming.is_named(fn)):
             return None
         with self.mutex:
             packed = self.pack((fn, ()), INLINE)
             return self._guarded(fn, packed.names, packed, naming.name_of(fn), Snapshot(fn).uses_libraries)
 
-    def _recipe_of(
+    def recipe_of(
         self, fn: types.FunctionType, args: tuple[Any, ...]
     ) -> tuple[Scope | None, tuple[Any, ...]]:
         """A scope with the function's `Recipe`, and the values that go with that."""
@@ -242,7 +209,7 @@ class CallerState(CallerCodec):
         except ValueError:  # an empty cell
             return None, ()
         key = id(code), id(fn.__globals__), fn.__qualname__, len(defaults)  # the scope keeps the code alive
-        if (guard := self._guards.get(key)) is not None and guard.holds():
+        if (guard := self.guards.get(key)) is not None and guard.holds():
             return guard.scope, values
         if (module := naming.home_of(fn)) is None:
             return None, ()
@@ -252,9 +219,9 @@ class CallerState(CallerCodec):
             names = names_in(code, module) if own else _NOTHING
             return self._guarded(key, names, packed, fn.__qualname__, bool(code.co_names) and not own), values
 
-    def _scope_with(self, fn: Any, base: Scope | None, names: frozenset[Name]) -> Scope:
+    def scope_with(self, fn: Any, base: Scope | None, names: frozenset[Name]) -> Scope:
         """For a job whose payload leads to variables too."""
-        if (guard := self._guards.get((fn, names))) is not None and guard.holds():
+        if (guard := self.guards.get((fn, names))) is not None and guard.holds():
             return guard.scope
         with self.mutex:
             if base is None:
@@ -266,7 +233,7 @@ class CallerState(CallerCodec):
     ) -> Scope:
         scope, reach = self._new_scope(names, function, name)
         reach.uses_libraries |= uses_libraries
-        self._guards[key] = Guard(scope, reach, self.pacer, self.surroundings.now, self._settings.now)
+        self.guards[key] = Guard(scope, reach, self.pacer, self.surroundings, self._settings.now)
         return scope
 
     def _new_scope(
@@ -285,7 +252,7 @@ class CallerState(CallerCodec):
         sent = self.catalog.defined_bytes + self._variables.versions.packed_bytes
         if self._scopes_since_sweep >= _SWEEP_SCOPES or sent - self._sent_at_sweep >= _SWEEP_BYTES:
             self._scopes_since_sweep, self._sent_at_sweep = 0, sent
-            self._guards = {}
+            self.guards = {}
             self._variables.sweep(_RECENT_CLASSES)
 
     def _reach(self, names: frozenset[Name], context: Context, base: Scope | None) -> Reach:
@@ -294,8 +261,8 @@ class CallerState(CallerCodec):
         possible = self._always.union(*(row.names for row in context.rows.values()))
         reach = self._variables.reach(names, possible, base.bindings if base else {})
         if replaced := self._variables.take_replaced():  # their guards would keep the old values alive
-            kept = self._guards.copy().items()
-            self._guards = {key: each for key, each in kept if replaced.isdisjoint(each.scope.bindings)}
+            kept = self.guards.copy().items()
+            self.guards = {key: each for key, each in kept if replaced.isdisjoint(each.scope.bindings)}
         return reach
 
     def _changed_rows(self, settings: Values) -> dict[str, Packed]:

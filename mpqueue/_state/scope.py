@@ -13,6 +13,7 @@ from .._tuples import NamedTuple
 from .owners import Variable, namespace_of
 from .pacing import PAUSE, Pacer
 from .snapshot import merged, still_defined
+from .surroundings import Surroundings
 from .variables import Binding, Reach
 from .wire import MISSING
 
@@ -52,7 +53,7 @@ class Guard:
         scope: Scope,
         reach: Reach,
         pacer: Pacer,
-        surroundings: Callable[[], object],
+        surroundings: Surroundings,
         settings: Callable[[], object],
     ) -> None:
         self.scope = scope
@@ -92,7 +93,7 @@ class Guard:
         ):
             return False
         self._asked_at = now
-        return self._surroundings() is self._surroundings_then
+        return self._surroundings.now() is self._surroundings_then
 
     def _data_holds(self) -> bool:
         for namespace, size in self._sizes:

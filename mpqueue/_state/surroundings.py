@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import sys
 from collections.abc import Collection
 
-from .._channel.segment import libc_with_gil
+from .._channel.primitives import Directory
 from .._codec import modules
-
-_LONGEST_PATH = ctypes.c_size_t(8192)
-
-_getcwd = libc_with_gil["getcwd"]
-_getcwd.restype = ctypes.c_void_p
 
 
 class Surroundings:
     def __init__(self, inherited_modules: Collection[str]) -> None:
         self._inherited = inherited_modules
-        self._cwd = ctypes.create_string_buffer(_LONGEST_PATH.value)
+        self._cwd = Directory()
         self._module_count = -1
         self._path: list[str] = []
         self._known: tuple[bytes | None, list[str], dict[str, str]] = (None, [], {})
@@ -28,7 +22,7 @@ class Surroundings:
 
         It is the same object for as long as they are the same.
         """
-        cwd = self._cwd.value if _getcwd(self._cwd, _LONGEST_PATH) else None
+        cwd = self._cwd.now()
         known = self._known
         if cwd != known[0] or len(sys.modules) != self._module_count or sys.path != self._path:
             count, path = len(sys.modules), list(sys.path)

@@ -1,23 +1,25 @@
-"""How a worker waits for its next job: it spins, naps or sleeps."""
+"""How a worker waits for its next job: it spins, naps, watches or sleeps."""
 
 from __future__ import annotations
 
 import time
 
-from .._channel.layout import REPORT_HEAD, REPORT_TAIL, SPINNER
+from .._channel import primitives
+from .._channel.layout import REPORT_HEAD, REPORT_TAIL, SPINNER, WATCHER
 from .._channel.ring import Claim, WorkerEnd
 from .._channel.spin import Spinner
 from .._state.shared_objects import Copies
 
 _NAP = 0.0003
-_UNREAD = 64
+_WATCH = 0.001
+_FEW_UNREAD, _MANY_UNREAD = 4, 64
 _POURING, _SHORT_JOB = 8, 30_000  # at least that many jobs, at one for each that many nanoseconds
 
 
 class Idler:
-    def __init__(self, ring: WorkerEnd, shared: Copies) -> None:
-        self._ring, self._shared = ring, shared
-        self._spinner = Spinner()
+    def __init__(self, ring: WorkerEnd, shared: Copies, cores: int) -> None:
+        self._ring, self._shared, self._cores = ring, shared, cores
+        self._spinner, self._me = Spinner(), ring.row.index + 1
         self._last_look = (0, 0)
 
     def await_job(self) -> Claim | None:
@@ -30,17 +32,54 @@ class Idler:
 
     def _linger(self) -> bool:
         """Stay awake for a moment. Returns whether a job may have come."""
-        words = self._ring.words
-        # Another worker is watching, or nobody waits for each result. If short jobs are pouring in, a nap leaves
-        # the core to the caller, and unlike sleep costs it no wake-up call.
-        if (words[SPINNER] or words[REPORT_TAIL] - words[REPORT_HEAD] > _UNREAD) and self._is_pouring():
-            time.sleep(_NAP)
+        ring = self._ring
+        if ring.awake() > self._cores and primitives.words(ring.words)[WATCHER]:
+            self._stop_spinning()
+            return False
+        if self._nap_if_pouring(_MANY_UNREAD):
             return True
-        words[SPINNER] = me = self._ring.row.index + 1
-        came = self._spinner.until(self._ring.has_job)
-        if abs(words[SPINNER]) == me:
-            words[SPINNER] = 0
-        return came
+        # With no core to spare, only the last to come spins, since two would switch the core back and forth.
+        until, spare = self._spinner.begin(), ring.awake() < self._cores
+        while not (came := ring.has_job()) and (spare or self._is_spinner()) and self._spinner.pause(until):
+            pass
+        displaced = not self._is_spinner()
+        self._stop_spinning()
+        return came or (displaced and self._nap_if_pouring(_FEW_UNREAD))
+
+    def _nap_if_pouring(self, unread: int) -> bool:
+        """Nap if short jobs pour in, and so many results are unread that nobody seems to wait for each.
+
+        A nap leaves the core to the caller, and unlike sleep costs it no wake-up call.
+        """
+        words = primitives.words(self._ring.words)
+        if words[REPORT_TAIL] - words[REPORT_HEAD] <= unread or not self._is_pouring():
+            return False
+        self._stop_spinning()
+        if self._ring.awake() > self._cores:
+            self._watch()
+        else:
+            time.sleep(_NAP)
+        return True
+
+    def _is_spinner(self) -> bool:
+        return abs(primitives.words(self._ring.words)[SPINNER]) == self._me
+
+    def _stop_spinning(self) -> None:
+        """Call it before a last look for jobs under the lock, which finds one that was left to this worker."""
+        if self._is_spinner():
+            primitives.words(self._ring.words)[SPINNER] = 0
+
+    def _watch(self) -> None:
+        """More workers are awake than there are cores, so to wake another for each job would only slow them all.
+
+        This one lets the others sleep for as long as jobs pour in and none has to wait long.
+        """
+        with self._ring.watching() as is_watcher:
+            while is_watcher():
+                _, added = self._ring.totals()
+                time.sleep(_WATCH)
+                if self._ring.totals()[0] < added or not self._is_pouring():
+                    break
 
     def _is_pouring(self) -> bool:
         (reports_then, then), reports = self._last_look, self._ring.words[REPORT_TAIL]

@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-import contextlib
 import multiprocessing
-import os
-import resource
 import signal
 import sys
 import time
-from collections import deque
 from functools import partial
-from typing import Any
 
 from .._channel.arena import FIRST_WORKER, Arena
-from .._channel.layout import INLINE, NO_JOB, REPORT_HEAD, START_FAILED
+from .._channel.layout import INLINE, NO_JOB, START_FAILED
 from .._channel.messages import Sender
 from .._channel.ring import WorkerEnd
-from .._channel.scoreboard import DONE, INITIALIZING, LEAVING, NOT_YET, READY, STARTED
+from .._channel.scoreboard import INITIALIZING, LEAVING, READY
 from .._channel.segment import LINUX
 from .._codec.exceptions import pack_error
 from .._codec.naming import script_globals
-from .._codec.values import Packed
 from .._state import files
 from .._state.randomness import Streams
 from .._state.worker import WorkerState
 from ..errors import Interrupted
-from . import footprint, imports, inheritance, process, relay, stacks, threads
+from . import imports, inheritance, process, relay, stacks, threads
 from .context import in_critical_section, state
-from .idling import Idler
 from .plan import Fresh, Plan, Setup, fresh_notice
 from .runner import Runner
+from .serving import Results, serve
 
 
 def main(
@@ -53,7 +47,7 @@ def main(
             packed = pack_error(codec, error, INLINE)
             ring.exchange(NO_JOB, START_FAILED, packed.packet, claim=False)
             sys.exit(1)
-        results = _Results(ring)
+        results = Results(ring)
         arena.make_room = results.await_reading
         note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
         runner = Runner(
@@ -63,7 +57,7 @@ def main(
         state.describe = runner.describe
         ring.row.state = READY
         codec.arrays.borrowed.clear()
-        _serve(ring, runner, results, sender, codec, plan.max_memory, writers)
+        serve(ring, runner, results, sender, codec, plan, writers)
         ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:
@@ -101,78 +95,3 @@ def _get_ready(
             setup.initializer(*setup.initargs)
         codec.mirror.initialized = set(script_globals()) - before
     return setup
-
-
-class _Results:
-    """Keeps the blocks of this worker's results until the caller has read their reports."""
-
-    def __init__(self, ring: WorkerEnd) -> None:
-        self._ring = ring
-        self._unread: deque[tuple[int, list[Packed]]] = deque()
-
-    def keep(self, results: list[Packed]) -> None:
-        if sum(packed.size for packed in results) > 1 << 20:
-            self._ring.ring_bell()  # the sooner they are read, the fewer there are
-        self._unread.append((self._ring.reported, results))
-
-    def reclaim(self) -> None:
-        while self._unread and self._unread[0][0] <= self._ring.words[REPORT_HEAD]:
-            self._unread.popleft()
-
-    def await_reading(self) -> bool:
-        """Wait until a block can be dropped. Returns False if none is kept."""
-        kept = len(self._unread)
-        while kept and len(self._unread) == kept:
-            self._ring.ring_bell()
-            time.sleep(0.001)
-            self.reclaim()
-        return bool(kept)
-
-
-def _serve(
-    ring: WorkerEnd,
-    runner: Runner,
-    results: _Results,
-    sender: Sender,
-    codec: WorkerState,
-    max_memory: int | None,
-    writers: list[Any],
-) -> None:
-    row, run, exchange = ring.row.words, runner.run, ring.exchange
-    arrays, shared = codec.arrays, codec.shared
-    idler, claim = Idler(ring, shared), None
-    while claim := claim or idler.await_job():
-        kind, payload = run(claim)
-        if arrays.borrowed:
-            arrays.borrowed.clear()
-        if shared.loaded:
-            shared.sweep()
-        if writers:  # before the report, so that a later crash cannot lose what a finished job wrote
-            inheritance.flush_writers(writers)
-        if sender.pending:  # what a job has logged or printed is out before its result, but is not its time
-            started, row[STARTED] = row[STARTED], NOT_YET
-            sender.flush()
-        else:
-            started = 0
-        row[DONE] = runner.done
-        fit = runner.done < runner.allowance and not (max_memory and _bloated(max_memory))
-        claim = exchange(claim[0], kind, payload, fit, started)
-        if runner.results:
-            results.keep(runner.results)
-            runner.results = []
-        if not fit:
-            return
-
-
-def _bloated(limit: int) -> bool:
-    """Whether the last job left so much behind that the next would be killed for it."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return (peak > limit or _has_programs()) and footprint.past(os.getpid(), limit) is not None
-
-
-def _has_programs() -> bool:
-    if LINUX:
-        with contextlib.suppress(ChildProcessError):
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)  # which neither waits nor reaps
-            return True
-    return False

@@ -77,6 +77,7 @@ class Plan(NamedTuple):
     queues: tuple[str, ...]
     max_tasks: int | None
     max_memory: int | None
+    cpus: int
     threads: int
     threads_are_explicit: bool
     relayed_streams: tuple[str, ...]

@@ -8,8 +8,10 @@ import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic_ns
+from types import FunctionType
 from typing import Any
 
+from .._channel import primitives
 from .._channel.layout import (
     ARGS,
     BATCH,
@@ -23,6 +25,7 @@ from .._channel.layout import (
     TRAY,
     VALUE,
 )
+from .._channel.primitives import Directory
 from .._channel.ring import Claim
 from .._channel.scoreboard import BATCH as BATCH_OF
 from .._channel.scoreboard import ITEMS, NOT_YET, STARTED, Row
@@ -42,6 +45,7 @@ from .context import CurrentJob, generated_id, state
 
 _IMPORT_ALLOWANCE = 60_000_000_000  # imports in a new worker are not the job's time, but they must end too
 _TRAY_FULL = TRAY - 2 * ENTRY
+_dumps, _loads = marshal.dumps, marshal.loads
 
 
 class Identity(NamedTuple):
@@ -106,10 +110,15 @@ class Runner:
         """What the next report refers to."""
         self._row, self._words, self._codec, self._enter_scope = row, row.words, codec, enter
         self._middleware, self._queues, self._note, self._reclaim = middleware, queues, note, reclaim
-        self._callers_cwd, self._own_cwd = cwd, _getcwd()  # the initializer may have moved, and that stands
+        self._directory = Directory()
+        self._callers_cwd, self._own_cwd = (
+            cwd,
+            self._directory.now(),
+        )  # the initializer may have moved, and that stands
         self._cwd: bytes | None = None
         self._key = b""
         self._scope = Entered(None, "", None)
+        self._function: Any = None
         self._seeder: Seeder | None = None
         self._claim: Claim | None = None
         self._identity: tuple[Claim, Identity] | None = None
@@ -122,19 +131,20 @@ class Runner:
         try:
             if key != self._key:
                 self._enter(key)
-            if self._cwd is not None and _getcwd() != self._cwd:
+            if self._cwd is not None and self._directory.now() != self._cwd:
                 os.chdir(self._cwd)
             if mode == ARGS and not self._middleware:
-                value = self._scope.function(*marshal.loads(payload))
+                value = self._function(*_loads(payload))
             elif mode == BATCH:
                 return OUTCOMES, self._run_items(self._run_batch, claim)
             elif mode == CHUNK:
                 return STRETCHES, self._run_items(self._run_chunk, claim)
             else:
                 value = self._call(claim)
+            primitives.let_others_run()  # a job that is all C has not
             if state.leaving:
                 raise Interrupted
-            if type(value) in NUMBERS and len(packet := marshal.dumps(value, MARSHAL_VERSION)) <= INLINE:
+            if type(value) in NUMBERS and len(packet := _dumps(value, MARSHAL_VERSION)) <= INLINE:
                 return VALUE, packet
             return VALUE, self._pack(value, INLINE)
         except BaseException as error:
@@ -169,7 +179,7 @@ class Runner:
         finally:
             state.loading = False
             self._words[STARTED] = monotonic_ns()
-        self._key, cwd = key, self._scope.cwd
+        self._key, self._function, cwd = key, self._scope.function, self._scope.cwd
         self._cwd = self._own_cwd if cwd and cwd == self._callers_cwd else cwd
 
     def _call(self, claim: Claim) -> Any:
@@ -229,12 +239,13 @@ class Runner:
         An outcome is like an entry, but an error is `(packet, None)` and a series' sample `(packet, constants)`.
         """
         entries, star = items.entries[: self.allowance - self.done + 1], items.star
-        row, tray, dumps = self._words, self._row.tray, marshal.dumps
+        row, tray, dumps = primitives.words(self._words), self._row.tray, _dumps
         times = self._row.times if items.timed else None
         reader = Reader(items.constants or [], self._view(items.cargo))
         load: Callable[[], Any] | None = None
         series: Series | None = None
         at = count = 0
+        in_c = type(fn) is not FunctionType
         plain = True
         row[STARTED] = now = began = monotonic_ns()
         self._row.times[0] = began
@@ -258,6 +269,8 @@ class Runner:
                 elif type(item) is tuple:
                     item = self._load(item[0])
                 value = fn(*item) if star else fn(item)
+                if in_c:
+                    primitives.let_others_run()
                 if state.leaving:
                     raise Interrupted
                 scalar = type(value) in NUMBERS or (type(value) is str and len(value) < ENTRY)
@@ -307,14 +320,17 @@ class Runner:
         """Returns stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
         (packet, first, end), star = items.entries, items.star
         whole = self._load(packet)
-        row = self._words
+        row = primitives.words(self._words)
         stretches: list[tuple[int, bool, bytes]] = []
         results: list[Any] = []
         times = [monotonic_ns()]
-        clocked = items.timed or items.careful
+        clocked, in_c = items.timed or items.careful, type(fn) is not FunctionType
         for row[ITEMS], item in enumerate(whole if end - first == len(whole) else whole[first:end]):
             try:
-                results.append(fn(*item) if star else fn(item))
+                value = fn(*item) if star else fn(item)
+                if in_c:
+                    primitives.let_others_run()
+                results.append(value)
             except BaseException as error:
                 stretches += *self._stretch_of(results), (1, True, self._pack_error(error, ENTRY))
                 results = []
@@ -371,10 +387,3 @@ class Runner:
         if packed.pins:
             self.results.append(packed)
         return packed.packet
-
-
-def _getcwd() -> bytes | None:
-    try:
-        return os.getcwdb()
-    except FileNotFoundError:
-        return None

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import venv
 from importlib.metadata import Distribution, distribution
 from pathlib import Path
@@ -17,11 +18,16 @@ from tests.programs import EXHAUSTIVE
 CHECKOUT = Path(__file__).parents[2]
 PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+COMPILES = not sysconfig.get_config_var("Py_GIL_DISABLED")
+
+pytestmark = pytest.mark.timeout(600)  # to compile takes minutes on a machine that is busy
 
 
-def run(*command, cwd, exit_code=0):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=100)
+def run(*command, cwd, exit_code=0, **variables):
+    environment = {
+        name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "MPQUEUE_COMPILED")
+    }
+    done = subprocess.run(command, cwd=cwd, env=environment | variables, capture_output=True, text=True)
     assert done.returncode == exit_code, done.stdout + done.stderr
     return done
 
@@ -38,13 +44,19 @@ def link_requirements(package, site, extra=""):
 
 
 @pytest.fixture
-def install(tmp_path):
+def source(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(CHECKOUT / "mpqueue", source / "mpqueue")
+    shutil.copytree(
+        CHECKOUT / "mpqueue", source / "mpqueue", ignore=shutil.ignore_patterns("*.so", "*.so.txt")
+    )
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / name, source)
+    return source
 
-    def from_origin(origin, extra=""):
+
+@pytest.fixture
+def install(source, tmp_path):
+    def from_origin(origin, extra="", **variables):
         if origin == "git":
             git = ["git", "-c", "user.name=test", "-c", "user.email=", "-c", "commit.gpgsign=false"]
             for step in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
@@ -52,7 +64,7 @@ def install(tmp_path):
             wanted = f"mpqueue @ git+{source.as_uri()}"
         else:
             wanted = source
-        run(*PIP, "wheel", *OFFLINE, wanted, cwd=tmp_path)
+        run(*PIP, "wheel", *OFFLINE, wanted, cwd=tmp_path, **variables)
         shutil.rmtree(source)
 
         venv.create(tmp_path / "venv", symlinks=True)
@@ -67,7 +79,7 @@ def install(tmp_path):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"] if EXHAUSTIVE else ["git"])
-def test_an_install_runs_the_thumbnails_and_the_bench(install, origin, tmp_path):
+def test_an_install_is_compiled_until_a_source_is_edited_and_runs_the_examples(install, origin, tmp_path):
     commands = install(origin, "examples")
     shutil.copy(CHECKOUT / "examples/thumbnails.py", tmp_path)
     run(commands / "python", "thumbnails.py", cwd=tmp_path)
@@ -76,11 +88,44 @@ def test_an_install_runs_the_thumbnails_and_the_bench(install, origin, tmp_path)
     [row] = json.loads(done.stdout)["rows"]
     assert set(row["values"]) == {"mpqueue", "ProcessPoolExecutor"}
 
+    def form(**variables):
+        return (
+            run(commands / "mpqueue", "--version", cwd=tmp_path, **variables)
+            .stdout.strip()
+            .partition(" (")[2][:-1]
+        )
 
-def test_with_no_extras_what_is_missing_is_named(install, tmp_path):
-    commands = install("wheel")
+    assert form() == json.loads(done.stdout)["form"] == ("compiled" if COMPILES else "pure Python")
+    assert form(MPQUEUE_COMPILED="0") == "pure Python"
+    show = "import mpqueue._engine.job as job; print(job.__file__.endswith('.so'), job.TICK)"
+    assert run(commands / "python", "-c", show, cwd=tmp_path).stdout == f"{COMPILES} 0.05\n"
+    [edited] = tmp_path.glob("venv/lib/*/site-packages/mpqueue/_engine/job.py")
+    edited.write_text(edited.read_text() + "TICK = 7\n")
+    assert run(commands / "python", "-c", show, cwd=tmp_path).stdout == "False 7\n"
+    assert form() == "pure Python"
+
+
+def test_an_editable_install_is_not_compiled(source, tmp_path):
+    venv.create(tmp_path / "venv", symlinks=True)
+    run(
+        *PIP,
+        "install",
+        *OFFLINE,
+        "--prefix",
+        tmp_path / "venv",
+        "--ignore-installed",
+        "-e",
+        source,
+        cwd=tmp_path,
+    )
+    assert list(tmp_path.glob("venv/lib/*/site-packages/*mpqueue.pth")) and not list(tmp_path.rglob("*.so"))
+
+
+def test_with_no_compiler_it_works_and_with_no_extras_what_is_missing_is_named(install, tmp_path):
+    commands = install("wheel", CC="no-such-compiler")
     bench = ["-m", "mpqueue", "bench", "--quick", "--only", "frames,photos,map"]
     shown = run(commands / "python", *bench, cwd=tmp_path).stdout
+    assert "mpqueue pure Python" in " ".join(shown.split())
     assert "skipped: needs NumPy" in shown
     assert "skipped: needs Pillow and scikit-image" in shown
     assert "left out: loky, joblib, pebble, mpire" in shown

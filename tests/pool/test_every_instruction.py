@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 
 import mpqueue
+from mpqueue import _compiled
 from tests import jobs
 from tests.jobs import eventually
 from tests.programs import EXHAUSTIVE
@@ -24,6 +25,8 @@ from tests.tripwire import Tripwire, die_after, disarm
 @pytest.fixture(params=["mutex", "filelock"] if EXHAUSTIVE else ["mutex"])
 def stride(request, monkeypatch):
     """Sets the kind of lock, and gives the bytecodes from one fault to the next. Only the lock's own code differs."""
+    if _compiled.IN_USE:
+        pytest.skip("compiled code has no bytecodes; set MPQUEUE_COMPILED=0")
     monkeypatch.setattr("mpqueue._channel.lock.ROBUST", request.param == "mutex")
     return {"mutex": 1, "filelock": 7}[request.param] if EXHAUSTIVE else 23
 
@@ -60,7 +63,7 @@ def test_a_kill_at_any_point_of_claim_load_run_and_publish_costs_one_job_at_most
                 assert jobs.notes(ran) == ["ran"]
                 assert isinstance(errors[1], TypeError) if kind == "error" else futures[1].result() == padding
     reached = set(jobs.notes(where))
-    assert kills * stride > 50 and ({"exchange", "run", "_serve"} <= reached if stride == 1 else reached)
+    assert kills * stride > 50 and ({"exchange", "run", "serve"} <= reached if stride == 1 else reached)
 
 
 def test_a_kill_at_any_point_of_a_batch_costs_one_item_at_most(stride, tmp_path):

@@ -14,7 +14,8 @@ from rich.table import Table
 from rich.text import Text
 
 from mpqueue._cli.bench.comparison import Comparison
-from mpqueue._cli.bench.subjects import SUBJECTS, WORKERS, Mpqueue, StandardExecutor, StandardPool
+from mpqueue._cli.bench.subjects import SUBJECTS, WORKERS, Mpqueue, StandardExecutor, StandardPool, Threads
+from mpqueue._compiled import FORM
 
 
 def figure(value: float) -> str:
@@ -26,7 +27,7 @@ def figure(value: float) -> str:
 
 def machine() -> str:
     system = f"{platform.system()} {platform.machine()}"
-    return f"Python {platform.python_version()}, {system}, {os.cpu_count()} cores, {WORKERS} workers"
+    return f"Python {platform.python_version()}, {system}, {os.cpu_count()} cores, {WORKERS} workers, mpqueue {FORM}"
 
 
 def table(comparisons: Iterable[Comparison]) -> Group:
@@ -78,7 +79,7 @@ def bars(comparison: Comparison) -> Group:
 def as_data(comparisons: Iterable[Comparison], quick: bool) -> dict[str, Any]:
     versions = {
         subject.name: platform.python_version()
-        if subject in (StandardExecutor, StandardPool)
+        if subject in (StandardExecutor, StandardPool, Threads)
         else version(subject.package)
         for subject in SUBJECTS
         if subject.installed()
@@ -97,4 +98,11 @@ def as_data(comparisons: Iterable[Comparison], quick: bool) -> dict[str, Any]:
         }
         for comparison in comparisons
     ]
-    return {"machine": machine(), "workers": WORKERS, "quick": quick, "versions": versions, "rows": rows}
+    return {
+        "machine": machine(),
+        "form": FORM,
+        "workers": WORKERS,
+        "quick": quick,
+        "versions": versions,
+        "rows": rows,
+    }

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from mpqueue._cli.bench import items, workloads
 from mpqueue._cli.bench.subjects import (
     SUBJECTS,
+    THREADS,
     Joblib,
     Loky,
     Mpire,
@@ -43,7 +44,7 @@ class Row(NamedTuple):
 
 
 # A row leaves out the peers that do not lead in it, since they would only make the run longer.
-_MAPPERS = (StandardExecutor, StandardPool)
+_MAPPERS = (StandardExecutor, StandardPool, *THREADS)
 _NUMPY = ("numpy",)
 
 

@@ -5,7 +5,9 @@ Each loop is written out in its subject's own calls, so that no adapter is timed
 
 from __future__ import annotations
 
+import itertools
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from typing import Any
@@ -78,6 +80,21 @@ class StandardExecutor(Subject):
         from concurrent.futures import ProcessPoolExecutor
 
         self.pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"))
+
+
+class Threads(Subject):
+    name, package = "ThreadPoolExecutor", "concurrent"
+
+    def __init__(self, workers: int = WORKERS) -> None:
+        from concurrent.futures import ThreadPoolExecutor
+
+        self.pool = ThreadPoolExecutor(workers)
+
+    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
+        """Its own `map` ignores `chunksize`."""
+        rest = iter(items)
+        chunks = iter(lambda: list(itertools.islice(rest, chunksize or 1)), [])
+        return itertools.chain.from_iterable(self.pool.map(lambda chunk: list(map(job, chunk)), chunks))
 
 
 class StandardPool(Subject):
@@ -173,4 +190,15 @@ class Mpire(StandardPool):
         return results
 
 
-SUBJECTS: tuple[type[Subject], ...] = (Mpqueue, StandardExecutor, StandardPool, Loky, Joblib, Pebble, Mpire)
+THREADS = () if getattr(sys, "_is_gil_enabled", lambda: True)() else (Threads,)
+"""Threads are a peer only where they can use several cores."""
+SUBJECTS: tuple[type[Subject], ...] = (
+    Mpqueue,
+    StandardExecutor,
+    StandardPool,
+    Loky,
+    Joblib,
+    Pebble,
+    Mpire,
+    *THREADS,
+)
