@@ -3,7 +3,8 @@
 The first value is a packet of its own, and the sample. The classes, functions and short strings in it become the
 series' constants, which are pickled once. Each later value is a piece that may refer to them, but never to another
 piece: so a value is private, and is complete as soon as it is written. The data of its arrays goes to the series'
-cargo, which is one block of the caller's arena, whichever way the series travels.
+cargo, which is one block of the caller's arena, whichever way the series travels. If the sample is flat, its form is
+the last constant, and each value of that form is a row instead of a piece: see `forms.py`.
 
 Pieces use protocol 3, the last whose memo has explicit indexes, so that each piece can reuse those of the one before.
 Objects are still asked to reduce themselves for protocol 4, since some leave things out for 3, such as a time's `fold`.
@@ -25,9 +26,10 @@ from typing import Any
 
 from .._channel.layout import ENTRY
 from . import copies
+from .forms import Form, form_of, places_of_rows
 from .modules import is_users
 from .pickler import Pickler
-from .values import Codec, Packed
+from .values import PICKLE, Codec, Packed
 
 MOST_CARGO = 4 << 20
 LARGEST_SAMPLE = 1 << 18
@@ -53,6 +55,7 @@ class Series(Pickler):
         """Bytes of the cargo."""
         self.is_full = False
         """Whether an array has found no room in the cargo, that it would find in a new one."""
+        self.form: Form | None = None
         self._cargo: memoryview | None = None
         self._holder: list[Any] = []  # stands for the cargo, which the reader puts in its own copy of this
         self._reducers: dict[type, Callable[[Any], Any] | None] = {}
@@ -74,7 +77,7 @@ class Series(Pickler):
         if packed.size > LARGEST_SAMPLE or sum(map(len, pickler.pieces)) > ENTRY:
             return packed, None
         series = cls(codec)
-        return packed, series if series._begin(_memoized(pickler), cargo) else None
+        return packed, series if series._begin(_memoized(pickler), series._form_of(value), cargo) else None
 
     def add(self, value: Any) -> bytes | None:
         """The value's piece, or `None` if it needs a packet of its own."""
@@ -94,7 +97,10 @@ class Series(Pickler):
         return None
 
     def add_all(self, values: Sequence[Any]) -> list[bytes]:
-        """Like `add` up to the first `None`, with less Python for each value."""
+        """Rows or pieces for the first values, with less Python for each than `add`. There may be none."""
+        with contextlib.suppress(Exception):
+            if self.form and (rows := self.form.flatten_all(values)):
+                return rows
         dump, base, pieces, count = self.dump, self._base, self.pieces, 0
         with contextlib.suppress(Exception):
             for value in values if self._patience else ():
@@ -146,10 +152,23 @@ class Series(Pickler):
         heeds_protocol = cls.__reduce_ex__ is not object.__reduce_ex__ and cls not in copyreg.dispatch_table
         return super().reducer_for(cls) or (_REDUCE_FOR_4 if heeds_protocol else None)
 
-    def _begin(self, sample: list[Any], cargo: Callable[[int], memoryview | None]) -> bool:
+    def _form_of(self, value: Any) -> Form | None:
+        cls = type(value)
+        if (
+            self.goes_by_class(value)
+            and cls not in self.process_reducers
+            and cls not in copyreg.dispatch_table
+        ):
+            with contextlib.suppress(Exception):
+                return form_of(value, self.reducer_for(cls))
+        return None
+
+    def _begin(self, sample: list[Any], form: Form | None, cargo: Callable[[int], memoryview | None]) -> bool:
         constants = [self._holder, *filter(_is_constant, sample)][:_MOST_CONSTANTS]
         if volume := sum(each.nbytes + _ALIGNMENT for each in sample if type(each) is self._ndarray):
             constants.append(_array_at)
+        if form:
+            constants.append((form.kind, form.cls, form.names))
         try:
             for each in constants:
                 self.dump(each)
@@ -165,7 +184,7 @@ class Series(Pickler):
             return False
         if sum(map(len, self.constants)) > ENTRY // 2:
             return False
-        self._cargo = cargo(volume) if volume else None
+        self.form, self._cargo = form, cargo(volume) if volume else None
         return True
 
 
@@ -175,6 +194,7 @@ class Reader:
     def __init__(self, constants: list[bytes], cargo: memoryview | None) -> None:
         self._constants, self._cargo = list(constants), cargo
         self._missing: Exception | None = None
+        self._last: Any = None
 
     def open(self, pieces: list[bytes]) -> Callable[[], Any]:
         """A function that loads the next of the pieces. Once it has raised, open the rest anew."""
@@ -185,32 +205,48 @@ class Reader:
             loaded = 1
             try:
                 for _ in self._constants[1:]:
-                    load()
+                    self._last = load()
                     loaded += 1
             except Exception as error:  # only the pieces that refer to this constant are to fail
                 del self._constants[loaded]
-                self._missing = error
+                self._missing = self.cause_of(error)
             else:
                 return load
 
+    def form(self) -> Form:
+        """That of the rows. Raises if their class cannot be loaded."""
+        self.open([])
+        if type(self._last) is not tuple:
+            assert self._missing
+            raise self._missing
+        return Form(*self._last)
+
     def load_all(self, entries: list[Any]) -> tuple[list[Any], dict[int, Exception]]:
-        """The entries with each piece loaded, and by their indexes the errors of those that cannot be."""
-        pieces = pieces_among(entries)
-        loaded, failures = list[Any](), {}
+        """The entries with each piece and row loaded, and by their indexes the errors of those that cannot be."""
+        values, failures = entries[:], dict[int, Exception]()
+        rows = places_of_rows(entries)
+        try:
+            if rows:
+                self.form().rebuild_all(values, rows, failures)
+        except Exception as error:
+            failures = dict.fromkeys(rows, error)
+        if len(rows) < operator.countOf(map(type, entries), bytes):
+            self._load_pieces(entries, values, failures)
+        return values, failures
+
+    def _load_pieces(self, entries: list[Any], values: list[Any], failures: dict[int, Exception]) -> None:
+        places = [index for index, each in enumerate(entries) if type(each) is bytes and each[0] == PICKLE]
+        pieces, loaded = [entries[index] for index in places], list[Any]()
         while rest := pieces[len(loaded) :]:
             try:
                 load = self.open(rest)
                 loaded.append(load())  # `extend` would take this piece's `StopIteration` for the end, again
                 loaded.extend(itertools.starmap(load, itertools.repeat((), len(rest) - 1)))
             except Exception as error:
-                failures[len(loaded)] = self.cause_of(error)
+                failures[places[len(loaded)]] = self.cause_of(error)
                 loaded.append(None)
-        if not failures and bytes not in map(type, entries[: (lead := len(entries) - len(pieces))]):
-            return entries[:lead] + loaded, {}
-        places, values = [index for index, each in enumerate(entries) if type(each) is bytes], entries[:]
         for place, value in zip(places, loaded, strict=True):
             values[place] = value
-        return values, {places[index]: error for index, error in failures.items()}
 
     def cause_of(self, error: Exception) -> Exception:
         """Why a piece has raised that."""
@@ -219,7 +255,7 @@ class Reader:
 
 
 def pieces_among(entries: Iterable[Any]) -> list[bytes]:
-    return [each for each in entries if type(each) is bytes]
+    return [each for each in entries if type(each) is bytes and each[0] == PICKLE]
 
 
 def _memoized(pickler: pickle.Pickler) -> list[Any]:

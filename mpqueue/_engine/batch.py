@@ -70,7 +70,7 @@ class Room(NamedTuple):
 
 
 class Results(NamedTuple):
-    """The outcomes of items that succeeded, off a tray: scalars, pieces, and packets to take the places of some."""
+    """What items have returned, off a tray: scalars, pieces, rows, and packets to take the places of some."""
 
     values: list[Any]
     packets: dict[int, Detached]

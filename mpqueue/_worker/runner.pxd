@@ -2,9 +2,10 @@ cimport cython
 from libc.stdint cimport int64_t
 from .._channel cimport primitives
 from .._channel.primitives cimport Directory
+from .._codec.forms cimport Form
 
 cdef int64_t ARGS, BATCH, CHUNK, ENTRY, INLINE, ITEMS, STARTED, NOT_YET, _TRAY_FULL
-cdef object MARSHAL_VERSION, VALUE, _dumps, _loads, monotonic_ns, state
+cdef object MARSHAL_VERSION, PICKLE, VALUE, _dumps, _loads, monotonic_ns, state
 cdef frozenset NUMBERS
 
 @cython.final
@@ -19,6 +20,8 @@ cdef class Runner:
     cpdef tuple run(self, tuple claim)
     @cython.locals(
         at=int64_t, end=int64_t, count=int64_t, now=int64_t, began=int64_t, deadline=int64_t, plain=bint, star=bint,
-        outcome=bytes,
+        outcome=bytes, items_form=Form, results_form=Form,
     )
     cpdef bytes _run_batch(self, claim, items, fn)
+
+cdef _row_of(Form form, value)

@@ -30,10 +30,11 @@ from .._channel.ring import Claim
 from .._channel.scoreboard import BATCH as BATCH_OF
 from .._channel.scoreboard import ITEMS, NOT_YET, STARTED, Row
 from .._codec.exceptions import pack_error, untravelled
+from .._codec.forms import Form
 from .._codec.functions import Recipe
 from .._codec.naming import name_of
 from .._codec.series import FEWEST, Reader, Series, pieces_among
-from .._codec.values import MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
+from .._codec.values import MARSHAL_VERSION, NUMBERS, PICKLE, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
 from .._state.seeding import Seeder, job_seed
 from .._state.stamps import stamps_of, working_folder
@@ -65,7 +66,7 @@ class Items(NamedTuple):
     """The payload of a batch or a chunk. It travels as a plain tuple."""
 
     entries: Any
-    """For a batch, each item as a scalar, a piece of the series or `(packet,)`. For a chunk, a packet and a range."""
+    """For a batch, each item as a scalar, a piece or a row, or `(packet,)`. For a chunk, a packet and a range."""
     constants: list[bytes] | None
     cargo: bytes | None
     """With `constants`, what it takes to load the pieces."""
@@ -244,6 +245,8 @@ class Runner:
         reader = Reader(items.constants or [], self._view(items.cargo))
         load: Callable[[], Any] | None = None
         series: Series | None = None
+        items_form: Form | None = None
+        results_form: Form | None = None
         at = count = 0
         in_c = type(fn) is not FunctionType
         plain = True
@@ -253,7 +256,13 @@ class Runner:
         deadline = began + OVERRUN
         for item in entries:
             try:
-                if type(item) is bytes:
+                if type(item) is bytes and item[0] != PICKLE:
+                    try:
+                        items_form = self._form_from(reader) if items_form is None else items_form
+                        item = items_form.rebuild(item)
+                    except Exception as error:
+                        raise self._unloadable(error) from error
+                elif type(item) is bytes:
                     state.loading = True
                     try:
                         if load is None:
@@ -276,13 +285,14 @@ class Runner:
                 scalar = type(value) in NUMBERS or (type(value) is str and len(value) < ENTRY)
                 if scalar and len(outcome := dumps(value, MARSHAL_VERSION)) <= ENTRY:
                     pass
-                elif series and (piece := series.add(value)):
+                elif series and (piece := _row_of(results_form, value) or series.add(value)):
                     outcome = dumps(piece, MARSHAL_VERSION)
                 elif series or len(entries) - count < FEWEST:
                     outcome, plain = dumps((self._pack(value, ENTRY),), MARSHAL_VERSION), False
                 else:
                     sample, series = self._pack_sample(value, items.room)
                     outcome, plain = dumps(sample, MARSHAL_VERSION), False
+                    results_form = series.form if series else None
             except BaseException as error:
                 outcome, plain = dumps((self._pack_error(error, ENTRY), None), MARSHAL_VERSION), False
                 deadline = 0 if items.careful else deadline
@@ -304,6 +314,13 @@ class Runner:
         return self._pack(
             (count, now - began, plain, at > _TRAY_FULL, tray[:at].tobytes(), cargo, ends), INLINE
         )
+
+    def _form_from(self, reader: Reader) -> Form:
+        state.loading = True
+        try:
+            return reader.form()
+        finally:
+            state.loading = False
 
     def _view(self, reference: bytes | None) -> memoryview | None:
         return self._codec.arena.view(reference) if reference else None
@@ -387,3 +404,10 @@ class Runner:
         if packed.pins:
             self.results.append(packed)
         return packed.packet
+
+
+def _row_of(form: Form | None, value: Any) -> bytes | None:
+    try:
+        return None if form is None else form.flatten(value)
+    except Exception:  # its pickle will say why
+        return None
