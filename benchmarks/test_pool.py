@@ -9,19 +9,25 @@ from benchmarks.targets import LEVEL, Target
 from mpqueue._cli.bench.rows import EVERY_PEER, ROWS, SUBMITTERS, Row
 from mpqueue._cli.bench.subjects import Joblib, Mpire, StandardExecutor, StandardPool
 from mpqueue._cli.bench.workloads import even_jobs, map_items
+from mpqueue._compiled import IN_USE
 
 pytestmark = pytest.mark.timeout(0)  # each trial has a limit of its own
 
+
+def by_form(compiled, pure):
+    return compiled if IN_USE else pure
+
+
 SPEED_UP = (LEVEL, 1.85)
 BENCH = {
-    "submit": (6,),
-    "round-trip": (6,),
+    "submit": (by_form(12, 6),),
+    "round-trip": (by_form(20, 6),),
     "array-1k": (5,),
     "array-10k": (5,),
     "map": (1,),
-    "paths": (1,),
-    "dicts": (1,),
-    "dataclasses": (1,),
+    "paths": (by_form(1.5, 1),),
+    "dicts": (by_form(1.5, 1),),
+    "dataclasses": (by_form(1.5, 1),),
     "rows": (2,),
     "vectors": (1.5,),
     "tiles": (3,),
@@ -62,7 +68,7 @@ TARGETS = [
     submit("script", "a script's function", from_script("echo"), 6),
     submit("closure", "a closure (peers: a partial)", workloads.submit_closure, 3),
     submit("settings", "a function that reads settings", from_script("scale"), 3),
-    submit("policies", "all policies on (peers: none)", workloads.submit_with_policies, 2),
+    submit("policies", "all policies on (peers: none)", workloads.submit_with_policies, by_form(5, 2)),
     submit("package", "a function that reaches 200 others", workloads.submit_from_package, 1),
     submit(
         "large", "a function that reads large globals", workloads.burst_with_large_globals, 4, EXECUTOR, NUMPY
@@ -101,6 +107,7 @@ TARGETS = [
         workloads.shortest_job,
         SUBMITTERS,
         5,
+        bound=by_form(16, None),
     ),
     cost(
         "start",
