@@ -1,6 +1,7 @@
 """What a checkpoint adds to a small item, how soon a finished map is found again, and its memory."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 from collections import deque
@@ -24,24 +25,28 @@ def same(item):
 
 
 def new_file(n, folder):
-    (path := folder / f"photo-{n}.jpg").touch()
-    return str(path)
+    name = f"photo-{n}.jpg"
+    if not os.path.exists(text := os.path.join(folder, name)):
+        os.close(os.open(text, os.O_CREAT))
+    return folder / name
 
 
 ITEMS = {
     "numbers": lambda n, _: n,
     "strings": lambda n, _: f"word {n}",
     "dataclasses": lambda n, _: Point(n, 0.5),
-    "files": new_file,
+    "files": lambda n, folder: str(new_file(n, folder)),
+    "paths": new_file,
 }
 
 
 @pytest.mark.parametrize("kind", ITEMS)
 def test_small_items(kind, tmp_path, report):  # noqa: F811
-    items, path = [ITEMS[kind](n, tmp_path) for n in range(COUNT)], tmp_path / "kept"
+    path = tmp_path / "kept"
     with mpqueue.Pool() as pool:
 
         def timed(**options):
+            items = [ITEMS[kind](n, tmp_path) for n in range(COUNT)]  # A `Path` is slower at its first use.
             return seconds(lambda: deque(pool.map(same, items, **options), 0))
 
         def anew():

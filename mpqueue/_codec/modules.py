@@ -27,7 +27,7 @@ def file_of(module: str) -> str | None:
         path = object.__getattribute__(sys.modules.get(module), "__dict__").get("__file__")
     except AttributeError:
         return None
-    return path if type(path) is str and _is_own(module, path) else None
+    return path if type(path) is str and is_own_file(module, path) else None
 
 
 def own_files() -> dict[str, str]:
@@ -54,7 +54,7 @@ def adopt(files: Mapping[str, str]) -> None:
     global _listed
     if new := {module.partition(".")[0] for module, path in files.items() if _is_installed(path)} - _adopted:
         _adopted.update(new)
-        _is_own.cache_clear()
+        is_own_file.cache_clear()
         _listed = 0, {}
 
 
@@ -63,7 +63,8 @@ def _is_installed(path: str) -> bool:
 
 
 @functools.lru_cache(maxsize=16384)
-def _is_own(module: str, path: str) -> bool:
+def is_own_file(module: str, path: str) -> bool:
+    """Whether a module that has this file is the user's. It need not have been imported."""
     package = module.partition(".")[0]
     if package in ("mpqueue", "__main__", "__mp_main__") or not path.endswith(".py"):
         return False

@@ -11,14 +11,18 @@ import pickle
 import sys
 import types
 from collections.abc import Callable, Iterable
+from pathlib import PosixPath
 from typing import Any
 
 from . import naming
+from .paths import text_of_path
 from .pickler import End, Pickler, Reduction
 from .values import MARSHAL_VERSION, NUMBERS, PICKLE
 
 _LOCAL = b"\0"
 """Comes before a pickle that names one of the local classes."""
+_PATH = b"\1"
+"""Comes before the text of a path, which loads in a third of the time of its pickle."""
 
 
 class PortableCodec(End):
@@ -37,6 +41,8 @@ class PortableCodec(End):
     def dumps(self, value: Any) -> bytes:
         if type(value) in NUMBERS or type(value) is str:
             return marshal.dumps(value, MARSHAL_VERSION)
+        if type(value) is PosixPath:
+            return _PATH + marshal.dumps(text_of_path(value), MARSHAL_VERSION)
         pickler = self._pickler
         try:
             pickler.dump(value)
@@ -45,9 +51,11 @@ class PortableCodec(End):
             pickler.reset()
 
     def loads(self, data: bytes) -> Any:
-        if data.startswith(_LOCAL):
+        if data[0] == PICKLE:
+            return pickle.loads(data)
+        if (kind := data[:1]) == _LOCAL:
             return _Unpickler(data[1:], self._locals).load()
-        return pickle.loads(data) if data[0] == PICKLE else marshal.loads(data)
+        return PosixPath(marshal.loads(data[1:])) if kind == _PATH else marshal.loads(data)
 
     def goes_by_name(self, cls: type) -> bool:
         return naming.is_named(cls)

@@ -8,11 +8,10 @@ who is told of a discard can still stop the run and undo the edit.
 from __future__ import annotations
 
 import contextlib
-import marshal
 import os
 import threading
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,13 +20,13 @@ from xxhash import xxh3_128_digest
 from .._channel.mutex import Mutex
 from .._codec.exceptions import describe
 from .._codec.portable import PortableCodec
-from .._codec.values import MARSHAL_VERSION
 from .._state.array_contents import RecentArrays, SharedContents
-from .._state.fingerprint import Fingerprinter
+from .._state.fingerprint import SCALARS, Fingerprinter, hash_scalar
 from .._state.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
 from .._state.names import Name
+from .._state.owners import Variable, label_of, namespace_of
 from .._state.snapshot import Snapshot
-from .._state.stamps import Stamp, possible_paths, stamps_of, working_folder
+from .._state.stamps import are_current, possible_paths, stamps_of, unpack_stamps, working_folder
 from .._tuples import NamedTuple
 from ..errors import StoreError
 from ..events import logger
@@ -37,6 +36,8 @@ from .key_table import KeyTable
 _BASIS = bytes(16)
 """The key of a record whose value is the text of a basis."""
 _NO_BASIS = Basis({})
+_INDEX_SIZE = 8
+"""The notes of a record are the item's index, if that counts, and then its stamps."""
 _PATIENCE = 2.0
 """Seconds for which a map waits for an earlier one of this process to let go of the file."""
 _WRITE_SIZE = 1 << 20
@@ -62,7 +63,7 @@ class Entry(NamedTuple):
     kept: Kept | None
 
 
-_Result = tuple[int, Entry, list[Stamp], Any]
+_Result = tuple[int, Entry, bytes, Any]
 """An item's index, its entry, the stamps from its job's end, and its result."""
 
 
@@ -70,24 +71,37 @@ class Checkpoint:
     """One thread at a time calls `look_up`. Any may call `keep` and `close`."""
 
     def __init__(
-        self, path: str, fn: Any, version: object, settings: Mapping[str, Any], *, by_index: bool
+        self,
+        path: str,
+        fn: Any,
+        version: object,
+        settings: Mapping[str, Any],
+        *,
+        by_index: bool,
+        inline: bool,
+        lazy: bool,
     ) -> None:
-        """`settings` are those that bear on results. With `by_index`, so does an item's place in the map."""
+        """`settings` are those that bear on results. With `by_index`, so does an item's place in the map.
+
+        Workers see the user's variables as they were at the call, but `inline` jobs see them as they are now.
+        A `lazy` input, such as a generator, may write an item's files long after the call.
+        """
         self.on_error: Callable[[], object] = tuple
         """Called when the file can no longer be used. `take_error` then says why."""
         self.is_abandoned: Callable[[], bool] = lambda: False
         """Whether its map has been cancelled, so that the next may take the file over."""
         self._folder = working_folder()
         self._errors: list[StoreError] = []
-        self._label, self._by_index, self._versioned = f"checkpoint {path!r}", by_index, version is not None
+        self._label, self._versioned, self._inline = f"checkpoint {path!r}", version is not None, inline
+        self._index_size, self._lazy = _INDEX_SIZE * by_index, lazy
         builder = BasisBuilder.of_map(fn, version, settings)
         self._basis, self._shared, self._recent = builder.basis(), builder.shared, RecentArrays()
+        self._bindings: dict[Variable, Any] = builder.bindings() if inline else {}
         self._codec = PortableCodec()
         self._codec.add_classes(name for name in Snapshot(fn).names if isinstance(name, type))
         self._item_bases: dict[frozenset[Name], Basis] = {}
         self._stored_bases: dict[bytes, Basis] = {}
-        self._changes: dict[bytes, str] = {}  # since each of those
-        self._counts: Counter[bytes] = Counter()  # of the results that have each item basis
+        self._counts: dict[bytes, int] = {}  # of the results that have each item basis
         self._waste = 0  # the bytes of the records that others replace
         self._out_of_date = 0
         self._warned: set[object] = set()
@@ -118,7 +132,11 @@ class Checkpoint:
         if 2 * self._waste > self._file.size and self._compact(lambda _: True):
             self._index()
         if suspect:
-            reasons = Counter(filter(None, map(self._why_stale, self._latest())))
+            reasons: Counter[str] = Counter()
+            for basis, count in Counter(
+                each.basis for each in self._latest() if self._is_stale(each)
+            ).items():
+                reasons[self._why_stale(basis)] += count
             self._out_of_date = reasons.total()
             announce_discards(self._label, reasons)
 
@@ -126,8 +144,7 @@ class Checkpoint:
         """Returns whether any record is out of date, if only one that another replaces."""
         self._table, self._waste, suspect = KeyTable(self._scratch), 0, False
         self._stored_bases.clear()
-        self._changes.clear()
-        self._counts.clear()
+        self._counts = counts = defaultdict[bytes, int](int)
         for record in self._file.records():
             if record.key == _BASIS:
                 if read := self._file.read(record.start):
@@ -136,32 +153,34 @@ class Checkpoint:
             if earlier := self._table.set_offset(record.key, record.start):
                 replaced = self._file.record_at(earlier)
                 self._waste += replaced.end - replaced.start
-                self._counts[replaced.item_basis] -= 1
-            self._counts[record.item_basis] += 1
-            suspect = suspect or self._why_stale(record) is not None
+                counts[replaced.item_basis] -= 1
+            counts[record.item_basis] += 1
+            suspect = suspect or self._is_stale(record)
         return suspect
 
     def _latest(self) -> Iterator[Record]:
         """The results that no other replaces."""
         return (each for each in self._file.records() if self._table.offset_of(each.key) == each.start)
 
-    def _why_stale(self, record: Record) -> str | None:
+    def _is_stale(self, record: Record) -> bool:
         """As far as that can be told without the item."""
         if record.basis != self._basis.digest:
-            if record.basis not in self._changes:
-                self._changes[record.basis] = self._basis.changes_since(self._stored_bases.get(record.basis))
-            return self._changes[record.basis]
-        stamps = marshal.loads(record.notes)[1] if record.notes else None
-        return (
-            FILES_CHANGED
-            if stamps and stamps_of([each[0] for each in stamps], self._folder) != stamps
-            else None
-        )
+            return True
+        return bool(stamps := record.notes[self._index_size :]) and not are_current(stamps, self._folder)
+
+    def _why_stale(self, basis: bytes) -> str:
+        """For a record that is, given the digest of its basis."""
+        if basis == self._basis.digest:
+            return FILES_CHANGED
+        return self._basis.changes_since(self._stored_bases.get(basis))
 
     # Finding results.
 
     def look_up(self, index: int, item: Any) -> Entry | None:
         """`None` is for an item whose result cannot be kept."""
+        if type(item) in SCALARS:
+            key, text = hash_scalar(item)
+            return self._find(index, key, _NO_BASIS, possible_paths((text,)) if text else (), ())
         notes = Fingerprinter(arguments=True, recent=self._recent)
         try:
             key = notes.of(item)
@@ -173,30 +192,34 @@ class Checkpoint:
             kind = type(notes.handles[0]).__name__
             self._warn("item", f"the result of item {index} is not kept: no later run has the {kind} in it")
             return None
+        return self._find(
+            index, key, basis, possible_paths(notes.texts) if notes.texts else (), notes.shared or ()
+        )
+
+    def _find(
+        self, index: int, key: bytes, basis: Basis, paths: Sequence[str], shared: Sequence[SharedContents]
+    ) -> Entry | None:
         try:
             with self._mutex:
-                key, offset = self._next_of(key)
+                offset, earlier = self._table.count(key)
+                if earlier:
+                    key = xxh3_128_digest(b"%b%d" % (key, earlier))
+                    offset = self._table.offset_of(key)
                 read = self._file.read(offset) if offset else None
         except (OSError, ValueError) as error:  # The latter is for a file that has been closed.
             self._fail(error)
             return None
-        paths = possible_paths(notes.texts) if notes.texts else ()
         kept = self._reuse(index, basis, paths, read) if offset else None
         # An entry lives long enough for the garbage collector to visit it, so it holds no list that it can spare.
-        return tuple.__new__(Entry, (key, basis, () if kept else paths, notes.shared or (), kept))
-
-    def _next_of(self, key: bytes) -> tuple[bytes, int]:
-        """The key of the next item with this hash, and the offset of its record."""
-        offset, earlier = self._table.count(key)
-        if not earlier:
-            return key, offset
-        key = xxh3_128_digest(b"%b%d" % (key, earlier))
-        return key, self._table.offset_of(key)
+        return tuple.__new__(Entry, (key, basis, () if kept else paths, shared, kept))
 
     def _basis_of(self, names: frozenset[Name]) -> Basis:
         if names not in self._item_bases:
             self._codec.add_classes(name for name in names if isinstance(name, type))
-            self._item_bases[names] = _NO_BASIS if self._versioned else BasisBuilder().basis(names)
+            builder = BasisBuilder()
+            self._item_bases[names] = _NO_BASIS if self._versioned else builder.basis(names)
+            if self._inline:
+                self._bindings = builder.bindings() | self._bindings
         return self._item_bases[names]
 
     def _reuse(
@@ -212,22 +235,25 @@ class Checkpoint:
             if count := self._counts.pop(record.item_basis, 0):
                 why = basis.changes_since(self._stored_bases.get(record.item_basis))
                 announce_discards(self._label, {why: count})
-        elif record.notes == self._notes(index, stamps_of(paths, self._folder) if paths else []):
+        elif self._index_size and not record.notes.startswith(self._notes(index, b"")):
+            self._discard(index, "the item has moved, and with a seed its random numbers depend on its place")
+        elif not paths or self._has_same_files(paths, record.notes[self._index_size :]):
             try:
                 return tuple.__new__(Kept, (self._codec.loads(data), len(data)))
             except Exception as error:
                 self._discard(index, "it no longer loads", f" ({describe(error)})")
-        elif self._by_index and marshal.loads(record.notes)[0] != index:
-            self._discard(index, "the item has moved, and with a seed its random numbers depend on its place")
-        elif not (self._out_of_date and self._why_stale(record)):
+        elif not (self._out_of_date and self._is_stale(record)):
             self._discard(index, FILES_CHANGED)
         self._waste += record.end - record.start
         return None
 
-    def _notes(self, index: int, stamps: list[Stamp]) -> bytes:
-        if not (stamps or self._by_index):
-            return b""
-        return marshal.dumps((index if self._by_index else None, stamps), MARSHAL_VERSION)
+    def _has_same_files(self, paths: Sequence[str], stamps: bytes) -> bool:
+        if stamps and not (self._lazy or self._out_of_date) and len(unpack_stamps(stamps)) == len(paths):
+            return True  # `_load` has looked at them all.
+        return stamps == stamps_of(paths, self._folder)
+
+    def _notes(self, index: int, stamps: bytes) -> bytes:
+        return index.to_bytes(_INDEX_SIZE, "little") + stamps if self._index_size else stamps
 
     def _discard(self, index: int, why: str, detail: str = "") -> None:
         """For what only shows when the item comes, and so cannot be counted beforehand."""
@@ -245,10 +271,11 @@ class Checkpoint:
         results: list[_Result] = []
         for at, entry in enumerate(entries):
             if entry and at not in failed:
-                values[at], stamps = values[at] if entry.paths else (values[at], [])
+                values[at], stamps = values[at] if entry.paths else (values[at], b"")
                 results.append((start + at, entry, stamps, values[at]))
         try:
             with self._mutex:
+                self._check_bindings()
                 self._check_shared(self._shared, thorough=False)
                 self._append(results)
         except OSError as error:
@@ -278,9 +305,19 @@ class Checkpoint:
         if pieces:
             self._file.append(pieces)
 
+    def _check_bindings(self) -> None:
+        """A result that a new value has made would pass for one of the old value in a later run."""
+        for (owner, name), value in self._bindings.items():
+            if namespace_of(owner).get(name) is not value:
+                self._keeping = False
+                label = label_of((owner, name))
+                self._warn(
+                    "variable", f"no more results are kept, because {label} was changed during the map"
+                )
+
     def _check_shared(self, arrays: Iterable[SharedContents], *, thorough: bool) -> None:
         """A later run that skipped the jobs would lack what they have written."""
-        if self._keeping and any(each.has_changed(thorough=thorough) for each in arrays):
+        if (self._keeping or thorough) and any(each.has_changed(thorough=thorough) for each in arrays):
             self._keeping = False
             self._file.truncate(self._first_new)
             self._warn(
@@ -309,7 +346,7 @@ class Checkpoint:
             except OSError as error:
                 self._fail(error)
             finally:
-                self._keeping, self._shared, self._recent = False, [], RecentArrays()
+                self._keeping, self._shared, self._recent, self._bindings = False, [], RecentArrays(), {}
                 self._closed.set()
 
     def give_way(self) -> None:
@@ -319,7 +356,7 @@ class Checkpoint:
             self.close(complete=False)
 
     def _is_wanted(self, record: Record) -> bool:
-        return record.start >= self._first_new or not (self._out_of_date and self._why_stale(record))
+        return record.start >= self._first_new or not (self._out_of_date and self._is_stale(record))
 
     def _compact(self, wanted: Callable[[Record], bool]) -> bool:
         """Returns False if there is no room for the copy, which harms nothing."""

@@ -33,7 +33,7 @@ _CHECKSUM = 8
 _FIELDS = struct.Struct("<16s8s8sIQ8s")
 _WHOLE_HEAD = struct.Struct(f"<{_CHECKSUM}s{_FIELDS.format[1:]}")
 _HEAD = _WHOLE_HEAD.size
-_READ_AHEAD = 8192
+_READ_AHEAD = 16384
 _LONGEST_HEAD = 512  # as a rule. No more than that after the last record is taken for one that was cut short.
 _STEP = 1 << 20
 
@@ -157,7 +157,10 @@ class CheckpointFile:
             except BaseException as error:
                 file.close()
                 if isinstance(error, BlockingIOError):
-                    raise InUse(f"{self._label} is in use by another map; give each its own file") from None
+                    raise InUse(
+                        f"{self._label} is in use by another map. Give each its own file, or end that one "
+                        f"first: in this program, by calling close() on its results"
+                    ) from None
                 raise
             file.close()
 
@@ -182,15 +185,16 @@ class CheckpointFile:
 
     def _parse(self, start: int) -> Record | None:
         """The record that starts there, unless it is damaged."""
-        head = self._read(start, _HEAD)
-        if len(head) < _HEAD:
+        data = self._read(start, _LONGEST_HEAD)
+        if len(data) < _HEAD:
             return None
-        expected, key, basis, item_basis, length, size, checksum = _WHOLE_HEAD.unpack(head)
-        notes = self._read(start + _HEAD, min(length, self.size - start)) if length else b""
-        if xxh3_64_digest(head[_CHECKSUM:] + notes) != expected:
+        expected, key, basis, item_basis, length, size, checksum = _WHOLE_HEAD.unpack_from(data)
+        if (head := _HEAD + length) > len(data):
+            data = self._read(start, min(head, self.size - start))
+        if xxh3_64_digest(data[_CHECKSUM:head]) != expected:
             return None
         return tuple.__new__(
-            Record, (start, start + _HEAD + length + size, key, basis, item_basis, notes, checksum)
+            Record, (start, start + head + size, key, basis, item_basis, data[_HEAD:head], checksum)
         )
 
     def _read(self, start: int, size: int) -> bytes:

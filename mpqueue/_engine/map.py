@@ -339,7 +339,8 @@ class Map:
         try:
             self._capturer.end()
             if self.plan.checkpoint:
-                complete = self.exhausted and self.ended == self.fed and self.source.error is None
+                # No items is more often a slip, such as a drive that is not mounted, and must not cost results.
+                complete = self.exhausted and 0 < self.ended == self.fed and self.source.error is None
                 self.plan.checkpoint.close(complete=complete)
             if self.unwanted:
                 self.abandon()

@@ -17,6 +17,7 @@ from .._engine.batch import Batch, Loaded
 from .._engine.engine import Engine
 from .._engine.job import FAILED, JobOptions
 from .._engine.map import Map
+from .._engine.process_engine import ProcessEngine
 from .._engine.records import Failure
 from .._engine.source import AsyncSource, Source
 from .._engine.wakeup import LOOK_AGAIN, Wakeup
@@ -175,7 +176,10 @@ def _resumable_map(engine: Engine, job: JobOptions, fn: Any, source: Source, opt
     }
     assert options.checkpoint
     path, by_index = os.fsdecode(options.checkpoint), job.seed is not None
-    checkpoint = Checkpoint(path, fn, options.version, settings, by_index=by_index)
+    inline = not isinstance(engine, ProcessEngine)
+    checkpoint = Checkpoint(
+        path, fn, options.version, settings, by_index=by_index, inline=inline, lazy=not source.is_sequence
+    )
     # A chunk's results would be kept only at its end, so the items go in batches all the same.
     ahead = options.buffersize and options.buffersize * (options.chunksize or 1)
     try:

@@ -18,6 +18,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator
+from pathlib import PosixPath
 from typing import Any
 
 from xxhash import xxh3_128_digest
@@ -25,6 +26,7 @@ from xxhash import xxh3_128_digest
 from .._codec import naming
 from .._codec.memory import without_mapping
 from .._codec.modules import is_users
+from .._codec.paths import text_of_path
 from .._codec.values import ATOMS, MARSHAL_VERSION
 from .array_contents import RecentArrays, SharedContents, hash_of_array
 from .bytecode import meaning_of
@@ -32,6 +34,8 @@ from .holdings import is_instance
 from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of
 from .names import Name, names_in
 from .randomness import is_generator
+
+SCALARS = ATOMS | {PosixPath}
 
 _DEEPEST = 1 << 18
 _ONLY_STR = frozenset({str})
@@ -66,8 +70,6 @@ class Fingerprinter:
 
     def of(self, value: Any) -> bytes:
         """Returns 16 bytes."""
-        if type(value) in ATOMS:
-            return self._hash_atoms(b"atom", (value,), type(value) is str)
         node = self._open(value)
         return node if isinstance(node, bytes) else self._hash_tree(value, node)
 
@@ -104,8 +106,13 @@ class Fingerprinter:
                 node[1].append(digest)
 
     def _open(self, obj: Any) -> _Node | bytes:
-        """An object whose parts are all atoms, as most items' are, is hashed at once."""
+        """An object whose parts are all `SCALARS`, as most items' are, is hashed at once."""
         cls: Any = type(obj)
+        if cls in SCALARS:
+            digest, text = hash_scalar(obj)
+            if text:
+                self.texts.append(text)
+            return digest
         if cls is tuple or cls is list:
             parts, label = obj, b"tuple" if cls is tuple else b"list"
         elif cls is set or cls is frozenset:
@@ -119,16 +126,27 @@ class Fingerprinter:
         else:
             parts, label = _parts_function(cls)(self, obj), b"object"
         classes = {*map(type, parts)}
-        return (
-            self._hash_atoms(label, parts, str in classes)
-            if classes <= ATOMS
-            else (iter(parts), [label], True)
-        )
+        if not classes <= SCALARS:
+            return iter(parts), [label], True
+        if str in classes:
+            self.texts += [each for each in parts if type(each) is str]
+        if PosixPath in classes:
+            parts = [self._open_path(each) if type(each) is PosixPath else each for each in parts]
+        return xxh3_128_digest(label + marshal.dumps(parts, MARSHAL_VERSION))
 
-    def _hash_atoms(self, label: bytes, atoms: Any, has_texts: bool) -> bytes:
-        if has_texts:
-            self.texts += [each for each in atoms if type(each) is str]
-        return xxh3_128_digest(label + marshal.dumps(atoms, MARSHAL_VERSION))
+    def _open_path(self, path: PosixPath) -> list[str]:
+        """Its text is in a list, which no atom can be taken for."""
+        self.texts.append(text := text_of_path(path))
+        return [text]
+
+
+def hash_scalar(value: Any) -> tuple[bytes, str]:
+    """The hash of one of the `SCALARS`, and its text if it has one. The commonest items need no `Fingerprinter`."""
+    if type(value) is PosixPath:
+        return xxh3_128_digest(b"path" + marshal.dumps(text := text_of_path(value), MARSHAL_VERSION)), text
+    return xxh3_128_digest(b"atom" + marshal.dumps(value, MARSHAL_VERSION)), value if type(
+        value
+    ) is str else ""
 
 
 # Each of these gives the parts of one kind of object. Names are bytes, so that they are not taken for texts.
@@ -238,9 +256,8 @@ def _object(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
     parts: tuple[Any, ...] = (*reduction, None, None, None)
     make, arguments, state, members, entries = parts[:5]
     if make is _NEW and len(arguments) == 1 and type(state) is dict and members is entries is None:
-        return *_class(notes, cls), *_attributes(
-            state
-        )  # It is a plain instance, whose parts may all be atoms.
+        # It is a plain instance, whose parts may all be atoms.
+        return _class(notes, cls) + _attributes(state)
     state = _attributes(state) if type(state) is dict else [state]
     return make, arguments, state, members and [*members], entries and [*entries]
 

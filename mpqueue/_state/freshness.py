@@ -8,6 +8,7 @@ sizes and times of the files that the item names.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import io
@@ -29,8 +30,8 @@ from .array_contents import SharedContents
 from .fingerprint import Fingerprinter
 from .holdings import is_instance, subclasses_of
 from .names import ANY_MODULE, ASSIGNS, SUBCLASSES, Name, in_order, names_in
-from .owners import label_of, namespace_of
-from .stamps import stamps_of
+from .owners import Variable, label_of, namespace_of
+from .stamps import stamps_of, unpack_stamps
 from .wire import MISSING, is_variable
 
 FILES_CHANGED = "a file that the item names has changed"
@@ -87,6 +88,7 @@ class BasisBuilder:
         self._parts: dict[str, set[bytes]] = {}  # Two classes may have the same name, and so one label.
         self._followed: set[Name] = set()
         self._sources: set[str] = set()
+        self._variables: dict[Variable, Any] = {}
 
     @classmethod
     def of_map(cls, fn: Any, version: object, settings: Mapping[str, Any]) -> BasisBuilder:
@@ -94,7 +96,7 @@ class BasisBuilder:
         _check_version(version)
         modules.adopt_caller()
         builder = cls()
-        own = {"the function": fn} if version is None else {"version": version}
+        own = _parts_of(fn) if version is None else {"version": version}
         for label, value in {**own, **settings}.items():
             if value is not None:
                 builder._add(label, value)
@@ -127,6 +129,11 @@ class BasisBuilder:
         digests = {label: xxh3_64_digest(b"".join(sorted(each))) for label, each in self._parts.items()}
         return Basis({label: digest.hex() for label, digest in digests.items()})
 
+    def bindings(self) -> dict[Variable, Any]:
+        """The user's variables in the basis, and their values, apart from those that its code assigns to."""
+        names = self._notes.names
+        return {each: value for each, value in self._variables.items() if (ASSIGNS, each[1]) not in names}
+
     def _add(self, label: str, value: Any) -> None:
         try:
             self._parts.setdefault(label, set()).add(self._notes.of(value))
@@ -157,6 +164,7 @@ class BasisBuilder:
         for name, value in list(vars(cls).items()):
             if name in _FIELDS or is_variable(name, value):
                 self._add(label_of((cls, name)), value)
+                self._variables[cls, name] = value
 
     def _follow_path(self, path: tuple[str, ...]) -> None:
         """Go through modules to the variable at which the path ends."""
@@ -171,6 +179,7 @@ class BasisBuilder:
             elif own and value is not MISSING and name != "__file__":
                 module = naming.name_of_module(value)
                 self._add(label_of((owner, name)), module if module and rest else value)
+                self._variables[owner, name] = value
             elif (owner, name) == ("sys", "argv"):
                 self._add("the command line", sys.argv[1:])
             elif not own and _is_setting(owner, name, value):
@@ -195,6 +204,15 @@ class BasisBuilder:
                     self._notes.names |= names_in(code, name, package)
 
 
+def _parts_of(fn: Any) -> dict[str, Any]:
+    """The arguments of a `partial` have labels of their own, so that a discard can name the one that has changed."""
+    if type(fn) is not functools.partial:
+        return {"the function": fn}
+    arguments = [*enumerate(fn.args, 1), *fn.keywords.items()]
+    parts = {f"the function's argument {name!r}": (value,) for name, value in arguments}
+    return {"the function": (fn.func, [name.encode() for name in fn.keywords]), **parts}
+
+
 def _is_setting(module: str, name: str, value: Any) -> bool:
     """Whether a library's variable may hold the user's own choice: a plain value, a patch, or the environment."""
     if module == "sys" or name.startswith("_"):
@@ -213,19 +231,12 @@ def _own_sources(module: str) -> Iterator[tuple[str, str]]:
             folders = namespace_of(name).get("__path__")
         elif spec := _find(name, folders):
             folders = spec.submodule_search_locations
-            if spec.origin and _is_own_file(spec.origin):
+            if spec.origin and modules.is_own_file(name, spec.origin):
                 yield name, spec.origin
         else:
             return
         if folders is None:
             return
-
-
-def _is_own_file(path: str) -> bool:
-    installed = any(folder in path.split(os.sep) for folder in ("site-packages", "dist-packages"))
-    return (
-        path.endswith(".py") and not installed and not path.startswith(os.path.dirname(os.__file__) + os.sep)
-    )
 
 
 def _find(name: str, folders: Any) -> importlib.machinery.ModuleSpec | None:
@@ -254,4 +265,5 @@ def _stamps_of_readers(handles: Iterable[Any]) -> list[tuple[int, int]]:
             paths += [handle.filename] * (handle.mode == "r")
         elif isinstance(handle, io.IOBase) or is_instance(handle, "tarfile", "TarFile"):
             paths += [getattr(handle, "name", None)] * (getattr(handle, "mode", "") in ("r", "rb", "rt"))
-    return sorted(stamp[1:] for stamp in stamps_of(path for path in paths if path and isinstance(path, str)))
+    stamps = stamps_of(path for path in paths if path and isinstance(path, str))
+    return sorted(stamp[1:] for stamp in unpack_stamps(stamps))

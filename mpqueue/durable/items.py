@@ -33,7 +33,7 @@ def paths_in(args: Sequence[Any]) -> Sequence[str]:
 def files_tag(paths: Sequence[str], folder: str) -> bytes:
     """A hash of the stamps, or nothing if the paths name no file."""
     stamps = stamps_of(paths, folder)
-    return hashlib.blake2b(json.dumps(stamps).encode(), digest_size=8).digest() if stamps else b""
+    return hashlib.blake2b(stamps, digest_size=8).digest() if stamps else b""
 
 
 def call_and_stamp(middleware: Sequence[Middleware], task: Callable[..., Any], job: JobInfo) -> str:

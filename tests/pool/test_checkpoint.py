@@ -122,6 +122,47 @@ def test_a_change_is_announced_before_anything_is_lost(run, pool, path, caplog):
     assert (run(partial(pow, 3), range(3))[1], caplog.text) == (0, "")
 
 
+def test_a_discard_names_the_argument_of_a_partial_however_often_it_changes(pool, path, caplog):
+    for digits, expected in (1, 1.3), (2, 1.26), (1, 1.3):
+        assert list(pool.map(partial(round, ndigits=digits), [1.256], checkpoint=path)) == [expected]
+    assert [record.getMessage().partition(": ")[2] for record in caplog.records] == [
+        "discarding 1 result, because the function's argument 'ndigits' has changed"
+    ] * 2
+
+
+def test_a_run_that_finds_no_items_loses_nothing(run, tmp_path):
+    (drive := tmp_path / "drive").mkdir()
+    (drive / "photo").touch()
+    assert run(str, drive.glob("*"))[1] == 1
+    drive.rename(tmp_path / "away")
+    assert run(str, drive.glob("*")) == ([], 0)
+    (tmp_path / "away").rename(drive)
+    assert run(str, drive.glob("*")) == ([str(drive / "photo")], 0)
+
+
+RATE = 1
+LOADED = None
+
+
+def scaled(n):
+    global LOADED
+    LOADED = [n]
+    return n * RATE
+
+
+def test_a_global_that_is_rebound_during_a_map_leaves_no_wrong_result(run, either, monkeypatch):
+    def items():
+        yield from range(3)
+        monkeypatch.setitem(globals(), "RATE", 2)
+        yield from range(3, 6)
+
+    monkeypatch.setitem(globals(), "LOADED", None)
+    run(scaled, items(), on=either, buffersize=1)
+    globals().update(RATE=1, LOADED=None)
+    results, ran = run(scaled, range(6), on=either)
+    assert results == list(range(6)) and ran <= 4
+
+
 def test_a_version_stands_in_for_the_function(run, caplog):
     assert run(abs, [-1], version=1) == ([1], 1)
     assert run(str, [-1, -2], version=1) == ([1, "-2"], 1)
@@ -175,6 +216,32 @@ def test_an_item_runs_again_when_a_file_that_it_names_has_changed(run, either, t
     ]
     Path("later").touch()
     assert run(repr, items, on=either)[1] == 1
+
+
+def test_a_file_that_the_input_writes_is_looked_at_when_its_item_comes(run, tmp_path):
+    def items(text):
+        (tmp_path / "page").write_text(text)
+        yield tmp_path / "page"
+
+    assert [run(Path.read_text, items(text))[0] for text in ("a", "bb")] == [["a"], ["bb"]]
+
+
+def test_a_file_that_appears_beside_one_that_is_unchanged_counts(run, tmp_path):
+    items = [(tmp_path / "photo", tmp_path / "sidecar")]
+    for each in items[0]:
+        each.touch()
+        assert [run(repr, items)[1] for _ in range(2)] == [1, 0]
+
+
+def test_a_path_counts_by_its_value_however_it_was_put_together(run):
+    pieces = ["", ".", "..", "a", "/", "a/", "./a", "/a", "//a", "a/./b", "a/.", ".a", "\udcff"]
+
+    def paths():
+        return [Path(), *(Path(first, second) for first in pieces for second in pieces)]
+
+    assert run(lambda each: each, paths())[0] == paths()
+    assert run(lambda each: each, [Path(str(each)) for each in paths()]) == (paths(), 0)
+    assert run(lambda each: each, ["a", ("a",), (Path("a"),), (["a"],)])[1] == 4
 
 
 def test_files_count_as_they_were_when_the_job_ended(run, tmp_path):
@@ -323,6 +390,14 @@ def test_a_file_that_is_no_checkpoint_or_not_private_is_refused_and_unharmed(run
     for other in tmp_path, tmp_path / "no" / "folder", tmp_path / "pipe":
         with pytest.raises(mpqueue.StoreError, match=f"checkpoint '{other}'"):
             pool.map(abs, [1], checkpoint=other)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+def test_a_file_of_another_user_is_refused(run, path):
+    run(abs, [1])
+    os.chown(path, 1, 1)
+    with pytest.raises(mpqueue.StoreError, match="it belongs to another user"):
+        run(abs, [1])
 
 
 def test_wrong_settings_are_refused_at_the_call(pool, path):
