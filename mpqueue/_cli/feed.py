@@ -10,22 +10,15 @@ from itertools import islice
 import click
 
 from ..durable.liveness import may_go_on
-from ..durable.payload import encode_call
-from ..durable.store import SHELL, STATES, WAITING, NewJob, State, Store, pages
+from ..durable.store import MAP_QUEUE, STATES, WAITING, NewJob, State, Store, pages
 from .invocation import Refusal
 from .resuming import Resumption
 
-QUEUE = "$map"
-"""The queue of these jobs, which keeps `map` from running jobs that were pushed for `run`."""
 _STEP = 250
 """Jobs in one push. The next push comes once fewer than this are waiting."""
 _READ_AHEAD = 4 << 20
 """Bytes of jobs that may wait in memory. Reading ahead gives the status line its total."""
 _POLL = 0.025
-
-
-def new_job(job_id: str, arguments: Sequence[str]) -> NewJob:
-    return NewJob(job_id, SHELL, QUEUE, encode_call(arguments, {}))
 
 
 class Feed:
@@ -109,7 +102,7 @@ class Feed:
     def _remove(self, states: Sequence[State]) -> None:
         for state in states:
             for page in pages(self._store, state):
-                self._store.move([job.id for job in page if job.queue == QUEUE], [state], None)
+                self._store.move([job.id for job in page if job.queue == MAP_QUEUE], [state], None)
 
 
 def _size(job: NewJob) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -71,13 +72,16 @@ def refuse_if_locked(cause: bytes | None) -> None:
 
 
 def find(store: Store, arguments: Sequence[str]) -> Record:
-    """A shell job by its arguments, or a task's job by its ID."""
+    """A shell job by its arguments, a repeat of `map` by those and its `#2`, or a task's job by its ID."""
+    *first, last = arguments
     ids = [quote(arguments)]
-    if len(arguments) == 1 and printable(arguments[0], keep="\t\n") == arguments[0]:
-        ids.append(arguments[0])
+    if first and re.fullmatch("#[0-9]+", last):
+        ids.append(f"{quote(first)} {last}")
+    elif not first and printable(last, keep="\t\n") == last:
+        ids.append(last)
     found = store.get(ids)
     for job_id in ids:
-        if job_id in found and (job_id == ids[0] or found[job_id].name != SHELL):
+        if job_id in found and (job_id == ids[0] or first or found[job_id].name != SHELL):
             return found[job_id]
     raise Refusal(f"there is no job {ids[0]}")
 

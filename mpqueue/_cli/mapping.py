@@ -7,17 +7,18 @@ import itertools
 import os
 import select
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any, cast
 
 import click
 
 from ..durable.locations import MEMORY, is_url, open_store
+from ..durable.payload import encode_call
 from ..durable.settings import Settings
-from ..durable.store import NewJob, Store
+from ..durable.store import MAP_QUEUE, SHELL, NewJob, Store
 from . import runner_options as option
-from .feed import QUEUE, Feed, new_job
+from .feed import Feed
 from .invocation import FAILED, command, connect, counted, options, tell
 from .lines import read_lines
 from .placeholders import Template
@@ -68,6 +69,7 @@ def map_(
     last part, {//} for its folder and {/.} for its last part without the extension.
 
     Several ::: lists make a job of each combination, whose arguments are {1}, {2} and so on.
+    {#} is the job's number, and {%} is its worker's.
 
     Exits 0, or 1 if a job failed.
     """
@@ -83,11 +85,13 @@ def map_(
     find_program(template)
     store = connect(create=True) if stored else context.with_resource(closing(open_store(MEMORY)))
     resumption = Resumption(store, Fingerprint(template.words)) if stored else None
-    feed = Feed(store, _jobs(batches, stored), (lambda: True) if lists else _stdin_is_ready, resumption)
+    feed = Feed(
+        store, _jobs(template, batches, stored), (lambda: True) if lists else _stdin_is_ready, resumption
+    )
     runner, work = run_commands(
         template,
         store,
-        Settings(queues={QUEUE: 1}, **settings),
+        Settings(queues={MAP_QUEUE: 1}, **settings),
         workers,
         keep_order=keep_order,
         feed=feed,
@@ -145,13 +149,17 @@ def _stdin_is_ready() -> bool:
     return bool(select.select([sys.stdin], [], [], 0)[0])
 
 
-def _jobs(batches: Batches, stored: bool) -> Iterator[list[NewJob]]:
-    numbers = map(str, itertools.count())
-    id_of: Callable[[Sequence[str]], str] = lambda arguments: next(numbers)  # noqa: E731
-    if stored:
-        id_of = click.get_current_context().with_resource(closing(Repeats())).id_of
+def _jobs(template: Template, batches: Batches, stored: bool) -> Iterator[list[NewJob]]:
+    repeats = click.get_current_context().with_resource(closing(Repeats())) if stored else None
+    numbers = itertools.count(1)
+
+    def job(arguments: Sequence[str]) -> NewJob:
+        number = next(numbers)
+        payload = encode_call(arguments, {"number": number} if template.numbers_jobs else {})
+        return NewJob(repeats.id_of(arguments) if repeats else str(number), SHELL, MAP_QUEUE, payload)
+
     for batch in batches:
-        yield [new_job(id_of(arguments), arguments) for arguments in batch]
+        yield list(map(job, batch))
 
 
 def _rehearse(template: Template, batches: Batches, stored: bool) -> int:
@@ -159,7 +167,7 @@ def _rehearse(template: Template, batches: Batches, stored: bool) -> int:
     location, resumption = options().location, None
     if stored and (is_url(location) or os.path.exists(os.path.expanduser(location))):
         resumption = Resumption(connect(), Fingerprint(template.words))
-    for jobs in _jobs(batches, resumption is not None):
+    for jobs in _jobs(template, batches, resumption is not None):
         print_commands(template, resumption.to_run(jobs, tell) if resumption else jobs)
     _report_skipped(resumption)
     return 0

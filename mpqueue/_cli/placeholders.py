@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import click
 
 
 def _without_extension(path: str) -> str:
@@ -23,6 +26,9 @@ _PARTS: dict[str, Callable[[str], str]] = {
     "//": lambda path: os.path.dirname(path.rstrip("/") or path[:1]) or ".",
     "/.": lambda path: _without_extension(_last_part(path)),
 }
+_PART = "|".join(map(re.escape, _PARTS))
+# `${1}` and `${#}` belong to a shell's script.
+_CANDIDATE = re.compile(rf"\{{(?:{_PART})\}}|(?<!\$)\{{(?:[1-9][0-9]{{0,5}}(?:{_PART})|[#%]|[0-9]*=.*=)\}}")
 
 
 class SeveralArguments(Exception):
@@ -30,22 +36,27 @@ class SeveralArguments(Exception):
 
 
 class Template:
-    """A command's words. `{1}` and its like are placeholders only up to `positions`, and text beyond it."""
+    """A command's words. `lists` is the number of arguments that each job of `map` has, and 0 for `run`.
 
-    def __init__(self, words: Sequence[str], positions: int = 0) -> None:
+    A placeholder of GNU parallel that cannot be filled raises `UsageError`. As text, it could make every job
+    write to the same file.
+    """
+
+    def __init__(self, words: Sequence[str], lists: int = 0) -> None:
         self.words = words
-        numbers = "|".join(map(str, range(1, positions + 1)))
-        self._placeholder = re.compile(rf"\{{(|{numbers})(|\.|/|//|/\.)\}}")
-        found = [number for word in words for number, _ in self._placeholder.findall(word)]
-        self._appends = not found
-        self.takes_one = "" in found
-        """Whether a placeholder has no number, so that it fits only a job of one argument."""
-        self.program = None if self._placeholder.search(words[0]) else words[0]
+        self._lists = lists
+        self._placeholders = {
+            text for word in words for text in _CANDIDATE.findall(word) if self._is_placeholder(text)
+        }
+        self.takes_one = any(text[1:-1] in _PARTS for text in self._placeholders)
+        """Whether a placeholder fits only a job of one argument."""
+        self.numbers_jobs = "{#}" in self._placeholders
+        self.program = words[0] if self._placeholders.isdisjoint(_CANDIDATE.findall(words[0])) else None
         """`None` if each job names its own."""
 
-    def expand(self, arguments: Sequence[str]) -> list[str]:
+    def expand(self, arguments: Sequence[str], extras: Mapping[str, Any], worker: int = 0) -> list[str]:
         """Fill in the placeholders. If there are none, the arguments follow the command."""
-        if self._appends:
+        if not self._placeholders:
             return [*self.words, *arguments]
         if self.takes_one and len(arguments) > 1:
             raise SeveralArguments(
@@ -54,6 +65,31 @@ class Template:
             )
 
         def fill(found: re.Match[str]) -> str:
-            return _PARTS[found[2]](arguments[int(found[1] or 1) - 1])
+            if (text := found[0]) not in self._placeholders:
+                return text
+            if text in ("{#}", "{%}"):
+                return str(extras["number"] if text == "{#}" else worker + 1)
+            position, part = _split(text)
+            return _PARTS[part](arguments[position - 1])
 
-        return [self._placeholder.sub(fill, word) for word in self.words]
+        return [_CANDIDATE.sub(fill, word) for word in self.words]
+
+    def _is_placeholder(self, text: str) -> bool:
+        if "=" in text:
+            raise click.UsageError(f"{text} is a Perl expression of GNU parallel, which mpqueue does not run")
+        if text[1:-1] in (*_PARTS, "%"):
+            return True
+        position, part = _split(text)
+        if position <= self._lists:
+            return True
+        if not part:  # as in the regular expression `a{3}`
+            return False
+        if not self._lists:
+            raise click.UsageError(f"only map has the placeholder {text}")
+        raise click.UsageError(f"{text} needs {position} lists of arguments, each after :::")
+
+
+def _split(placeholder: str) -> tuple[int, str]:
+    """The number of its list, which is 1 unless it has one, and the rest."""
+    part = placeholder[1:-1].lstrip("0123456789")
+    return int(placeholder[1:-1].removesuffix(part) or 1), part

@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from .._channel.segment import LINUX, libc
 from .._policy.redaction import digest
 from .._worker import tree
+from .._worker.context import current_worker
 from ..errors import Interrupted
 from ..validators import JobInfo
 from .capture import Capture
@@ -38,6 +39,7 @@ class Command:
         self._program = program
         self._store = store
         self._spool = spool
+        self._locale = _locale_at_start()
 
     def spool_file(self, job_id: str, attempt: int, stream: int) -> str:
         """Where long output goes. The runner computes the same path, even for a job that never returned."""
@@ -45,12 +47,13 @@ class Command:
 
     @cached_property
     def _environment(self) -> dict[bytes, bytes]:
-        if self._store is None:
-            return dict(os.environb)
-        return {**os.environb, b"Q": os.fsencode(self._store), b"MPQUEUE_STORE": os.fsencode(self._store)}
+        variables = {**os.environb, b"LC_CTYPE": self._locale}
+        if self._store is not None:
+            variables[b"Q"] = variables[b"MPQUEUE_STORE"] = os.fsencode(self._store)
+        return {name: value for name, value in variables.items() if value is not None}
 
     def __call__(self, job: JobInfo) -> Completed:
-        words = self._template.expand(job.args)
+        words = self._template.expand(job.args, job.kwargs, current_worker() or 0)
         capture = Capture(partial(self.spool_file, job.id, job.attempt))
         try:
             try:
@@ -96,6 +99,14 @@ def adopt_orphans() -> None:
     """Keep a process in this worker's tree when its parent ends, as a daemon's does."""
     if LINUX:
         libc.prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def _locale_at_start() -> bytes | None:
+    """`LC_CTYPE` as the user gave it. In the C locale Python sets it to UTF-8, which would change `wc` or `sed`."""
+    if not LINUX:
+        return os.environb.get(b"LC_CTYPE")
+    with open("/proc/self/environ", "rb") as file:
+        return dict(entry.partition(b"=")[::2] for entry in file.read().split(b"\0")).get(b"LC_CTYPE")
 
 
 def _end_descendants() -> None:

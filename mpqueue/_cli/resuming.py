@@ -10,14 +10,14 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from .._policy.redaction import digest
-from ..durable.payload import decode_call
+from ..durable.payload import decode_call, encode_call
 from ..durable.store import SHELL, NewJob, Record, Store
 from .invocation import WRONG_CALL, Refusal
 from .quoting import quote, shortened
 
 
 class Fingerprint:
-    """Makes a digest of the command, the working directory, and the regular files that a job's arguments name.
+    """Makes a digest of the command, its `{#}`, the working directory, and the files that a job's arguments name.
 
     The store gets it after the job has ended, because a job may edit its own input.
     """
@@ -25,8 +25,9 @@ class Fingerprint:
     def __init__(self, words: Sequence[str]) -> None:
         self._command = digest((*words, os.getcwd()))
 
-    def __call__(self, job: Record) -> str:
-        return digest((self._command, *map(_file_version, decode_call(job.payload)[0])))
+    def __call__(self, job: NewJob | Record) -> str:
+        arguments, extras = decode_call(job.payload)
+        return digest((self._command, extras.get("number"), *map(_file_version, arguments)))
 
 
 class Repeats:
@@ -64,10 +65,10 @@ class Resumption:
                 chosen.append(job)
             elif record.name != SHELL:
                 raise Refusal(f"{job.id} is the ID of a task's job in this store; use another", WRONG_CALL)
-            elif record.state == "hold" or (record.state == "done" and self._is_up_to_date(record)):
+            elif record.state == "hold" or (record.state == "done" and self._is_up_to_date(record, job)):
                 self.skipped[record.state] += 1
             else:
-                chosen.append(job._replace(payload=record.payload))  # it may have been pushed with --data
+                chosen.append(_with_data_of(record, job))
                 if record.state == "done" and not self._warned:
                     self._warned = True
                     tell(
@@ -76,9 +77,17 @@ class Resumption:
                     )
         return chosen
 
-    def _is_up_to_date(self, record: Record) -> bool:
+    def _is_up_to_date(self, record: Record, job: NewJob) -> bool:
         stored: str | None = json.loads(record.result or "{}").get("fingerprint")
-        return stored == self._fingerprint(record)
+        return stored == self._fingerprint(job)
+
+
+def _with_data_of(record: Record, job: NewJob) -> NewJob:
+    """The job keeps the `--data` that it was pushed with."""
+    if (data := decode_call(record.payload)[1].get("data")) is None:
+        return job
+    arguments, extras = decode_call(job.payload)
+    return job._replace(payload=encode_call(arguments, {**extras, "data": data}))
 
 
 def _file_version(path: str) -> tuple[int, int] | None:

@@ -23,7 +23,7 @@ from ..durable.payload import decode_call
 from ..durable.runner import Runner
 from ..durable.scratch import ScratchFolder
 from ..durable.settings import GRACE, Settings
-from ..durable.store import SHELL, WAITING, NewJob, Record, Store, pages
+from ..durable.store import SHELL, WAITING, NewJob, Record, Store, is_served, pages
 from . import runner_options as option
 from .feed import Feed
 from .invocation import (
@@ -69,6 +69,7 @@ def run(
     The job's arguments follow the command, unless it has a placeholder:
     {} stands for the argument, {.} for it without its extension, {/} for its last part, {//} for its folder
     and {/.} for its last part without the extension. A job of several arguments then fails.
+    {%} is the worker's number.
 
     With --nowait, exits 0, 1 if a job failed, or 55 if there was none.
     """
@@ -192,7 +193,7 @@ def print_commands(template: Template, jobs: Iterable[NewJob | Record]) -> int:
     lines, refused = [], 0
     for job in jobs:
         try:
-            lines.append(quote(template.expand(decode_call(job.payload)[0])) + "\n")
+            lines.append(quote(template.expand(*decode_call(job.payload))) + "\n")
         except SeveralArguments as error:
             say(f"would fail: {name_of(job)}: {error}")
             refused += 1
@@ -219,7 +220,7 @@ def _has_job(store: Store, settings: Settings) -> bool:
 
 
 def _serves(settings: Settings, name: str, queue: str) -> bool:
-    return name == SHELL and (settings.queues is None or queue in settings.queues)
+    return name == SHELL and is_served(queue, settings.queues)
 
 
 def _no_job(store: Store) -> int:

@@ -44,6 +44,8 @@ class _Ending(NamedTuple):
     state: str
     code: int
     streams: tuple[Stream, ...]
+    fingerprint: str | None
+    """It is taken at once, because the files may change while the job waits for its turn."""
 
 
 class ShellWork(Work):
@@ -123,7 +125,8 @@ class ShellWork(Work):
         return Attempt(None, JobFailed(problem) if error is None else error, problem, retryable=not refused)
 
     def decided(self, record: Record, state: str, attempt: Attempt) -> Attempt | None:
-        ending = _Ending(record, attempt, state, self.last_code, self._hold(record, self._streams))
+        made_by = self._fingerprint(record) if self._fingerprint else None
+        ending = _Ending(record, attempt, state, self.last_code, self._hold(record, self._streams), made_by)
         self._order.add(record.id, ending)
         if state == "retry":  # a retry does not wait for the jobs before it
             self._order.suspend(record.id)
@@ -197,10 +200,9 @@ class ShellWork(Work):
 
     def _with_result(self, ending: _Ending) -> Attempt:
         """The attempt, with what the store keeps of it."""
-        if self._fingerprint is None:
+        if (made_by := ending.fingerprint) is None:
             return ending.attempt
         stdout, stderr = map(kept, ending.streams)
-        made_by = self._fingerprint(ending.record)
         result = {"exit_code": ending.code, "stdout": stdout, "stderr": stderr, "fingerprint": made_by}
         return ending.attempt._replace(result=json.dumps(result))
 

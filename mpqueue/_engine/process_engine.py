@@ -18,6 +18,7 @@ from .._channel.mutex import Mutex
 from .._codec.exceptions import add_note
 from .._policy.brief import brief
 from .._state.caller import CallerState
+from .._state.scope import Scope
 from .._worker import context
 from . import exits, output
 from .callbacks import OwnThread
@@ -29,6 +30,7 @@ from .records import WorkerInfo
 from .ring_channel import RingChannel, open_ring
 from .settings import Settings
 from .stored_error import StoredError
+from .wakeup import Wakeup
 from .watchdog import Watchdog
 from .workers import PROCESS_LIMITS, Broken, Processes
 
@@ -44,6 +46,7 @@ class ProcessEngine(Engine):
             codec = CallerState((ring.fds.arena, ring.fds.spill), settings.workers)
             super().__init__(settings, codec, partial(RingChannel, ring))
             self._processes: Processes | None = None
+            self._pauses = Pauses()
             self._thread: OwnThread | None = None
             self._reader: OwnThread | None = None
             self._starting, self._starter = Mutex(), 0
@@ -80,9 +83,8 @@ class ProcessEngine(Engine):
             undo.callback(self.lifecycle.advance, State.STOPPING)  # a ring serves only one set of workers
             undo.callback(template.end)
             left_behind = () if settings.may_wait_for_ever else template.left_behind
-            pauses = Pauses()
-            watchdog = Watchdog(settings.max_memory, left_behind, self.channel.running_item, pauses)
-            processes = Processes(settings, ring, template, watchdog, pauses)
+            watchdog = Watchdog(settings.max_memory, left_behind, self.channel.running_item, self._pauses)
+            processes = Processes(settings, ring, template, watchdog, self._pauses)
             deliver = partial(output.deliver_all, ring.fds.messages_read, ring.rows, self._warn)
             self._reader = reader = OwnThread(f"{settings.name}-output", deliver)
             reader.start()
@@ -190,6 +192,28 @@ class ProcessEngine(Engine):
             return [WorkerInfo(index, None, "stopped", "", None, 0, 0, 0.0) for index in indexes]
         measured = ((info, *processes.measure(info)) for info in self._describe(processes, indexes))
         return [dataclasses.replace(info, rss=rss, cpu_percent=cpu) for info, rss, cpu in measured]
+
+    def pids(self) -> list[int | None]:
+        """Those of `workers`, without the import of psutil that measuring them needs."""
+        processes, indexes = self._processes, range(self.settings.workers)
+        return [info.pid for info in self._describe(processes, indexes)] if processes else [None]
+
+    def unchanged_scope(self, fn: Any) -> Scope | None:
+        """The scope of the function's last job, if it is still true. Jobs that are given it skip that check."""
+        guard = self.codec.guards.get(fn)
+        return guard.scope if guard is not None and guard.holds() else None
+
+    def paused_since(self, moment: float) -> float:
+        """The seconds for which the workers were stopped with the caller, as by Ctrl-Z."""
+        # The scheduler was stopped too, perhaps within a step. It has read of the pause once the next one ends.
+        for _ in range(2):
+            self.watchers.append(step_ended := Wakeup())
+            try:
+                self.wake()
+                step_ended.wait(0 if self.closed else 1)
+            finally:
+                self.watchers.remove(step_ended)
+        return self._pauses.between(moment, time.monotonic())
 
     def _describe(self, processes: Processes, indexes: Iterable[int]) -> list[WorkerInfo]:
         if not self.cannot_wait_here():

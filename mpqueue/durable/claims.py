@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from .._policy.attempts import Attempts, Verdict
 from .._policy.batching import BatchSizer
 from .._policy.weights import pick
-from .store import MAX_DEATHS, Record, Store, Survey
+from .store import MAX_DEATHS, Record, Store, Survey, is_served
 
 _MOST_AHEAD = 256
 _LAST_CHANCE = MAX_DEATHS - 1
@@ -68,11 +68,7 @@ class Claimer:
         names_by_queue: dict[int, list[str]] = {}
         left: Counter[int] = Counter()
         for (state, queue, name), n in survey.counts.items():
-            if (
-                state != "todo"
-                or name not in names
-                or (self._served is not None and queue not in self._served)
-            ):
+            if state != "todo" or name not in names or not is_served(queue, self._served):
                 continue
             verdict = self._verdict(name)
             if verdict is Verdict.PASS:

@@ -96,14 +96,13 @@ class Dispatcher:
         """Claim jobs and submit them, until the runner holds enough or `most`."""
         handlers = self._work.handlers()
         for records in self._claimer.claim(survey, handlers, len(self._held), most):
-            now = time.monotonic()
             for record in records:
                 if record.id in self._held:  # the store took it from this runner, which had not yet noticed
                     self._abandon(self._held[record.id])
-                # A job that the workers refuse goes back to the store at the next `reconcile`.
-                if (submission := self._workers.submit(record, handlers[record.name], now)) is not None:
-                    self._held[record.id] = submission
-                    self._work.claimed(record)
+            # A job that the workers refuse goes back to the store at the next `reconcile`.
+            for submission in self._workers.submit(records, handlers):
+                self._held[submission.record.id] = submission
+                self._work.claimed(submission.record)
 
     def needs_attention(self) -> bool:
         """Say whether half of the held jobs have ended; if not, ask to be woken when they have.

@@ -202,7 +202,8 @@ class JobQueue:
     def run(self, max_workers: int | None = None, *, until_empty: bool = False, **pool_settings: Any) -> None:
         """Run jobs until SIGINT, SIGTERM or `stop()`; with `until_empty`, also until none is left to run.
 
-        Other keywords, such as `initializer` and `max_memory`, go to the runner's `Pool`.
+        Other keywords, such as `initializer` and `max_memory`, go to the runner's `Pool`. `middleware`,
+        `on_event` and `redact` replace the queue's own for this runner.
         """
         if (cause := self.consumer.run(max_workers, until_empty, **pool_settings).locked_by) is not None:
             raise StoreError(f"{self._store} is locked: {os.fsdecode(cause)}")

@@ -21,7 +21,7 @@ from .job_events import JobEvents
 from .lease import LeaseKeeper
 from .liveness import Peers
 from .settings import Settings
-from .store import WAITING, Store, Survey
+from .store import WAITING, Store, Survey, is_served
 from .work import Work
 from .workers import Workers, in_own_thread, start_thread
 
@@ -71,10 +71,10 @@ class Runner:
         self._asleep = threading.Lock()
         self._lease_tried = threading.Event()
         self._ended = threading.Event()
-        self._stop_at = math.inf
-        """When the grace ends. It is finite once a stop has been requested."""
+        self._stop_requests: list[tuple[float, float]] = []
+        """The moment and the grace of each."""
         self._stopping = False
-        """Whether the loop has acted on that request."""
+        """Whether the loop has acted on the first request."""
         self._renew_at = 0.0
         self._busy_at = time.monotonic()
         self._wait_token: object = None
@@ -99,7 +99,7 @@ class Runner:
     @property
     def overdue(self) -> bool:
         """Whether a stop has been requested and its grace is over."""
-        return time.monotonic() >= self._stop_at
+        return self._grace_left() <= 0
 
     def run(self) -> None:
         self._thread = threading.current_thread()
@@ -131,8 +131,17 @@ class Runner:
         self.stop()
 
     def _request_stop(self, grace: float) -> None:
-        self._stop_at = min(self._stop_at, time.monotonic() + grace)
+        self._stop_requests.append((time.monotonic(), grace))
         self._wake()
+
+    def _grace_left(self) -> float:
+        """Seconds until the first grace ends. Time in which the jobs were paused does not count."""
+        least = math.inf
+        for moment, grace in self._stop_requests:
+            if (left := moment + grace - time.monotonic()) <= 0 < grace:
+                left += self._workers.paused_since(moment)
+            least = min(least, left)
+        return least
 
     def _wake(self) -> None:
         with suppress(RuntimeError):  # the lock has been released already
@@ -192,7 +201,7 @@ class Runner:
     def _step(self) -> bool:
         """Do what there is to do and wait for more. Return `False` when the runner is to end."""
         dispatcher = self._dispatcher
-        if self._stop_at < math.inf:
+        if self._stop_requests:
             if not self._stopping:
                 self._stopping = True
                 dispatcher.give_back()
@@ -213,7 +222,7 @@ class Runner:
                 logger.warning("%s: the store answers again", self._store)
             self._wait(pause)
         except StoreError as error:
-            if self._stop_at < math.inf and dispatcher.settled:
+            if self._stop_requests and dispatcher.settled:
                 self._outage_since = time.monotonic()  # spares `_end_lease` another wait for the store
                 return False
             self._wait_for_store(error)
@@ -228,7 +237,7 @@ class Runner:
             self._renew_lease()
             self._dismiss_dead_runners()
             self._renew_at = time.monotonic() + _RENEW_INTERVAL
-        if self._stop_at < math.inf:
+        if self._stop_requests:
             return None if dispatcher.settled else _RENEW_INTERVAL
         if self.attempts >= self._max_attempts:
             return None
@@ -253,9 +262,9 @@ class Runner:
 
     def _count_runnable(self, survey: Survey) -> tuple[int, int]:
         """Of the jobs that this runner could run, how many are waiting, and how many are running anywhere."""
-        names, queues, waiting, running = self._work.handlers(), self._settings.queues, 0, 0
+        names, waiting, running = self._work.handlers(), 0, 0
         for (state, queue, name), n in survey.counts.items():
-            if name in names and (queues is None or queue in queues):
+            if name in names and is_served(queue, self._settings.queues):
                 waiting += n * (state in WAITING)
                 running += n * (state == "running")
         return waiting, running
@@ -277,7 +286,7 @@ class Runner:
 
     def _wait(self, pause: float) -> None:
         dispatcher, now = self._dispatcher, time.monotonic()
-        pause = max(0.0, min(pause, self._renew_at - now, self._stop_at - now))
+        pause = max(0.0, min(pause, self._renew_at - now, self._grace_left()))
         if dispatcher.held:
             self._busy_at = now
         if dispatcher.needs_attention():
@@ -301,7 +310,7 @@ class Runner:
             self._outage_since = now
             logger.warning("%s; trying again", error)
         only_outcomes_left = self._stopping and not self._dispatcher.held
-        if only_outcomes_left and now > min(self._stop_at, self._outage_since + _STOP_TIMEOUT):
+        if only_outcomes_left and (self.overdue or now > self._outage_since + _STOP_TIMEOUT):
             raise error
         self._renew_at = 0.0  # the renewal finds any claim that went through although its reply was lost
         self._asleep.acquire(timeout=_RECONNECT_INTERVAL)

@@ -33,7 +33,7 @@ _REPLACEABLE = {"middleware", "on_event", "redact"}
 
 class Settings(NamedTuple):
     queues: Mapping[str, int] | None = None
-    """`None`, for the shell's runner, serves every queue alike."""
+    """`None`, for the shell's runner, serves every queue alike, other than that of `map`."""
     middleware: tuple[Middleware, ...] = ()
     validators: tuple[Validator, ...] = ()
     breaker: CircuitBreaker | None = None

@@ -24,6 +24,8 @@ MAX_DEATHS = 3
 DIED = f"its runner died {MAX_DEATHS} times while it held this job"
 SHELL = "$"
 """The name of every job that is pushed from the shell."""
+MAP_QUEUE = "$map"
+"""The queue of the jobs of `mpqueue map`, which are meant for its command and no other."""
 LOCK = b"lock"
 """While this key has a value, nothing is claimed."""
 PAGE_BYTES = 8 << 20
@@ -174,6 +176,11 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Let go of connections. A later call connects again."""
+
+
+def is_served(queue: str, queues: Collection[str] | None) -> bool:
+    """Whether a runner of these queues takes jobs from this one. `None` stands for all but that of `map`."""
+    return queue != MAP_QUEUE if queues is None else queue in queues
 
 
 def pages(store: Store, state: State | None = None) -> Iterator[list[Record]]:

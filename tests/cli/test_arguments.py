@@ -73,7 +73,7 @@ def test_a_nul_separated_list_reaches_the_command_exactly(each_store):
     ],
 )
 def test_placeholders(command, arguments, expected):
-    assert Template(command.split()).expand(arguments) == expected.split()
+    assert Template(command.split()).expand(arguments, {}) == expected.split()
 
 
 def test_placeholders_mean_what_they_mean_in_gnu_parallel(tmp_path):
@@ -82,4 +82,4 @@ def test_placeholders_mean_what_they_mean_in_gnu_parallel(tmp_path):
     template = "<{}|{.}|{/}|{//}|{/.}>"
     command = ["parallel", "--will-cite", "-kq", "echo", template, ":::", *paths]
     theirs = subprocess.check_output(command, text=True, env=os.environ | {"HOME": str(tmp_path)})
-    assert [Template([template]).expand([path])[0] for path in paths] == theirs.splitlines()
+    assert [Template([template]).expand([path], {})[0] for path in paths] == theirs.splitlines()

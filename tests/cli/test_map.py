@@ -59,6 +59,65 @@ def test_several_lists_make_a_job_of_each_combination(mpq):
     assert mpq("map", "-k", "echo", "{1/.}-{2}{3}", *lists).stdout == "a-1{3}\na-2{3}\nb-1{3}\nb-2{3}\n"
 
 
+def test_jobs_and_workers_have_numbers(mpq):
+    assert mpq("map", "-k", "-j1", "echo", "{#}.png", "{%}", stdin="a\n\na\n").stdout == "1.png 1\n2.png 1\n"
+    assert (
+        mpq("map", "--dry-run", "echo", "{#}{2}", ":::", "a", ":::", "x", "y").stdout == "echo 1x\necho 2y\n"
+    )
+    meet = "touch $0; until [ -e 1 -a -e 2 ]; do sleep 0.02; done"
+    mpq("map", "-j2", "sh", "-c", meet, "{%}", ":::", "a", "b")
+
+
+def test_a_stored_job_runs_again_if_its_number_has_changed(mpq):
+    call = "map", "-k", "--store=jobs.db", "echo", "{#}{}", ":::"
+    mpq(*call, "a", "c")
+    assert mpq(*call, "a", "b", "c").stdout == "2b\n3c\n"
+
+
+def test_the_parameters_of_a_shells_script_are_not_placeholders(mpq):
+    assert mpq("map", "sh", "-c", 'echo "${1} ${#}"', "sh", ":::", "a").stdout == "a 1\n"
+
+
+@pytest.mark.parametrize(
+    "call", ["map touch {2.}.o ::: a", "map touch {=s/a/b/=} ::: a", "run touch {#}.o", "one touch {1/}.o"]
+)
+def test_a_placeholder_that_cannot_be_filled_is_refused(mpq, tmp_path, call):
+    assert call.split()[2].removesuffix(".o") in mpq(*call.split(), code=2).stderr
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the first environment is read from /proc")
+def test_a_job_keeps_the_c_locale(mpq):
+    script = "unset LC_ALL LC_CTYPE; LANG=C mpqueue map sh -c 'echo ${LC_CTYPE-none}' ::: a"
+    assert mpq.bash(script).stdout == "none\n"
+
+
+def test_a_repeated_argument_is_found_by_its_number(mpq):
+    mpq("map", "-j1", "--store=mpqueue.db", "sh", "-c", "[ ! -e seen ] && : > seen", ":::", "a", "a", code=1)
+    assert "state:     done" in mpq("show", "a").stdout
+    assert "state:     fail" in mpq("show", "a", "#2").stdout
+
+
+def test_run_does_not_take_the_jobs_of_a_map(mpq, tmp_path):
+    runner = mpq.start("map", "-j1", "--store=mpqueue.db", *GATED, ":::", "go", "go")
+    eventually(lambda: notes(tmp_path / "started"))
+    assert mpq("run", "--nowait", "echo", code=55).stdout == ""
+    (tmp_path / "go").touch()
+    assert (runner.wait(20), len(notes(tmp_path / "started"))) == (0, 2)
+
+
+def test_a_file_that_changes_while_its_job_waits_to_print_is_done_again(mpq, tmp_path):
+    (tmp_path / "file").touch()
+    script = "case $0 in first) until [ -e go ]; do sleep 0.02; done;; last) : > reached;; esac; echo $0"
+    call = "map", "-k", "-j2", "--store=jobs.db", "sh", "-c", script, ":::", "first", "file", "last"
+    runner = mpq.start(*call)
+    eventually((tmp_path / "reached").exists)
+    (tmp_path / "file").write_text("edited")
+    (tmp_path / "go").touch()
+    assert runner.wait(20) == 0
+    assert mpq(*call).stdout == "file\n"
+
+
 @pytest.mark.parametrize("lists", [(), (":::",), (":::", "a", ":::")])
 def test_no_argument_runs_nothing_and_says_so(mpq, lists):
     done = mpq("map", "echo", *lists, stdin="not read" if lists else "\n")
@@ -136,6 +195,27 @@ def test_ctrl_z_pauses_a_job_and_its_time_limit_and_keeps_the_store(mpq, tmp_pat
     (tmp_path / "go").touch()
     os.killpg(runner.pid, signal.SIGCONT)
     assert (*runner.communicate(timeout=20), runner.returncode) == ("", "", 0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the job's state is read from /proc")
+def test_a_pause_does_not_use_up_the_grace(mpq, tmp_path):
+    runner = mpq.start("map", "--grace=3", "--store=mpqueue.db", *GATED, ":::", "go")
+    [pid] = eventually(lambda: notes(tmp_path / "started"))
+    runner.terminate()
+    assert "waiting for 1 job" in runner.stderr.readline()
+    runner.send_signal(signal.SIGSTOP)
+    worker = psutil.Process(int(pid)).parent()
+    eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+    time.sleep(3)
+    runner.send_signal(signal.SIGCONT)
+    time.sleep(0.3)  # a runner that is overdue would end the job meanwhile
+    (tmp_path / "go").touch()
+    assert (runner.wait(20), mpq.listed()) == (143, ["done go"])
+
+
+def test_a_start_does_not_import_psutil(mpq):
+    mpq.env["PYTHONPROFILEIMPORTTIME"] = "1"
+    assert ("psutil" in mpq("map", "true", ":::", "a").stderr) == (sys.platform != "linux")
 
 
 def test_sigkill_leaves_no_file_and_no_process(mpq, tmp_path, scratch):
