@@ -11,6 +11,7 @@ import click
 
 from ..durable.liveness import may_go_on
 from ..durable.store import MAP_QUEUE, STATES, WAITING, NewJob, State, Store, pages
+from ..errors import StoreError
 from .invocation import Refusal
 from .resuming import Resumption
 
@@ -40,11 +41,12 @@ class Feed:
         self._resumption = resumption
         self._ahead: deque[NewJob] = deque()
         self._size = 0
+        self._push_failed = False
         self.started = False
         """Until then, the queue may hold jobs that an earlier `map` left."""
         self.at_end = False
         """Whether all of the input has been read."""
-        self.error: click.UsageError | OSError | None = None
+        self.error: click.UsageError | OSError | StoreError | None = None
         """The fault that ended the input early. The jobs before it still run."""
 
     @property
@@ -58,7 +60,7 @@ class Feed:
             self.started = True
             return 0
         if self._ahead and waiting < _STEP:
-            self._push(tell)
+            self._push_or_give_up(tell)
             return 0
         if self.at_end or self._size >= _READ_AHEAD:
             return math.inf if self._ahead else None
@@ -86,6 +88,19 @@ class Feed:
         self.at_end = batch is None
         self._ahead.extend(batch or ())
         self._size += sum(map(_size, batch or ()))
+
+    def _push_or_give_up(self, tell: Callable[[str], None]) -> None:
+        """The runner waits out an outage. A store that serves it and still refuses the push is full."""
+        try:
+            self._push(tell)
+        except StoreError as error:
+            if not self._push_failed:
+                self._push_failed = True
+                raise
+            self.error, self.at_end = error, True
+            self._ahead.clear()
+        else:
+            self._push_failed = False
 
     def _push(self, tell: Callable[[str], None]) -> None:
         step = jobs = list(islice(self._ahead, _STEP))

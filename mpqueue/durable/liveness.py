@@ -56,11 +56,27 @@ def may_go_on(lease: Lease) -> bool:
     return not about.gone(workers_too=False) and (not lease.lapsed or about.machine == _machine())
 
 
+def kill_paused_workers(lease: Lease) -> None:
+    """Call this before taking a silent runner's jobs. It acts on this machine only.
+
+    A job that was paused with its runner would wake beside the finished work of its next attempt. It would
+    write over that, or remove it as `gzip` does when it is told to end.
+    """
+    from .._worker import tree  # a process that only pushes never needs it
+
+    about = About.of(lease)
+    for pid, start_time in about.processes[1:] if about.machine == _machine() else ():
+        if _is_alive(pid, start_time) and tree.is_stopped(pid):
+            tree.kill_each(tree.descendants(pid))
+            tree.kill_group(pid)
+
+
 def requeue(store: Store, job_id: str) -> bool:
     """Make the job `todo`, unless it is missing or a live runner has it."""
     record = store.get([job_id]).get(job_id)
     for lease in store.leases() if record and record.runner else ():
         if record and lease.runner == record.runner and not seems_alive(lease):
+            kill_paused_workers(lease)
             store.dismiss(lease.runner)
     return bool(store.move([job_id], [state for state in STATES if state != "running"], "todo"))
 
@@ -79,7 +95,7 @@ class Peers:
         self._checked_at = 0.0
         self._seen: dict[str, _LastSeen] = {}
 
-    def dead(self, leases: Iterable[Lease]) -> list[str]:
+    def dead(self, leases: Iterable[Lease]) -> list[Lease]:
         now, earlier, dead = time.monotonic(), self._seen, []
         self._seen = {}
         for lease in leases:
@@ -92,7 +108,7 @@ class Peers:
                 seen = seen._replace(lapsed_since=now)
             silent = seen.lapsed_since is not None and now - seen.lapsed_since >= LAPSE_GRACE
             if silent or About.of(lease).gone(workers_too=True):
-                dead.append(lease.runner)
+                dead.append(lease)
             else:
                 self._seen[lease.runner] = seen
         self._checked_at = now

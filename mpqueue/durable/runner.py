@@ -19,7 +19,7 @@ from ..events import logger
 from .dispatcher import Dispatcher
 from .job_events import JobEvents
 from .lease import LeaseKeeper
-from .liveness import Peers
+from .liveness import Peers, kill_paused_workers
 from .settings import Settings
 from .store import WAITING, Store, Survey, is_served
 from .work import Work
@@ -208,6 +208,9 @@ class Runner:
                 self._work.stopping(dispatcher.held)
             if self.overdue:
                 self._workers.stop(0)  # the jobs that this ends go back, and their attempt is not counted
+        if 0 < self._renew_at < time.monotonic() - self._settings.lease:
+            with suppress(StoreError):  # after a freeze, jobs that others have taken must not be reported
+                self._renew_lease()
         dispatcher.give_back_stale()
         dispatcher.collect()
         if dispatcher.breakdown is not None:
@@ -280,9 +283,10 @@ class Runner:
         self._dispatcher.record()
 
     def _dismiss_dead_runners(self) -> None:
-        for runner in self._peers.dead(self._store.leases()):
-            logger.info("%s: runner %s is dead, so its jobs run again", self._store, runner)
-            self._dispatcher.dismiss(runner)
+        for lease in self._peers.dead(self._store.leases()):
+            logger.info("%s: runner %s is dead, so its jobs run again", self._store, lease.runner)
+            kill_paused_workers(lease)
+            self._dispatcher.dismiss(lease.runner)
 
     def _wait(self, pause: float) -> None:
         dispatcher, now = self._dispatcher, time.monotonic()

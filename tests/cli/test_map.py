@@ -11,6 +11,7 @@ import pytest
 
 import mpqueue
 from tests.cli.test_arguments import HOSTILE, words
+from tests.durable.servers import RedisServer
 from tests.durable.support import on_each_store
 from tests.jobs import eventually, notes
 from tests.programs import is_gone
@@ -284,6 +285,11 @@ def test_it_runs_only_its_own_arguments_and_has_the_store_to_itself(each_store, 
     done = mpq("map", "--store", location, "echo", ":::", "named", "held")
     assert (done.stdout, done.stderr) == ("named\n", "mpqueue: skipped 1 job that the store has on hold\n")
     assert mpq.listed() == ["todo pushed", "hold held", "done named"]
+
+
+def test_a_full_store_ends_it_with_an_error(mpq, tmp_path):
+    with RedisServer(tmp_path, "--maxmemory", "1") as server:
+        assert "is full" in mpq("map", "--store", server.url, "echo", ":::", "a", code=1).stderr
 
 
 def test_it_does_not_replace_a_tasks_job(mpq, tmp_path):

@@ -4,12 +4,15 @@ import json
 import os
 import signal
 import sqlite3
+import sys
 import time
 from contextlib import closing
 
+import psutil
 import pytest
 
 import mpqueue
+from tests.durable.servers import RedisServer
 from tests.durable.support import on_each_store
 from tests.jobs import eventually, notes
 from tests.programs import is_gone
@@ -211,6 +214,23 @@ def test_a_killed_runners_job_ends_with_it_and_can_be_retried(each_store, tmp_pa
     eventually(lambda: is_gone(pid), timeout=3)
     mpq("retry", "never")
     assert mpq.listed() == ["todo never"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the job's state is read from /proc")
+def test_a_job_that_was_paused_past_its_lease_never_wakes_beside_the_next_attempt(tmp_path, mpq):
+    script = "trap 'rm made; exit' TERM; echo $Qn > made; [ $Qn = 2 ] || { echo $PPID > started; sleep 600 & wait; }"
+    call = "run", "--nowait", "-j1", "--lease=0.5", "sh", "-c", script
+    with RedisServer(tmp_path) as server:  # a runner that is stopped within a write would hold up SQLite
+        mpq.env["MPQUEUE_STORE"] = server.url
+        mpq.push("a")
+        paused = mpq.start(*call)
+        [worker] = eventually(lambda: notes(tmp_path / "started"))
+        paused.send_signal(signal.SIGSTOP)
+        eventually(lambda: psutil.Process(int(worker)).status() == psutil.STATUS_STOPPED)
+        mpq(*call)
+        paused.send_signal(signal.SIGCONT)
+        assert "failed" not in paused.communicate(timeout=20)[1]
+        assert (notes(tmp_path / "made"), mpq.listed()) == (["2"], ["done a"])
 
 
 def test_under_a_lock_a_running_job_records_its_end_and_no_other_starts(each_store, tmp_path):
