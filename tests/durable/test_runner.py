@@ -411,3 +411,12 @@ def test_an_idle_runner_that_is_stopped_does_not_wait_twice_for_a_silent_store(m
         monkeypatch.setattr(type(memory._store), call, time_out)
     eventually(lambda: memory.consumer.active_runner is None)
     assert len(waits) == 1
+
+
+def test_each_claim_sees_the_programs_state_as_it_is_then(jobs, monkeypatch):
+    read = jobs.register("read", os.getenv)
+    jobs.start(1)
+    for value in "abc":
+        monkeypatch.setenv("COLOUR", value)
+        for _ in range(2):  # the second claim finds the state unchanged
+            assert {job.result(20) for job in read.push_many([("COLOUR",)] * 20)} == {value}
