@@ -80,7 +80,7 @@ class Template:
         if text[1:-1] in (*_PARTS, "%"):
             return True
         position, part = _split(text)
-        if position <= self._lists:
+        if position <= self._lists:  # `{#}` counts as position 1, so that only `map` has it
             return True
         if not part:  # as in the regular expression `a{3}`
             return False
