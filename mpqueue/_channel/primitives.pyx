@@ -4,12 +4,14 @@ from cpython.buffer cimport PyBUF_SIMPLE, PyBuffer_Release, PyObject_GetBuffer
 from libc.string cimport strcmp
 from posix.unistd cimport getcwd
 
+from .. import _compiled
+
 cdef extern from "<pthread.h>":
     ctypedef struct pthread_mutex_t
     int pthread_mutex_trylock(pthread_mutex_t*)
     int pthread_mutex_unlock(pthread_mutex_t*)
 
-cdef object _interpreted = eval("lambda: None", {})
+cdef object _interpreted = _compiled.interpreted
 
 
 cdef shared_word* words(view) except NULL:

@@ -7,6 +7,8 @@ import os
 import re
 from types import TracebackType
 
+from .._compiled import FRAME_PREFIX
+
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _FRAME_WITHOUT_SOURCE = r'(?m)^([ |]+)File "(.*)", line (\d+), in .*\n(?!\1  \S)'
@@ -32,6 +34,6 @@ def source_line(file: str, number: int) -> str:
 
 def from_the_job(traceback: TracebackType | None) -> TracebackType | None:
     """Leave out the frames by which mpqueue has called the job."""
-    while traceback and traceback.tb_frame.f_code.co_filename.startswith(PACKAGE):
+    while traceback and traceback.tb_frame.f_code.co_filename.startswith((PACKAGE, FRAME_PREFIX)):
         traceback = traceback.tb_next
     return traceback

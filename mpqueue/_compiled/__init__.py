@@ -16,6 +16,8 @@ FOLDER = os.path.dirname(__file__)
 PACKAGE = os.path.dirname(FOLDER)
 STAMP = f"sources{EXTENSION_SUFFIXES[0]}.txt"
 """The name of a file that has the checksum of the sources, and then their paths, one to a line."""
+FRAME_PREFIX = os.path.basename(PACKAGE) + os.sep
+"""In a traceback, a compiled function has the path that its file had in the checkout."""
 
 
 def checksum(sources: Iterable[str]) -> str:
@@ -37,6 +39,10 @@ def _is_up_to_date() -> bool:
 
 IN_USE = os.environ.get(SWITCH) != "0" and _is_up_to_date()
 FORM = "compiled" if IN_USE else "pure Python"
+
+
+def interpreted() -> None:
+    """Compiled code calls this, because only the interpreter handles signals and hands the GIL over."""
 
 
 def prefer(package: str, path: list[str]) -> None:

@@ -7,6 +7,7 @@ import runpy
 import shutil
 import sysconfig
 import tempfile
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,9 @@ class Hook(BuildHookInterface[Any]):
             self.app.display_warning(f"mpqueue is not compiled, and runs as pure Python: {error}")
             return
         if editable:
+            # One whose `.pxd` is gone would hide its source, and a running program may have the others mapped.
+            for old in _HERE.glob(f"*/*{EXTENSION_SUFFIXES[0]}"):
+                old.unlink()
             shutil.copytree(made, _HERE, dirs_exist_ok=True, copy_function=shutil.move)
         else:
             build_data.update(pure_python=False, infer_tag=True)
@@ -67,16 +71,14 @@ def compile_all(scratch: Path) -> Path:
         name = ".".join(declaration.with_suffix("").relative_to(_PACKAGE.parent).parts)
         extensions.append(Extension(name, [os.path.relpath(files[-1])], extra_compile_args=_FLAGS))
         sources += [str(each.relative_to(_PACKAGE)) for each in files]
-    stamp, cores = "\n".join([_LOADER["checksum"](sources), *sources]), os.cpu_count() or 1
+    stamp = "\n".join([_LOADER["checksum"](sources), *sources])
+    cores = min(os.cpu_count() or 1, len(extensions))
     modules = cythonize(  # type: ignore[no-untyped-call]
         extensions, nthreads=cores, build_dir=str(scratch), quiet=True, compiler_directives=_DIRECTIVES
     )
     command: Any = Distribution({"ext_modules": modules}).get_command_obj("build_ext")
-    command.build_lib, command.build_temp, command.parallel = (
-        str(scratch / "lib"),
-        str(scratch / "objects"),
-        cores,
-    )
+    command.build_lib, command.build_temp = str(scratch / "lib"), str(scratch / "objects")
+    command.parallel = cores
     command.ensure_finalized()
     command.run()
     made = scratch / "lib" / _PACKAGE.name

@@ -1,3 +1,5 @@
+# Users see these methods, so they are compiled to functions that `inspect` and `weakref` take as Python's.
+# cython: binding=True
 """A handle on one job's result. It is the part of a future that every job pays for."""
 
 from __future__ import annotations

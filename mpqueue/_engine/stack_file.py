@@ -16,7 +16,9 @@ _FORCE_AFTER, _GIVE_UP_AFTER = 0.1, 1.0
 _LARGEST = 1 << 20
 
 # What `faulthandler` writes. These are compiled at their first use.
-_DUMP = r"(?m)^(?=Fatal Python error|Stack)"
+_DUMP = (
+    r"(?m)^(?=Fatal Python error|Stack)(?<!GIL is disabled>\n)"  # after those words, a crash's dump goes on
+)
 _THREAD = r"(?m)^(.*) \(most recent call first\):\n((?:  .*\n)*)"
 _FRAME = r'(?m)^  File "(.*)", line (\d*)\?* in (.*)'
 _ESCAPE = r"\\(?:x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})"

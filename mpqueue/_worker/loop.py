@@ -53,7 +53,7 @@ def main(
         runner = Runner(
             ring.row, codec, codec.enter, setup.middleware, plan.queues, plan.cwd, note, results.reclaim
         )
-        runner.allowance = plan.max_tasks or runner.allowance
+        runner.allowance = min(plan.max_tasks or runner.allowance, runner.allowance)
         state.describe = runner.describe
         ring.row.state = READY
         codec.arrays.borrowed.clear()

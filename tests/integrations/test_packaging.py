@@ -7,6 +7,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.metadata import Distribution, distribution
 from pathlib import Path
 
@@ -105,20 +106,22 @@ def test_an_install_is_compiled_until_a_source_is_edited_and_runs_the_examples(i
     assert form() == "pure Python"
 
 
-def test_an_editable_install_is_not_compiled(source, tmp_path):
+def test_an_editable_install_compiles_only_if_asked_and_keeps_no_old_module(source, tmp_path):
+    def compiled(**variables):
+        where = "--prefix", tmp_path / "venv", "--ignore-installed"
+        run(*PIP, "install", *OFFLINE, *where, "-e", source, cwd=tmp_path, **variables)
+        return [file.name.partition(".")[0] for file in tmp_path.rglob("*.so")]
+
     venv.create(tmp_path / "venv", symlinks=True)
-    run(
-        *PIP,
-        "install",
-        *OFFLINE,
-        "--prefix",
-        tmp_path / "venv",
-        "--ignore-installed",
-        "-e",
-        source,
-        cwd=tmp_path,
-    )
-    assert list(tmp_path.glob("venv/lib/*/site-packages/*mpqueue.pth")) and not list(tmp_path.rglob("*.so"))
+    assert not compiled() and list(tmp_path.glob("venv/lib/*/site-packages/*mpqueue.pth"))
+
+    for declaration in list(source.rglob("*.pxd")):
+        if declaration.stem != "spin":  # one small file is enough
+            declaration.unlink()
+    if COMPILES:
+        (old := source / f"mpqueue/_compiled/_engine/job{EXTENSION_SUFFIXES[0]}").parent.mkdir(exist_ok=True)
+        old.touch()
+    assert compiled(MPQUEUE_COMPILED="1") == ["spin"] * COMPILES
 
 
 def test_with_no_compiler_it_works_and_with_no_extras_what_is_missing_is_named(install, tmp_path):

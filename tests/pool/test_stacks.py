@@ -1,10 +1,12 @@
 """A job that is stuck or has crashed shows where."""
 
+import contextlib
 import ctypes
 import gc
 import json
 import os
 import pickle
+import sysconfig
 import threading
 import time
 import traceback
@@ -12,6 +14,7 @@ import traceback
 import pytest
 
 import mpqueue
+from mpqueue._engine.stack_file import StackFile
 from tests import jobs
 from tests.jobs import eventually
 from tests.programs import on_both_platforms
@@ -87,6 +90,15 @@ def test_a_librarys_own_handler_for_faults_stays_first(programs):
     """)
 
 
+def test_the_dump_of_a_crash_on_free_threaded_python_is_read(tmp_path):
+    (dump := tmp_path / "dump").write_text(
+        "Fatal Python error: Segmentation fault\n\n<Cannot show all threads while the GIL is disabled>\n"
+        'Stack (most recent call first):\n  File "photos.py", line 3 in decode\n'
+    )
+    with contextlib.closing(StackFile(os.open(dump, os.O_RDONLY))) as file:
+        assert frames_in(file.text(of_crash=True)) == ["decode"]
+
+
 def test_a_crash_deep_in_a_thread_and_one_in_the_initializer_show_their_stacks(make_pool):
     def descend(depth):
         return descend(depth - 1) if depth else ctypes.string_at(0)
@@ -97,7 +109,8 @@ def test_a_crash_deep_in_a_thread_and_one_in_the_initializer_show_their_stacks(m
         thread.join()
 
     stack = make_pool(1).submit(job).exception().stack
-    assert frames_in(stack)[0] == "job" and frames_in(stack)[-1] == "string_at" and "repeated" in stack
+    assert frames_in(stack)[0] == ("descend" if sysconfig.get_config_var("Py_GIL_DISABLED") else "job")
+    assert frames_in(stack)[-1] == "string_at" and "repeated" in stack
     assert "descend" in frames_in(
         make_pool(1, initializer=descend, initargs=(0,)).submit(int).exception().stack
     )
