@@ -139,6 +139,8 @@ class Checkpoint:
                 reasons[self._why_stale(basis)] += count
             self._out_of_date = reasons.total()
             announce_discards(self._label, reasons)
+        if sum(self._counts.values()) > self._out_of_date:
+            self._basis.announce_reuse(self._label)
 
     def _index(self) -> bool:
         """Returns whether any record is out of date, if only one that another replaces."""

@@ -185,17 +185,18 @@ class CheckpointFile:
 
     def _parse(self, start: int) -> Record | None:
         """The record that starts there, unless it is damaged."""
-        data = self._read(start, _LONGEST_HEAD)
-        if len(data) < _HEAD:
+        data, at = self._window, start - self._window_start
+        if not 0 <= at <= len(data) - _HEAD:
+            data, at = self._read(start, _HEAD), 0
+            if len(data) < _HEAD:
+                return None
+        expected, key, basis, item_basis, length, size, checksum = _WHOLE_HEAD.unpack_from(data, at)
+        if at + (head := _HEAD + length) > len(data):
+            data, at = self._read(start, min(head, self.size - start)), 0
+        if xxh3_64_digest(data[at + _CHECKSUM : at + head]) != expected:
             return None
-        expected, key, basis, item_basis, length, size, checksum = _WHOLE_HEAD.unpack_from(data)
-        if (head := _HEAD + length) > len(data):
-            data = self._read(start, min(head, self.size - start))
-        if xxh3_64_digest(data[_CHECKSUM:head]) != expected:
-            return None
-        return tuple.__new__(
-            Record, (start, start + head + size, key, basis, item_basis, data[_HEAD:head], checksum)
-        )
+        notes = data[at + _HEAD : at + head]
+        return tuple.__new__(Record, (start, start + head + size, key, basis, item_basis, notes, checksum))
 
     def _read(self, start: int, size: int) -> bytes:
         """Records are mostly wanted in their order, so it reads ahead."""

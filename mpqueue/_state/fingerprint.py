@@ -14,6 +14,7 @@ import functools
 import marshal
 import os
 import pickle
+import struct
 import sys
 import types
 import weakref
@@ -31,7 +32,7 @@ from .._codec.values import ATOMS, MARSHAL_VERSION
 from .array_contents import RecentArrays, SharedContents, hash_of_array
 from .bytecode import meaning_of
 from .holdings import is_instance
-from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of
+from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
 from .names import Name, names_in
 from .randomness import is_generator
 
@@ -64,6 +65,8 @@ class Fingerprinter:
         """Their arrays in shared memory."""
         self.handles: list[Any] = []
         """Their parts that count by class alone, such as locks and files."""
+        self.opaque: list[type] = []
+        """The classes of those handles that may well hold data, such as a model in a library's native code."""
         self.docstrings: list[Any] = []
         self.reads_docstrings = self.reads_environment = False
         self._known: dict[int, tuple[Any, bytes]] = {}  # It keeps each object, whose address could be reused.
@@ -206,7 +209,7 @@ def _path(notes: Fingerprinter, path: os.PathLike[Any]) -> tuple[Any, ...]:
 def _array(notes: Fingerprinter, array: Any) -> tuple[Any, ...]:
     numpy = sys.modules["numpy"]
     plain, dtype = numpy.ndarray.view(array, numpy.ndarray), array.dtype
-    if dtype.hasobject or dtype.kind == "U":
+    if dtype.hasobject or _has_texts(dtype):
         contents: Any = plain.ravel().tolist()
     elif is_shared_memory(array):
         notes.shared.append(shared := notes.recent.contents_of(array))
@@ -218,6 +221,30 @@ def _array(notes: Fingerprinter, array: Any) -> tuple[Any, ...]:
         return layout, contents
     extras = _attributes(without_mapping(attributes_of(array)))
     return type(array), layout, contents, extras
+
+
+def _has_texts(dtype: Any) -> bool:
+    return any(_has_texts(dtype[name].base) for name in dtype.names) if dtype.names else dtype.kind == "U"
+
+
+def _record(notes: Fingerprinter, record: Any) -> tuple[Any, ...]:
+    return type(record), *_array(notes, sys.modules["numpy"].asarray(record))
+
+
+def _arrow_array(notes: Fingerprinter, array: Any) -> tuple[Any, ...]:
+    """Its pickle packs the strings into a buffer, so they are noted here. pandas keeps its strings in these."""
+    values = getattr(array, "dictionary", array)
+    if notes.arguments and str(values.type) in ("string", "large_string", "string_view"):
+        notes.texts += filter(None, values.to_pylist())
+    return _object(notes, array)
+
+
+def _polars(notes: Fingerprinter, table: Any) -> tuple[Any, ...]:
+    """The same for a DataFrame or a Series of polars."""
+    for column in table.get_columns() if hasattr(table, "get_columns") else [table]:
+        if notes.arguments and str(column.dtype).startswith(("String", "Categorical", "Enum")):
+            notes.texts += filter(None, column.to_list())
+    return _object(notes, table)
 
 
 def _tensor(_: Fingerprinter, tensor: Any) -> tuple[Any, ...]:
@@ -250,11 +277,13 @@ def _object(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
         reduction: Any = reduce(obj) if reduce else obj.__reduce_ex__(5)
     except Exception:
         notes.handles.append(obj)
-        return cls, _attributes(attributes_of(obj))
+        if not (attributes := attributes_of(obj)) and package_of(cls) not in sys.stdlib_module_names:
+            notes.opaque.append(cls)
+        return cls, _attributes(attributes)
     if isinstance(reduction, str):
         return cls, reduction.encode(), attributes_of(obj).get("__wrapped__")
-    parts: tuple[Any, ...] = (*reduction, None, None, None)
-    make, arguments, state, members, entries = parts[:5]
+    parts: tuple[Any, ...] = reduction if len(reduction) == 5 else (*reduction, None, None, None)[:5]
+    make, arguments, state, members, entries = parts
     if make is _NEW and len(arguments) == 1 and type(state) is dict and members is entries is None:
         # It is a plain instance, whose parts may all be atoms.
         return _class(notes, cls) + _attributes(state)
@@ -316,6 +345,7 @@ _PARTS: dict[type, Parts] = {
     types.CellType: _cell,
     weakref.ref: lambda _, each: (b"weak", each() if is_back_reference(each) else None),
     types.CodeType: _code,
+    struct.Struct: _held("format"),
     types.MappingProxyType: lambda _, each: (b"proxy", dict(each)),
     types.MethodType: _held("__func__", "__self__"),
     functools.cached_property: _held("func"),
@@ -340,6 +370,10 @@ _BY_BASE: list[tuple[str, str, Parts]] = [
     ("numpy", "ndarray", _array),
     ("numpy", "number", lambda _, each: (b"number", each.dtype.str.encode(), _bytes_of_number(each))),
     ("numpy", "str_", lambda _, each: (type(each), str(each))),
+    ("numpy", "void", _record),
+    ("pyarrow", "Array", _arrow_array),
+    ("polars", "Series", _polars),
+    ("polars", "DataFrame", _polars),
     ("torch", "Tensor", _tensor),
     (
         "numba.core.dispatcher",

@@ -44,14 +44,26 @@ _FIELDS = ("__dataclass_fields__", "__pydantic_fields__", "__match_args__", "_me
 class Basis:
     """The hash of each part of a basis, by a label that tells the user what it is."""
 
-    def __init__(self, parts: Mapping[str, str]) -> None:
-        self.parts = parts
+    def __init__(self, parts: Mapping[str, str], opaque: Mapping[str, type] | None = None) -> None:
+        """`opaque` has the parts that hold an object of which only the class could be seen, and that class."""
+        self.parts, self._opaque = parts, opaque or {}
         self.text = json.dumps(parts, sort_keys=True).encode()
         self.digest = xxh3_64_digest(self.text)
 
     @classmethod
     def from_text(cls, text: bytes) -> Basis:
         return cls(json.loads(text))
+
+    def announce_reuse(self, subject: str) -> None:
+        """Results are about to be reused, so say what may have changed unseen, unless a version stands in for it."""
+        if "version" in self.parts:
+            return
+        for label, cls in self._opaque.items():
+            logger.warning(
+                "%s: reusing results, but cannot tell whether the %s in %s has changed, since it cannot be pickled. "
+                "Give version=, and change that when you change the object",
+                *(subject, cls.__name__, label),
+            )
 
     def changes_since(self, earlier: Basis | None) -> str:
         """Why results of the earlier basis are out of date, as a clause. `None` is for one that is not known."""
@@ -88,6 +100,7 @@ class BasisBuilder:
         self._parts: dict[str, set[bytes]] = {}  # Two classes may have the same name, and so one label.
         self._followed: set[Name] = set()
         self._sources: set[str] = set()
+        self._opaque: dict[str, type] = {}
         self._variables: dict[Variable, Any] = {}
 
     @classmethod
@@ -97,7 +110,7 @@ class BasisBuilder:
         modules.adopt_caller()
         builder = cls()
         own = _parts_of(fn) if version is None else {"version": version}
-        for label, value in {**own, **settings}.items():
+        for label, value in {**own, **settings, "the decimal context": _decimal_settings()}.items():
             if value is not None:
                 builder._add(label, value)
         return builder
@@ -127,7 +140,7 @@ class BasisBuilder:
         if stamps := _stamps_of_readers(notes.handles):
             self._add("a file that is open for reading", stamps)
         digests = {label: xxh3_64_digest(b"".join(sorted(each))) for label, each in self._parts.items()}
-        return Basis({label: digest.hex() for label, digest in digests.items()})
+        return Basis({label: digest.hex() for label, digest in digests.items()}, self._opaque)
 
     def bindings(self) -> dict[Variable, Any]:
         """The user's variables in the basis, and their values, apart from those that its code assigns to."""
@@ -142,6 +155,8 @@ class BasisBuilder:
                 f"cannot tell whether {label} has changed since an earlier run ({describe(error)}). "
                 f"A version= stands in for the function and all that it reaches"
             ) from error
+        while self._notes.opaque:
+            self._opaque[label] = self._notes.opaque.pop()
 
     def _follow(self, name: Name) -> None:
         if isinstance(name, type):
@@ -213,6 +228,15 @@ def _parts_of(fn: Any) -> dict[str, Any]:
     return {"the function": (fn.func, [name.encode() for name in fn.keywords]), **parts}
 
 
+def _decimal_settings() -> tuple[int, str] | None:
+    """Jobs get the caller's. The defaults are `None`, so that it does not count whether the module is loaded."""
+    if not (decimal := sys.modules.get("decimal")):
+        return None
+    context = decimal.getcontext()
+    settings = context.prec, context.rounding
+    return None if settings == (28, decimal.ROUND_HALF_EVEN) else settings
+
+
 def _is_setting(module: str, name: str, value: Any) -> bool:
     """Whether a library's variable may hold the user's own choice: a plain value, a patch, or the environment."""
     if module == "sys" or name.startswith("_"):
@@ -263,7 +287,7 @@ def _stamps_of_readers(handles: Iterable[Any]) -> list[tuple[int, int]]:
     for handle in handles:
         if is_instance(handle, "zipfile", "ZipFile"):
             paths += [handle.filename] * (handle.mode == "r")
-        elif isinstance(handle, io.IOBase) or is_instance(handle, "tarfile", "TarFile"):
+        elif issubclass(type(handle), io.IOBase) or is_instance(handle, "tarfile", "TarFile"):
             paths += [getattr(handle, "name", None)] * (getattr(handle, "mode", "") in ("r", "rb", "rt"))
     stamps = stamps_of(path for path in paths if path and isinstance(path, str))
     return sorted(stamp[1:] for stamp in unpack_stamps(stamps))

@@ -67,6 +67,7 @@ class Batch:
                 "%s.map: %d of %d results come from an earlier run (fresh=True runs them again)",
                 *(name, self._reused, len(self._ids)),
             )
+            self._basis.announce_reuse(f"{name}.map")
 
     def _push(self, distinct: dict[str, NewJob], fresh: bool) -> list[str]:
         """Push what is new, and what has to run again. Return the IDs of all but the reused results."""

@@ -1,9 +1,11 @@
 import asyncio
 import dataclasses
+import decimal
 import os
 import random
 import signal
 import socket
+import struct
 import time
 from functools import partial
 from pathlib import Path
@@ -216,6 +218,65 @@ def test_an_item_runs_again_when_a_file_that_it_names_has_changed(run, either, t
     ]
     Path("later").touch()
     assert run(repr, items, on=either)[1] == 1
+
+
+def test_files_are_found_in_rows_and_tables(programs):
+    programs.run(
+        """
+        import numpy, pandas, polars, pyarrow
+
+        open("photo", "w").close()
+        columns = {"file": ["photo", None]}
+        frame, records = pandas.DataFrame(columns), numpy.array([("photo", 1)], "U9,i4")
+        items = [frame, next(frame.iterrows()), records, records[0], pyarrow.table(columns), polars.DataFrame(columns)]
+        with Pool(inline=True) as pool:
+            draw = lambda: list(pool.map(lambda _: os.urandom(8), items, checkpoint="kept"))
+            first, second = draw(), draw()
+            jobs.note("photo", "edited")
+            third = draw()
+        assert first == second and not {*first} & {*third}
+    """,
+        noisy=True,
+    )
+
+
+HELD = None
+
+
+@pytest.fixture
+def holding(run, monkeypatch):
+    """Maps inline, with a value in the global `HELD`."""
+
+    def holding(value, *args, **options):
+        monkeypatch.setitem(globals(), "HELD", value)
+        with mpqueue.Pool(inline=True) as inline:
+            return run(*args, on=inline, **options)
+
+    return holding
+
+
+def test_the_decimal_context_and_the_format_of_a_struct_count(holding):
+    for digits, layout in (2, "b"), (3, "b"), (3, "i"):
+        with decimal.localcontext() as context:
+            context.prec = digits
+            results, _ = holding(struct.Struct(layout), lambda n: (HELD.size, 1 / n), [decimal.Decimal(3)])
+        assert results == [(struct.calcsize(layout), decimal.Decimal("0." + "3" * digits))]
+
+
+def test_a_function_may_reach_an_open_archive_of_arrays(holding, tmp_path, caplog):
+    for weights in [1], [2, 3]:
+        np.savez(tmp_path / "weights.npz", all=weights)
+        for expected in 1, 0:
+            with np.load(tmp_path / "weights.npz") as archive:
+                assert holding(archive, lambda name: HELD[name].tolist(), ["all"]) == ([weights], expected)
+    assert "cannot tell" not in caplog.text
+
+
+def test_reuse_past_an_object_that_cannot_be_looked_into_is_announced(holding, caplog):
+    native = np.nditer(np.zeros(1))
+    for version, warnings in (None, 0), (None, 1), (1, 1), (1, 1):
+        holding(native, lambda _: HELD.itersize, [1], version=version)
+        assert caplog.text.count("cannot tell whether the nditer in the global") == warnings
 
 
 def test_a_file_that_the_input_writes_is_looked_at_when_its_item_comes(run, tmp_path):
