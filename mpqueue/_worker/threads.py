@@ -25,7 +25,7 @@ _VARIABLES = {
 }
 _IGNORE_OPENMP = ("opencv", "polars", "onnxruntime", "onnxruntime's graphs")
 """The others fall back on OpenMP's variable."""
-_FILE_NAMES = (b"blas", b"omp", b"mkl", b"blis")
+_FILE_NAMES = (b"blas", b"libomp", b"libgomp", b"libiomp", b"libmkl", b"libblis")
 
 
 class Limiter:

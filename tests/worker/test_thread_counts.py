@@ -95,3 +95,14 @@ def test_onnx_runtime_gets_its_share_of_the_cores(programs):
             print(pool.submit(job).result())
     """
     assert int(programs.run(source, env={"PYTHON_CPU_COUNT": "7"})) == 7
+
+
+def test_a_program_with_no_numerical_library_does_not_pay_for_the_search(programs):
+    programs.run("""
+        import mmap
+        with open("compiled", "wb+") as file:  # a name with "omp" in it
+            file.truncate(1)
+            mapped = mmap.mmap(file.fileno(), 1)
+        with Pool(1) as pool:
+            assert not pool.submit(eval, "'threadpoolctl' in __import__('sys').modules").result()
+    """)
