@@ -36,8 +36,11 @@ class Paced:
         self.asked_at = 0.0
         self.waits = self.forced = -1
         """The pacer's counts at the last look."""
-        self.trusted = False
-        """Whether it has been found unchanged. Until then, each submit may be a round of a loop that edits it."""
+        self.doubts = 2
+        """How many looks must yet find it unchanged. Until then, each submit may be a round of a loop that edits it.
+
+        One would not do, since the submit that starts the pool looks both before and after the start.
+        """
 
 
 class Pacer:
@@ -65,7 +68,12 @@ class Pacer:
         gap, paced.asked_at = now - paced.asked_at, now
         if paced.forced == self._forced and not paced.stale:
             # To edit all of a value takes about as long as to look at it, so a shorter gap had no such edit.
-            if paced.trusted and paced.waits == self.waits and gap < paced.cost / 4 and gap < _LONGEST_PAUSE:
+            if (
+                not paced.doubts
+                and paced.waits == self.waits
+                and gap < paced.cost / 4
+                and gap < _LONGEST_PAUSE
+            ):
                 self._in_burst[paced] = threading.get_ident()
                 return True
             if not self._affords(paced):
@@ -95,7 +103,7 @@ class Pacer:
             paced.stale = True
             if paced in self._passed_over:
                 self._warn(f"late edit of {paced.label}", self._late.format(paced.label))
-        paced.waits, paced.forced, paced.trusted = waits, forced, True
+        paced.waits, paced.forced, paced.doubts = waits, forced, max(0, paced.doubts - 1)
         self._passed_over.discard(paced)
         self._in_burst.pop(paced, None)
         spent = self._clock() - start

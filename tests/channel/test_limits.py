@@ -142,6 +142,7 @@ def test_a_pool_goes_on_while_the_program_is_out_of_descriptors(programs):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="it takes a user who has no other processes")
+@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)  # that user may not run this Python
 def test_any_limit_on_processes_is_enough_or_is_named(programs):
     source = """
         with Pool(1) as pool:  # another user may not be able to import what this needs
@@ -172,6 +173,7 @@ def test_past_payloads_take_no_addresses_under_a_limit_on_them(programs):
         limit("AS", 64 << 30)
         with Pool(1) as pool:
             use(pool)
+            pool.submit(numpy.any, 0).result(30)  # a fresh worker imports it
             before = addresses(), pool.submit(addresses).result(30)
             assert len(pool.submit(bytes.upper, bytes(70 << 20)).result(30)) == 70 << 20
             assert not pool.submit(numpy.any, pool.share(shape=70 << 20, dtype="B")).result(30)

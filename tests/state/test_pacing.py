@@ -10,13 +10,14 @@ COST = 0.02
 class Program:
     """Has two large values, each of which takes `COST` seconds to look at."""
 
-    def __init__(self):
+    def __init__(self, looks=2):
         self.now, self.looks, self.edited, self.warnings = 0.0, 0, False, []
         self.pacer = Pacer(lambda subject, text: self.warnings.append(text), lambda: self.now)
         self.values = [Paced(self._look, label, COST, edited=False) for label in ("ONE", "OTHER")]
         for each in self.values:
             self.pacer.adopt(each)
-        self.submit()
+        for _ in range(looks):
+            self.submit()
         self.looks = 0
 
     def submit(self, after=1e-5):
@@ -46,6 +47,12 @@ def test_an_edit_between_jobs_is_found_in_time(program, between):
     {"wait": program.pacer.note_wait, "map": program.pacer.force, "pause": int}[between]()
     program.edited = True
     assert not program.submit(COST if between == "pause" else 0) and not program.warnings
+
+
+def test_an_edit_right_after_the_submit_that_started_the_pool_is_found_in_time():
+    program = Program(looks=1)
+    program.edited = True
+    assert not program.submit() and not program.warnings
 
 
 def test_an_edit_that_a_burst_passes_over_gets_a_warning_at_the_wait(program):
