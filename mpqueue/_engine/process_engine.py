@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any
 
 from .._channel import messages
-from .._channel.mutex import Mutex
+from .._channel.mutex import Mutex, held_here
 from .._codec.exceptions import add_note
 from .._policy.brief import brief
 from .._state.caller import CallerState
@@ -58,10 +58,11 @@ class ProcessEngine(Engine):
             return
         try:
             with self._starting:
-                if self.lifecycle.state is State.NEW and not self._starter:
+                if not self._starter:
                     try:
                         self._starter = threading.get_ident()
-                        self._launch(first_job)
+                        if self.lifecycle.state is State.NEW:  # which a signal handler can no longer close
+                            self._launch(first_job)
                     except (BlockingIOError, RuntimeError) as error:
                         if isinstance(error, BlockingIOError) or "start new thread" in str(error):
                             add_note(error, f"The pool could not start. {PROCESS_LIMITS}")
@@ -176,6 +177,8 @@ class ProcessEngine(Engine):
         self.channel.wake()
 
     def cannot_wait_here(self) -> str | None:
+        if held_here(self._starting) or self.channel.is_waking_here():
+            return "a signal handler that has interrupted the pool itself"
         in_handler = threading.current_thread() is self._reader  # workers wait for it
         return "a handler of its workers' log records" if in_handler else super().cannot_wait_here()
 

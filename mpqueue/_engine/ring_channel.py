@@ -183,6 +183,10 @@ class RingChannel(Channel):
             if not self.is_closed:
                 self._ring.ring_bell()
 
+    def is_waking_here(self) -> bool:
+        """Whether this thread is inside `wake`, which `close` would wait for."""
+        return bool(held_here(self._bell))
+
     # What the workers' rows show.
 
     def running(self) -> list[tuple[Row, Job]]:

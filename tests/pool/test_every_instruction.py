@@ -274,3 +274,14 @@ def test_ctrl_c_at_the_end_of_a_loop_cannot_keep_a_lock():
         }
         found += [f"{path}:{line}" for line in unguarded_jumps(compile(tree, path, "exec")) if line in locked]
     assert not found
+
+
+@pytest.mark.parametrize("start", ["start", "wake"])
+def test_a_signal_handler_may_stop_the_pool_while_it_starts_or_wakes_its_scheduler(stride, start):
+    for steps in range(0, 60, min(stride, 4)):
+        with mpqueue.Pool(1) as pool:
+            if start == "wake":
+                pool.start()
+            with Tripwire(steps, lambda _, pool=pool: pool.stop(), start=start):
+                getattr(pool._engine, start)()
+        assert pool._engine.closed
