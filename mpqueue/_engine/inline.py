@@ -182,9 +182,11 @@ class InlineEngine(Engine):
     def work_here(self) -> bool:
         if self.closed or self.lifecycle.inherited:
             return False
+        outer = inline_job.get()
         try:
             return self._step()
         except BaseException:  # after Ctrl-C, a job may be anywhere between two of the scheduler's steps
+            inline_job.set(outer)
             self._scheduler.give_up(lambda label: JobKilled(f"{label} was interrupted"))
             raise
 

@@ -244,6 +244,7 @@ def test_ctrl_c_at_any_point_of_an_inline_pools_work_strands_no_job(call):
 
     with mpqueue.Pool(inline=True, on_event=lambda event: None) as pool:
         for _ in interrupt_everywhere(step, 11 if EXHAUSTIVE else 101):
+            assert mpqueue.current_worker() is None
             pool.drain(20)
             step()
 
