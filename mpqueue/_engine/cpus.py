@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Iterator
 
+from .._worker.cgroups import cgroups, read
+
 
 def usable_cpus(root: str = "") -> int:
     """The affinity mask, capped by the CPU quota of a container; unless the user has told Python a count."""
@@ -32,23 +34,8 @@ def _told_to_python() -> int | None:
 
 def _quotas(root: str) -> Iterator[float]:
     """The quotas, in cores, of this process's control group and those above it."""
-    for line in (_read(f"{root}/proc/self/cgroup") or "").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            mount, files = "", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = "/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        parts = group.rstrip("/").split("/")
-        for depth in range(1, len(parts) + 1):
-            folder = f"{root}/sys/fs/cgroup{mount}{'/'.join(parts[:depth])}"
-            words = " ".join(_read(f"{folder}/{file}") or "" for file in files).split()
-            if len(words) == 2 and words[0].isdigit():  # no limit is "max" or -1
-                yield int(words[0]) / int(words[1])
-
-
-def _read(path: str) -> str | None:
-    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-        return os.fsdecode(file.read())
-    return None
+    for group in cgroups(root, "cpu"):
+        files = ["cpu.max"] if group.version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        words = " ".join(read(f"{group.folder}/{file}") for file in files).split()
+        if len(words) == 2 and words[0].isdigit():  # no limit is "max" or -1
+            yield int(words[0]) / int(words[1])

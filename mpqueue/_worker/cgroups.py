@@ -1,4 +1,4 @@
-"""The control groups that limit this process's memory. `root` is where the system's files are."""
+"""The control groups that limit this process's memory and CPU time. `root` is where the system's files are."""
 
 from __future__ import annotations
 
@@ -44,12 +44,12 @@ _FILES = {
 }
 
 
-def cgroups(root: str = "") -> Iterator[Cgroup]:
+def cgroups(root: str = "", controller: str = "memory") -> Iterator[Cgroup]:
     """This process's group, and then those above it."""
     for line in read(f"{root}/proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            mount, version = ("/memory", 1) if controllers else ("", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, version = (f"/{controller}", 1) if controllers else ("", 2)
             parts = group.rstrip("/").split("/")
             for depth in range(len(parts), 0, -1):
                 yield Cgroup(f"{root}/sys/fs/cgroup{mount}{'/'.join(parts[:depth])}", version)
