@@ -20,13 +20,13 @@ from xxhash import xxh3_128_digest
 from .._channel.mutex import Mutex
 from .._codec.exceptions import describe
 from .._codec.portable import PortableCodec
-from .._state.array_contents import RecentArrays, SharedContents
-from .._state.fingerprint import SCALARS, Fingerprinter, hash_scalar
-from .._state.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
+from .._resume.array_contents import RecentArrays, SharedContents
+from .._resume.fingerprint import SCALARS, Fingerprinter, hash_scalar
+from .._resume.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
+from .._resume.stamps import are_current, possible_paths, stamps_of, unpack_stamps, working_folder
 from .._state.names import Name
 from .._state.owners import Variable, label_of, namespace_of
 from .._state.snapshot import Snapshot
-from .._state.stamps import are_current, possible_paths, stamps_of, unpack_stamps, working_folder
 from .._tuples import NamedTuple
 from ..errors import StoreError
 from ..events import logger

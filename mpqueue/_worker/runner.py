@@ -36,8 +36,8 @@ from .._codec.naming import name_of
 from .._codec.series import FEWEST, Reader, Series, pieces_among
 from .._codec.values import MARSHAL_VERSION, NUMBERS, PICKLE, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
+from .._resume.stamps import stamps_of, working_folder
 from .._state.seeding import Seeder, job_seed
-from .._state.stamps import stamps_of, working_folder
 from .._state.worker import Entered
 from .._tuples import NamedTuple
 from ..errors import Interrupted

@@ -12,8 +12,8 @@ from typing import Any
 from .._engine.records import Failure
 from .._policy.brief import brief
 from .._pool.progress import Progress
-from .._state.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
-from .._state.stamps import working_folder
+from .._resume.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
+from .._resume.stamps import working_folder
 from ..errors import JobFailed, JobKilled, StoreError
 from ..events import logger
 from .consumer import Consumer

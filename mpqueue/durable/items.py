@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._policy.middleware import Middleware
-from .._state.stamps import possible_paths, stamps_of, working_folder
+from .._resume.stamps import possible_paths, stamps_of, working_folder
 from ..validators import JobInfo
 from .execution import call_task
 from .payload import with_tag
@@ -24,7 +24,7 @@ def item_id(name: str, payload: str) -> str:
 
 
 def paths_in(args: Sequence[Any]) -> Sequence[str]:
-    from .._state.fingerprint import Fingerprinter  # A worker that runs no map never needs it.
+    from .._resume.fingerprint import Fingerprinter  # A worker that runs no map never needs it.
 
     (notes := Fingerprinter(arguments=True)).of(args)
     return possible_paths(notes.texts)

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mpqueue._resume.fingerprint import Fingerprinter
+from mpqueue._resume.freshness import BasisBuilder
 
-from mpqueue._state.fingerprint import Fingerprinter
-from mpqueue._state.freshness import BasisBuilder
 from tests.programs import ROOT
 
 HELPER = """
@@ -87,7 +87,7 @@ def work(x):
 def unrelated():
     return 11
 
-from mpqueue._state.freshness import BasisBuilder
+from mpqueue._resume.freshness import BasisBuilder
 print(BasisBuilder.of_map(work, None, {}).basis().text.decode())
 """
 EDITS = {
@@ -239,7 +239,7 @@ def test_a_value_with_no_end_is_refused_by_name(monkeypatch):
         def __reduce__(self):
             return list, (Endless(),)
 
-    monkeypatch.setattr("mpqueue._state.fingerprint._DEEPEST", 100)
+    monkeypatch.setattr("mpqueue._resume.fingerprint._DEEPEST", 100)
     with pytest.raises(ValueError, match="cannot tell whether initargs has changed"):
         BasisBuilder.of_map(abs, None, {"initargs": Endless()})
 

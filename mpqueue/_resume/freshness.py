@@ -25,14 +25,14 @@ from xxhash import xxh3_64_digest
 from .._codec import modules, naming
 from .._codec.exceptions import describe
 from .._codec.values import ATOMS
+from .._state.holdings import is_instance, subclasses_of
+from .._state.names import ANY_MODULE, ASSIGNS, SUBCLASSES, Name, in_order, names_in
+from .._state.owners import Variable, label_of, namespace_of
+from .._state.wire import MISSING, is_variable
 from ..events import logger
 from .array_contents import SharedContents
 from .fingerprint import Fingerprinter
-from .holdings import is_instance, subclasses_of
-from .names import ANY_MODULE, ASSIGNS, SUBCLASSES, Name, in_order, names_in
-from .owners import Variable, label_of, namespace_of
 from .stamps import stamps_of, unpack_stamps
-from .wire import MISSING, is_variable
 
 FILES_CHANGED = "a file that the item names has changed"
 

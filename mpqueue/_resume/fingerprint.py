@@ -29,12 +29,12 @@ from .._codec.memory import without_mapping
 from .._codec.modules import is_users
 from .._codec.paths import text_of_path
 from .._codec.values import ATOMS, MARSHAL_VERSION
+from .._state.holdings import is_instance
+from .._state.kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
+from .._state.names import Name, names_in
+from .._state.randomness import is_generator
 from .array_contents import RecentArrays, SharedContents, hash_of_array
 from .bytecode import meaning_of
-from .holdings import is_instance
-from .kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
-from .names import Name, names_in
-from .randomness import is_generator
 
 SCALARS = ATOMS | {PosixPath}
 

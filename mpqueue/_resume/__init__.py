@@ -1,0 +1,1 @@
+"""Resuming a batch: when a result that an earlier run has kept is up to date."""
