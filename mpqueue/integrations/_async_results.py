@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import math
-import multiprocessing
+import multiprocessing.pool
+import pickle
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar
 
-from mpqueue._engine.engine import Engine
+from mpqueue._codec.exceptions import RemoteTraceback, add_note
 from mpqueue._engine.future import Future
 from mpqueue._engine.stored_error import StoredError
 from mpqueue._engine.wakeup import LOOK_AGAIN, Wakeup
 from mpqueue._pool.results import raisable
 from mpqueue.errors import JobKilled, StillRunning
 from mpqueue.integrations._background_map import BackgroundMap
+from mpqueue.integrations._termination import TerminableEngine
 
 T = TypeVar("T")
 ErrorCallback = Callable[[BaseException], object]
+_StandardTraceback = multiprocessing.pool.RemoteTraceback  # type: ignore[attr-defined]
 
 
 class AsyncResult(Generic[T]):
@@ -27,7 +30,7 @@ class AsyncResult(Generic[T]):
 
     def __init__(
         self,
-        engine: Engine,
+        engine: TerminableEngine,
         ended: Future[Any],
         callback: Callable[[T], object] | None,
         error_callback: ErrorCallback | None,
@@ -68,7 +71,7 @@ class AsyncResult(Generic[T]):
         if not self._ready:
             raise _not_ready(self._engine, timeout)
         if isinstance(self._outcome, StoredError):
-            raise self._outcome.error()
+            raise _as_standard(self._outcome)
         return self._outcome
 
     def _call_back(
@@ -76,20 +79,20 @@ class AsyncResult(Generic[T]):
     ) -> None:
         loaded = False
         try:
-            if terminated(self._engine) or not (loaded := self._load(None)):
+            if self._engine.terminated or not (loaded := self._load(None)):
                 return
             if not isinstance(self._outcome, StoredError):
                 if callback is not None:
                     callback(self._outcome)
             elif error_callback is not None:
-                error_callback(self._outcome.error())
+                error_callback(_as_standard(self._outcome))
         finally:
             self._ready, self._called_back = loaded, True
             self._news()
 
     def _fail(self, error: BaseException, label: str) -> bool:
         """As `_load` does. Work that `terminate` has ended has no outcome."""
-        if isinstance(error, JobKilled) and terminated(self._engine):
+        if isinstance(error, JobKilled | SystemExit) and self._engine.terminated:
             return False
         stored = StoredError(lambda: error)
         if vars(self).setdefault("_outcome", stored) is stored:  # several threads may be waiting
@@ -104,7 +107,7 @@ class AsyncResult(Generic[T]):
 class ApplyResult(AsyncResult[T]):
     def __init__(
         self,
-        engine: Engine,
+        engine: TerminableEngine,
         future: Future[T],
         callback: Callable[[T], object] | None,
         error_callback: ErrorCallback | None,
@@ -127,7 +130,7 @@ class ApplyResult(AsyncResult[T]):
 class MapResult(AsyncResult[list[T]]):
     def __init__(
         self,
-        engine: Engine,
+        engine: TerminableEngine,
         running: BackgroundMap,
         callback: Callable[[list[T]], object] | None,
         error_callback: ErrorCallback | None,
@@ -153,10 +156,17 @@ class MapResult(AsyncResult[list[T]]):
         return over
 
 
+class EmptyResult(AsyncResult[list[T]]):
+    """It is ready at once, and calls nothing back."""
+
+    def __init__(self, engine: TerminableEngine) -> None:
+        self._engine, self._outcome, self._ready, self._has_callbacks = engine, [], True, False
+
+
 class IMapIterator(Generic[T]):
     """The results of `imap` or `imap_unordered`. It raises the error of an item that failed, and can go on after it."""
 
-    def __init__(self, pool: object, engine: Engine, running: BackgroundMap) -> None:
+    def __init__(self, pool: object, engine: TerminableEngine, running: BackgroundMap) -> None:
         self._pool = pool  # which would begin to close if it were dropped
         self._engine, self._map, self._take = engine, running, running.outcomes.popleft
 
@@ -172,7 +182,7 @@ class IMapIterator(Generic[T]):
         if outcome is _NONE_YET:  # out here, so that the `IndexError` is not the context of what this raises
             outcome = self._wait_for_next(timeout)
         if type(outcome) is StoredError:
-            raise raisable(outcome.error())
+            raise raisable(_as_standard(outcome))
         return outcome  # type: ignore[no-any-return]
 
     __next__ = next
@@ -198,11 +208,22 @@ class IMapIterator(Generic[T]):
 _NONE_YET: Any = object()
 
 
-def terminated(engine: Engine) -> bool:
-    return engine.lifecycle.stop_at < math.inf
+def _as_standard(stored: StoredError) -> BaseException:
+    """The error that the standard pool would give."""
+    error = stored.error()
+    cause = error.__cause__
+    if type(cause) is RemoteTraceback:
+        BaseException.__setattr__(error, "__cause__", _StandardTraceback(str(cause)))
+    elif type(error) is pickle.PicklingError and cause and type(cause) is not _StandardTraceback:
+        if str(error) not in getattr(cause, "__notes__", ()):
+            add_note(cause, str(error))
+        return cause
+    return error
 
 
-def _wait_until(engine: Engine, reached: Callable[[], bool], news: Wakeup, timeout: float | None) -> bool:
+def _wait_until(
+    engine: TerminableEngine, reached: Callable[[], bool], news: Wakeup, timeout: float | None
+) -> bool:
     """`news` wakes one thread, so each also looks again by itself."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     while not reached():
@@ -213,8 +234,8 @@ def _wait_until(engine: Engine, reached: Callable[[], bool], news: Wakeup, timeo
     return True
 
 
-def _not_ready(engine: Engine, timeout: float | None) -> Exception:
-    cause = "the pool was terminated first" if terminated(engine) else None
+def _not_ready(engine: TerminableEngine, timeout: float | None) -> Exception:
+    cause = "the pool was terminated first" if engine.terminated else None
     if timeout is None:  # the standard pool would wait for ever
         return JobKilled(f"there is no result: {cause or 'the map was interrupted'}")
     return multiprocessing.TimeoutError(f"there is no result: {cause or f'{timeout} s have passed'}")

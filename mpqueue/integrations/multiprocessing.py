@@ -1,8 +1,12 @@
 """The interface of `multiprocessing.Pool` on mpqueue's engine, so that a program moves by changing one import."""
 
+# Its results have classes of their own.
+# mypy: disable-error-code="override"
+
 from __future__ import annotations
 
 import math
+import multiprocessing.pool
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sized
 from multiprocessing.context import BaseContext
@@ -10,9 +14,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from mpqueue._codec.naming import name_of
 from mpqueue._engine.callbacks import OwnThread
-from mpqueue._engine.engine import Engine
 from mpqueue._engine.lifecycle import State
-from mpqueue._engine.process_engine import ProcessEngine
 from mpqueue._engine.source import Source
 from mpqueue._engine.wakeup import LOOK_AGAIN
 from mpqueue._policy import checks
@@ -20,12 +22,13 @@ from mpqueue._pool.pool import settings_of
 from mpqueue.integrations._async_results import (
     ApplyResult,
     AsyncResult,
+    EmptyResult,
     ErrorCallback,
     IMapIterator,
     MapResult,
-    terminated,
 )
 from mpqueue.integrations._background_map import BackgroundMap
+from mpqueue.integrations._termination import TerminableEngine
 
 __all__ = ["AsyncResult", "IMapIterator", "Pool"]
 
@@ -34,8 +37,11 @@ T = TypeVar("T")
 Self = TypeVar("Self", bound="Pool")
 
 
-class Pool:
+class Pool(multiprocessing.pool.Pool):
     """Takes the place of `multiprocessing.Pool`. Leaving its `with` block terminates it. See docs/migrating.md."""
+
+    # It is a subclass for the sake of `isinstance`, and uses none of its base. Only the base's `__del__` reads this.
+    _state = "INIT"
 
     def __init__(
         self,
@@ -53,7 +59,7 @@ class Pool:
             processes, context, initializer, initargs, max_tasks_per_child=maxtasksperchild, grace=0
         )
         # As in `multiprocessing`, the end of the program terminates a pool that was not joined.
-        self._engine: Engine = ProcessEngine(settings._replace(endless=True))
+        self._engine = TerminableEngine(settings._replace(endless=True))
         self._processes = settings.workers  # programs read this of the standard pool
         self._feeders: weakref.WeakSet[OwnThread] = weakref.WeakSet()
         self._running = True
@@ -111,9 +117,9 @@ class Pool:
     ) -> AsyncResult[list[T]]:
         self._check_running()
         items = iterable if isinstance(iterable, Sized) else list(iterable)
-        if not len(items):  # the standard pool does not call back either, and takes any chunksize
-            chunksize = callback = None
-        elif chunksize is None and self._engine.settings.max_tasks:
+        if not len(items):
+            return EmptyResult(self._engine)
+        if chunksize is None and self._engine.settings.max_tasks:
             # The standard pool counts chunks of this size as tasks. A new worker for each item would be far slower.
             chunksize = math.ceil(len(items) / (4 * self._processes))
         running = self._new_map(func, items, chunksize, ordered=True)
@@ -155,7 +161,7 @@ class Pool:
         self._engine.advance(State.DRAINING)
 
     def terminate(self) -> None:
-        """End the workers now. What has not finished never becomes ready, and does not call back."""
+        """End the workers by SIGTERM. What has not finished never becomes ready, and does not call back."""
         self._running = False
         self._engine.stop(0)
 
@@ -165,7 +171,7 @@ class Pool:
             raise ValueError("Pool is still running")
         # Otherwise the shutdown may read an input in this thread, which a generator may not allow.
         for feeder in list(self._feeders):
-            while feeder.is_alive() and not terminated(self._engine):
+            while feeder.is_alive() and not self._engine.terminated:
                 feeder.join(LOOK_AGAIN)
         self._engine.shutdown(wait=True, cancel=False)
 

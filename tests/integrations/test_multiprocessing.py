@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-import multiprocessing
+import multiprocessing.pool
 import os
 import queue
 import signal
@@ -385,3 +385,49 @@ def test_a_dropped_pool_finishes_its_work_and_closes():
     del pool
     assert dropped() is None
     until(lambda: is_gone(result.get()[0]))
+
+
+@both
+def test_it_passes_for_the_standard_pool(Pool):
+    class Unsendable:
+        def __reduce__(self):
+            raise LookupError("no pickle")
+
+    with Pool(1) as pool:
+        assert isinstance(pool, multiprocessing.pool.Pool)
+        assert pool.map_async(abs, []).ready()
+        with pytest.raises(LookupError, match="no pickle"):
+            pool.map(abs, [Unsendable()] * 9)
+        with pytest.raises(ValueError) as caught:
+            pool.apply(int, ["one"])
+    assert type(caught.value.__cause__) is multiprocessing.pool.RemoteTraceback
+
+
+@pytest.mark.parametrize("ending", ["pool.terminate(); pool.join()", ""])
+def test_busy_and_idle_workers_run_their_handlers_of_sigterm_in_silence(ending, run_script, tmp_path):
+    done = run_script(f"""
+        import multiprocessing, os, signal, sys, time
+        from mpqueue.integrations.multiprocessing import Pool
+
+        def clean_up(*_):
+            time.sleep(0.4)
+            open(f"cleaned-{{os.getpid()}}", "x").close()
+            sys.exit()
+
+        def start(ready):
+            signal.signal(signal.SIGTERM, clean_up)
+            ready.release()
+
+        def work(_):
+            ready.release()
+            time.sleep(600)
+
+        ready = multiprocessing.get_context("fork").Semaphore(0)
+        pool = Pool(3, start, [ready])
+        pool.apply_async(work, [0])
+        pool.map_async(work, [0])
+        for _ in range(5):
+            ready.acquire()
+        {ending}
+    """)
+    assert len(list(tmp_path.glob("cleaned-*"))) == 3 and done.stderr == ""
