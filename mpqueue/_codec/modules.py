@@ -1,9 +1,10 @@
-"""The user's own modules: the script, those outside the standard library and site-packages, and the package that
-makes the pool, wherever that is installed.
+"""The user's own modules: the script, those that are neither in the standard library nor installed, and the package
+that makes the pool, wherever that is installed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -52,14 +53,36 @@ def adopt_caller() -> None:
 def adopt(files: Mapping[str, str]) -> None:
     """Count the installed packages of these modules as the user's from now on."""
     global _listed
-    if new := {module.partition(".")[0] for module, path in files.items() if _is_installed(path)} - _adopted:
+    installed = {module.partition(".")[0] for module, path in files.items() if _is_installed(module, path)}
+    if new := installed - _adopted:
         _adopted.update(new)
         is_own_file.cache_clear()
         _listed = 0, {}
 
 
-def _is_installed(path: str) -> bool:
-    return any(folder in path for folder in _INSTALLED)
+def _is_installed(module: str, path: str) -> bool:
+    """`pip install --target` puts libraries in any folder, but lists their files. An editable install lists none."""
+    if any(folder in path for folder in _INSTALLED):
+        return True
+    if path.startswith(_STANDARD) or module == "__main__":
+        return False
+    depth = module.count(".") + 1 + path.endswith(f"{os.sep}__init__.py")
+    root, *parts = path.rsplit(os.sep, depth)
+    try:
+        return "/".join(parts) in _recorded_in(root, os.stat(root).st_mtime_ns)
+    except OSError:
+        return False
+
+
+@functools.lru_cache(maxsize=64)
+def _recorded_in(folder: str, changed: int) -> set[str]:
+    """The modules' files that installers have put in the folder, as of when it was last changed."""
+    found: set[str] = set()
+    for name in os.listdir(folder):
+        if name.endswith(".dist-info"):
+            with contextlib.suppress(OSError), open(os.path.join(folder, name, "RECORD"), "rb") as record:
+                found.update(os.fsdecode(line.partition(b",")[0]) for line in record if b".py," in line)
+    return found
 
 
 @functools.lru_cache(maxsize=16384)
@@ -68,4 +91,4 @@ def is_own_file(module: str, path: str) -> bool:
     package = module.partition(".")[0]
     if package in ("mpqueue", "__main__", "__mp_main__") or not path.endswith(".py"):
         return False
-    return package in _adopted if _is_installed(path) else not path.startswith(_STANDARD)
+    return package in _adopted if _is_installed(module, path) else not path.startswith(_STANDARD)
