@@ -4,7 +4,7 @@ Two sparse files hold them: one in shared memory, and one on disk for what passe
 memory full. Each writer has a region of both to itself and keeps its tables in private, so a kill leaves
 nothing to repair: the next worker in that seat starts the region afresh.
 
-    file:   │ caller's region │ shared arrays │ worker 0 │ worker 1 │ ...
+    file:   │ shared arrays │ caller's region │ worker 0 │ worker 1 │ ...
     block:  │ the buffers' sizes │ body │ buffer │ buffer │ ... │
 
 The caller, the shared arrays and the workers each have a third. The length of the file in shared memory never
@@ -18,6 +18,7 @@ mappings that are kept, which is more than twice as fast. Their pages are reserv
 from __future__ import annotations
 
 import array
+import contextlib
 import errno
 import itertools
 import mmap
@@ -25,11 +26,12 @@ import os
 import struct
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from .mutex import Mutex, held_here
-from .segment import LINUX, addresses_are_limited, discard, map_range
+from .segment import LINUX, addresses_are_limited, discard, discard_from, length_of, map_range
 
 REFERENCE = struct.Struct("<B?2xIqqq")
 """A zero, on disk, number of buffers, offset, size of the body, a serial number that makes it unique."""
@@ -39,11 +41,12 @@ IN_USE = 256 << 20
 KEPT = 256 << 20
 """How much freed space a writer keeps ready. Reused pages cost a fraction of fresh ones."""
 
-CALLER, SHARED_ARRAYS, FIRST_WORKER = range(3)
+SHARED_ARRAYS, CALLER, FIRST_WORKER = range(3)
 
 _MAPPED = 1 << 18
 _MOST_WINDOWS = 512
 _LONG_COPY = 1 << 20
+_KEPT_COPIES = 6
 _STRIDE = 16 << 20
 _NO_ROOM = errno.ENOSPC, errno.ENOMEM, errno.EFBIG
 _LARGEST_CALL = 1 << 30  # the kernel moves less than 2 GB at a time
@@ -78,7 +81,7 @@ class Arena:
         """Indexed by `on_disk`."""
         self.make_room: Callable[[], bool] = bool
         """Called when a block fits in neither file. Returns whether blocks have been dropped meanwhile."""
-        self._third = third = _whole_pages(os.fstat(files[False]).st_size // 3)
+        self._third = third = _whole_pages(length_of(files[False]) // 3)
         if region < FIRST_WORKER:
             start, size = region * third, third
         else:
@@ -92,6 +95,8 @@ class Arena:
         # The weak references' callback is a C method: Ctrl-C in Python code there would be swallowed.
         self._dropped: list[_Extent] = []
         self._windows: dict[tuple[int, int], memoryview] = {}
+        # A worker cannot tell when to let go of these.
+        self._copies: deque[Any] = deque(maxlen=_KEPT_COPIES if region == CALLER else 0)
         self._in_use = self._kept = 0
         self._few = 2 * workers + 2 if region == CALLER else 2
         self._budget = size if region == SHARED_ARRAYS else min(IN_USE, size // 2)
@@ -156,7 +161,9 @@ class Arena:
                 _read(fd, memoryview(part), offset + at)
             else:
                 parts.append(
-                    window[at : at + each] if borrow and not parts else _private_copy(window[at : at + each])
+                    window[at : at + each]
+                    if borrow and not parts
+                    else self._private_copy(window[at : at + each])
                 )
             at += each
         return parts[0], parts[1:]
@@ -170,11 +177,26 @@ class Arena:
                     self._discard(extent)
             self._kept = 0
             self._windows = {}
+            self._copies.clear()
 
     def trim_workers(self) -> None:
         """Give the workers' regions back to the system. No report may be on its way."""
-        for fd in self.files:
-            discard(fd, FIRST_WORKER * self._third, self._third)
+        for on_disk, fd in enumerate(self.files):
+            if fd >= 0 and not discard(fd, FIRST_WORKER * self._third, self._third):
+                self._cut_short(on_disk)
+
+    def _cut_short(self, on_disk: int) -> None:
+        """Where no holes can be punched, the caller can still give back all that lies past its last block in use."""
+        if not self._mutex.acquire(blocking=False):  # Whoever has it is about to submit a job.
+            return
+        try:
+            self.trim()
+            ends = (each.offset + each.capacity for each in self._taken.values() if each.on_disk == on_disk)
+            discard_from(
+                self.files[on_disk], _whole_pages(max(ends, default=self._region[0])) + mmap.PAGESIZE
+            )
+        finally:
+            self._mutex.release()
 
     def in_use_here(self) -> bool:
         return any(map(held_here, (self._mutex, *self._writes)))
@@ -186,6 +208,24 @@ class Arena:
         for writing in list(self._writes):
             with writing:
                 pass
+
+    def _private_copy(self, source: memoryview) -> Bytes:
+        """A large one reuses the memory of a recent one that has been dropped, since new pages cost as much again."""
+        if len(source) < _LONG_COPY or not (numpy := sys.modules.get("numpy")):
+            return bytearray(source)
+        target = numpy.empty(len(source), "B")  # NumPy asks for huge pages
+        for _ in range(len(self._copies)):
+            with contextlib.suppress(IndexError):  # another thread has taken it
+                recent = self._copies.popleft()
+                is_unused = sys.getrefcount(recent) == sys.getrefcount(target)
+                if is_unused and recent.shape == target.shape and recent.flags.writeable:
+                    target = recent
+                    break
+                self._copies.append(recent)
+        target[:] = numpy.frombuffer(source, "B")
+        if len(source) <= KEPT // _KEPT_COPIES and not (self._closed or addresses_are_limited()):
+            self._copies.append(target)
+        return target.data  # type: ignore[no-any-return]
 
     def _write_to_either(
         self, on_disk: bool, pieces: Sequence[Bytes], size: int, body_size: int, count: int
@@ -279,7 +319,11 @@ class Arena:
         return extent, backed
 
     def _cut(self, on_disk: bool, capacity: int) -> int:
-        """The offset of new space, or -1."""
+        """The offset of new space, or -1. Large blocks lie last, so that `_cut_short` can free them."""
+        if capacity >= _MAPPED:
+            # As below, the space is taken at once.
+            self._end[on_disk] = offset = _whole_pages(self._end[on_disk] - capacity)
+            return offset if offset >= self._unused[on_disk] else -1
         alignment = min(capacity, mmap.PAGESIZE)
         offset = self._unused[on_disk] + -self._unused[on_disk] % alignment
         self._unused[on_disk] = offset + capacity  # at once, before a signal handler can come between
@@ -355,9 +399,3 @@ def _copy(source: memoryview, target: memoryview) -> None:
     for at in range(0, len(source), _STRIDE):
         stride = source[at : at + _STRIDE]
         target[at : at + len(stride)] = stride
-
-
-def _private_copy(source: memoryview) -> Bytes:
-    if len(source) >= _LONG_COPY and (numpy := sys.modules.get("numpy")):
-        return numpy.frombuffer(source, "B").copy().data  # type: ignore[no-any-return]  # NumPy asks for huge pages
-    return bytearray(source)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import functools
 import mmap
 import os
 import stat
@@ -17,6 +18,10 @@ from .segment import LINUX, map_range
 
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory. Python names it from 3.13.
 _COPY_ON_WRITE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000 if LINUX else 0)
+_F_OFD_GETLK, _F_OFD_SETLK = (
+    36,
+    37,
+)  # on every Linux; a Python that was built on an old one does not name them
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 
@@ -101,15 +106,33 @@ def shared_area_at(address: int) -> SharedArea | None:
     return None
 
 
+@functools.cache
+def has_leases() -> bool:
+    """Only Linux has locks that belong to an open file description, and gVisor lacks them."""
+    if not LINUX:
+        return False
+    fd = os.open(os.devnull, os.O_RDONLY)
+    try:
+        _is_locked(fd, 0)
+    except OSError:
+        return False
+    finally:
+        os.close(fd)
+    return True
+
+
 def take_lease(fd: int, offset: int) -> None:
     """It lasts as long as the open file description, and so as any mapping made through it. See `heap.py`."""
-    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, offset, 1, 0))
+    if has_leases():
+        fcntl.fcntl(fd, _F_OFD_SETLK, _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, offset, 1, 0))
 
 
 def is_leased(fd: int, offset: int) -> bool:
-    if not LINUX:
-        return True
-    found = fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0))
+    return not has_leases() or _is_locked(fd, offset)
+
+
+def _is_locked(fd: int, offset: int) -> bool:
+    found = fcntl.fcntl(fd, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, offset, 1, 0))
     return bool(_FLOCK.unpack(found)[0] != fcntl.F_UNLCK)
 
 

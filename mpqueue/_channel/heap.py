@@ -5,7 +5,7 @@ lease on it: a read lock on its first byte, taken through an open file descripti
 So the kernel does the counting. A fork inherits the lease, a kill ends it, and it costs no descriptor.
 
 The caller frees a chunk when it has dropped its own lease and finds no other. A worker takes a new lease only
-while its job makes the caller keep one. Other systems than Linux have no such locks, and free nothing early.
+while its job makes the caller keep one. A system that has no such locks frees nothing early.
 """
 
 from __future__ import annotations
@@ -19,10 +19,10 @@ from collections.abc import Sequence
 
 from .._tuples import NamedTuple
 from .arena import REFERENCE, SHARED_ARRAYS, Arena, Block, Bytes
-from .files import is_leased, take_lease
+from .files import has_leases, is_leased, take_lease
 from .mapping import Mapping
 from .mutex import Mutex, held_here
-from .segment import LINUX, addresses_are_limited, discard, map_range
+from .segment import addresses_are_limited, discard, map_range
 
 UNPACKED = 1024
 """With this many chunks in use, small arrays begin to share one, for a process may have only 65,530 mappings."""
@@ -158,7 +158,7 @@ class _File:
 
 
 def _lease(fd: int, offset: int) -> object:
-    if not LINUX:
+    if not has_leases():
         return None
     own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)  # unlike `dup`, this makes a new description
     try:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import fcntl
 import mmap
 import os
 import resource
@@ -55,6 +56,15 @@ def open_unusable() -> int:
     return os.open(os.devnull, os.O_PATH) if LINUX else os.open("/", os.O_RDONLY)
 
 
+def has_unusable() -> bool:
+    """Whether such a descriptor has taken the place of another than a standard stream."""
+    for fd in map(int, os.listdir("/proc/self/fd") if LINUX else ()):
+        with contextlib.suppress(OSError):  # the listing's own
+            if fd > 2 and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
+                return True
+    return False
+
+
 def occupy_closed_streams() -> None:
     """If a file of the pool got the number of a closed stdout, whatever is printed would be written into it."""
     while (fd := open_unusable()) <= 2:
@@ -90,7 +100,7 @@ def open_growing_segment() -> int:
     """
     fd = open_segment(1) if LINUX else open_file()
     try:
-        os.ftruncate(fd, _longest_file())
+        os.ftruncate(fd, _longest_file() & ~1)
     except BaseException:
         os.close(fd)
         raise
@@ -131,10 +141,27 @@ def addresses_are_limited() -> bool:
     return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
 
 
-def discard(fd: int, offset: int, size: int) -> None:
-    """Give a range's pages back to the system, where it can take them."""
-    if LINUX:
-        libc.fallocate(fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
+def discard(fd: int, offset: int, size: int) -> bool:
+    """Give a range's pages back to the system. Returns whether it has taken them, which gVisor never does."""
+    return LINUX and not libc.fallocate(
+        fd, _PUNCH_HOLE_KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size)
+    )
+
+
+def discard_from(fd: int, offset: int) -> None:
+    """Give back all pages past an even offset, on any system. For a moment the file is short, and its length odd."""
+    if offset < (length := os.fstat(fd).st_size) <= _longest_file():  # or it could not grow again
+        try:
+            os.ftruncate(fd, offset + 1)
+        finally:
+            os.ftruncate(fd, length)
+
+
+def length_of(segment: int) -> int:
+    """Of a growing segment, whatever another process is discarding."""
+    while (length := os.fstat(segment).st_size) % 2:
+        os.sched_yield()
+    return length
 
 
 def die_with_parent() -> None:

@@ -6,14 +6,19 @@ Shared arrays, mapped files and the pages that a worker still shares with the te
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import mmap
+import os
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from .._channel.segment import LINUX
+from .._channel.segment import LINUX, libc
 from . import tree
 
 _AREA = rb"(?s)\nPrivate_Dirty: +(\d+) kB.*?\nAnonymous: +(\d+) kB"
+_PHYS_FOOTPRINT = 9
 
 
 def past(worker: int, limit: int) -> int | None:
@@ -24,8 +29,8 @@ def past(worker: int, limit: int) -> int | None:
 
 
 def of(worker: int) -> int:
-    if not LINUX:
-        return sum(map(_unique, _family(worker)))
+    if not (LINUX and _tells_what_is_shared()):
+        return sum(map(_beyond_parent, _family(worker)))
     own, *programs = map(_private, _family(worker))
     # What a job shares with its own forks is private to none of them, but it is more than the template has.
     return max(own, _anonymous(worker) - _anonymous(_parent(worker))) + sum(programs)
@@ -63,9 +68,34 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
-def _unique(pid: int) -> int:
+@functools.cache
+def _tells_what_is_shared() -> bool:
+    """gVisor calls every page private, and counts none as a file's."""
+    return _read(os.getpid(), "statm").split()[2:3] != [b"0"]
+
+
+def _beyond_parent(pid: int) -> int:
+    """An estimate for other kernels: what the process has allocated, less its parent's if it is a fork."""
     import psutil
 
     with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid).memory_full_info().uss
+        process = psutil.Process(pid)
+        parent = process.parent()
+        is_fork = parent and (
+            _read(pid, "auxv") == _read(parent.pid, "auxv")
+            if LINUX
+            else process.cmdline() == parent.cmdline()
+        )
+        return max(0, _allocated(process) - (_allocated(parent) if is_fork else 0))
     return 0
+
+
+def _allocated(process: Any) -> int:
+    if LINUX:
+        return 1024 * sum(int(anonymous) for _, anonymous in re.findall(_AREA, _read(process.pid, "smaps")))
+    # On macOS, only root may ask psutil for more than the resident size, which includes shared memory.
+    usage = (ctypes.c_uint64 * 12)()  # `rusage_info_v0`
+    if hasattr(libc, "proc_pid_rusage") and not libc.proc_pid_rusage(process.pid, 0, usage):
+        return int(usage[_PHYS_FOOTPRINT])
+    sizes = process.memory_info()
+    return int(sizes.rss - getattr(sizes, "shared", 0))
