@@ -2,13 +2,19 @@
 
 import math
 import os
+import random
 import statistics
 import sys
 import time
 from collections import Counter
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from decimal import Decimal
 from functools import partial
+from http import HTTPStatus
 from importlib import import_module
 from pathlib import Path
+from uuid import UUID
 
 from mpqueue._cli.bench import jobs
 from mpqueue._cli.bench.subjects import WORKERS, Mpqueue
@@ -125,6 +131,87 @@ def submit_from_package(subject, effort):
     Path("project/__init__.py").write_text("from . import part0\ndef job(n): return part0.step0(n)")
     sys.path.insert(0, os.getcwd())
     return submit(subject, effort, import_module("project").job)
+
+
+# Libraries' objects
+
+
+def _map_against_best_chunks(subject, effort, job, items):
+    """Peers get the better of the chunks that `multiprocessing.Pool.map` chooses, and far smaller ones."""
+    check, chunk = expect([*map(job, items)]), math.ceil(len(items) / (4 * WORKERS))
+    sizes = [None] if subject is Mpqueue else [chunk, math.ceil(chunk / 16)]
+    with warm(subject, job, items[0]) as pool:
+        batches = [partial(pool.map, job, items, size) for size in sizes]
+        check(batches[0]())
+        seconds = min(median_time(batch, check, effort.seconds / len(batches)) for batch in batches)
+    return rate(len(items), seconds)
+
+
+def revenue(group):
+    customer, orders = group
+    return customer, float((orders["price"] * orders["count"]).sum())
+
+
+def map_groups(subject, effort):
+    import numpy as np
+    import pandas as pd
+
+    chance, rows = np.random.default_rng(0), effort.size(50_000, least=10_000)
+    columns = {
+        "customer": chance.integers(rows // 50, size=rows),
+        "product": chance.choice(["tea", "coffee", "cocoa"], rows),
+        "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(chance.integers(365, size=rows), "D"),
+        "price": chance.random(rows),
+        "count": chance.integers(1, 9, size=rows),
+    }
+    return _map_against_best_chunks(subject, effort, revenue, list(pd.DataFrame(columns).groupby("customer")))
+
+
+def ones(individual):
+    return (sum(individual),)
+
+
+def map_individuals(subject, effort):
+    """A generation of DEAP's first example."""
+    from deap import base, creator
+
+    creator.create("FitnessMax", base.Fitness, weights=(1.0,))
+    creator.create("Individual", list, fitness=creator.FitnessMax)
+    chance = random.Random(0)
+    population = [
+        creator.Individual(chance.choices((0, 1), k=100)) for _ in range(effort.size(3000, least=300))
+    ]
+    return _map_against_best_chunks(subject, effort, ones, population)
+
+
+@dataclass
+class Line:
+    product: UUID
+    price: Decimal
+    status: HTTPStatus
+
+
+@dataclass
+class Order:
+    id: UUID
+    placed: datetime
+    invoice: Path
+    lines: list[Line]
+
+
+def amount_due(order):
+    return order.id, sum(line.price for line in order.lines)
+
+
+def map_nested_records(subject, effort):
+    def order(number):
+        lines = [Line(UUID(int=number + at), Decimal(number + at) / 100, HTTPStatus.OK) for at in range(3)]
+        placed = datetime.fromtimestamp(number, timezone.utc)
+        return Order(UUID(int=number), placed, Path(f"invoices/{number}.pdf"), lines)
+
+    return _map_against_best_chunks(
+        subject, effort, amount_due, [*map(order, range(effort.size(4000, least=400)))]
+    )
 
 
 # Large values

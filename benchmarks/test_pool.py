@@ -42,6 +42,7 @@ BENCH = {
     "script": (0.7,),
 }
 EXECUTOR = (StandardExecutor,)
+STANDARD = (StandardExecutor, StandardPool)
 NUMPY = ("numpy",)
 
 
@@ -53,8 +54,8 @@ def from_script(function):
     return partial(workloads.submit_from_script, function=function)
 
 
-def mapped(name, title, workload, peers=(), ratio=None):
-    return Target(Row(f"map-{name}", f"map: {title}", "items/s", workload, peers), ratio)
+def mapped(name, title, workload, peers=(), ratio=None, needs=()):
+    return Target(Row(f"map-{name}", f"map: {title}", "items/s", workload, peers, needs=needs), ratio)
 
 
 def cost(name, title, unit, workload, peers, ratio=None, bound=None, needs=()):
@@ -84,6 +85,9 @@ TARGETS = [
     ),
     PLAIN_MAP,
     POLICY_MAP,
+    mapped("groups", "a DataFrame's groups", workloads.map_groups, STANDARD, 0.9, ("pandas",)),
+    mapped("individuals", "DEAP's individuals", workloads.map_individuals, STANDARD, 0.9, ("deap",)),
+    mapped("nested", "nested records of libraries' objects", workloads.map_nested_records, STANDARD, 0.8),
     mapped("chunksize", "with chunksize", partial(map_items, chunks=8), (StandardPool,), 1),
     Target(
         Row(

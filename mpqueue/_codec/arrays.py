@@ -39,14 +39,14 @@ _mapped: weakref.WeakValueDictionary[Hashable, Mapping] = weakref.WeakValueDicti
 _loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
 """The mapped files that jobs are using, by the IDs of their owners."""
 
-_ANOTHER_FILE = object()
+ANOTHER_FILE = object()
 """Among a value's pins, once for each file that no earlier job is using."""
 _FILE_WEIGHT = 1 << 19
 
 
 def weight_of(pins: list[Any] | None) -> int:
     """The bytes that a map counts for an item's mapped files, or it would read ahead until descriptors ran out."""
-    return sum(_FILE_WEIGHT for pin in pins if pin is _ANOTHER_FILE) if pins else 0
+    return sum(_FILE_WEIGHT for pin in pins if pin is ANOTHER_FILE) if pins else 0
 
 
 def goes_by_reference(array: Any, codec: _HasArrays) -> bool:
@@ -55,6 +55,21 @@ def goes_by_reference(array: Any, codec: _HasArrays) -> bool:
         return codec.arrays.refer(array, []) is not None
     except (OSError, ValueError):
         return False
+
+
+def end_of(pool: int) -> Arrays | None:
+    return _ends.get(pool)
+
+
+def chunk_at(address: int, size: int) -> Any:
+    """An array of those bytes, if they lie in a pool's shared memory."""
+    for mapping in list(_mapped.values()) if _mapped else ():
+        if (
+            isinstance(mapping.source, Chunk)
+            and 0 <= (at := address - mapping.address) <= mapping.size - size
+        ):
+            return sys.modules["numpy"].asarray(mapping)[at : at + size]
+    return None
 
 
 class Arrays:
@@ -80,6 +95,8 @@ class Arrays:
             return _view_as, (type(obj), memory.without_mapping(getattr(obj, "__dict__", {})), *view)
         if obj.base is not None and self.loses_writes(obj):
             return _read_only, (obj.copy(),)
+        if type(obj) is numpy.memmap and obj.filename is None:  # as a copy of one is, or joblib's
+            obj = obj.view(numpy.ndarray)
         return copies.reduce_array(obj) if type(obj) is numpy.ndarray else None
 
     def refer(self, array: Any, pins: list[Any]) -> tuple[Any, ...] | None:
@@ -174,7 +191,7 @@ class CallerArrays(Arrays):
             return None
         loan = _loans.get(id(owner))
         if loan is None or loan.file.size != file.size:
-            pins.append(_ANOTHER_FILE)
+            pins.append(ANOTHER_FILE)
             # A loan keeps a descriptor open, and a queue of jobs over many files must not use them all up.
             if len(_loans) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 > 0:
                 return self._geometry(array, file._replace(returnable=False), address) if writable else None

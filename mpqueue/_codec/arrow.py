@@ -1,12 +1,15 @@
-"""Arrow's buffers in shared memory. Each is laid over a shared array, and travels as that array does."""
+"""Arrow's buffers and pandas' columns of them. A buffer in shared memory travels as the array that it is laid over."""
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from . import memory
+
+_SHORT = 4096
 
 _arrays: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By address, since a buffer does not tell which object it has its memory from."""
@@ -50,10 +53,34 @@ def _reduce_column(column: Any) -> Any:
     state = {name: value for name, value in vars(column).items() if name != "_cache"}
     chunks = column.__arrow_array__().chunks if _arrays else ()
     shared = any(_array_under(buffer) is not None for chunk in chunks for buffer in chunk.buffers())
-    return (_column, (type(column), state)) if shared else NotImplemented
+    if shared:
+        return _column, (type(column), state)
+    if strings := _parts_of_strings(state.pop("_pa_array", None)):
+        return _column_of_strings, (type(column), state, *strings)
+    return NotImplemented
+
+
+def _parts_of_strings(chunked: Any) -> tuple[Any, Any] | None:
+    """The offsets and text of a short column of strings. To join and pickle it in pandas' way takes far longer."""
+    if chunked is None or chunked.num_chunks != 1 or chunked.null_count or not 0 < len(chunked) <= _SHORT:
+        return None
+    if type(chunk := chunked.chunk(0)).__name__ != "LargeStringArray":
+        return None
+    numpy, (_, offsets, text) = sys.modules["numpy"], chunk.buffers()
+    ends = numpy.frombuffer(offsets, "q", len(chunk) + 1, 8 * chunk.offset)
+    first, last = ends.item(0), ends.item(-1)
+    return ends - first, numpy.frombuffer(text or b"", "B", last - first, first).copy()
+
+
+def _column_of_strings(cls: Any, state: dict[str, Any], offsets: Any, text: Any) -> Any:
+    import pyarrow
+
+    buffers = [None, pyarrow.py_buffer(offsets), pyarrow.py_buffer(text)]
+    chunk = pyarrow.Array.from_buffers(pyarrow.large_string(), len(offsets) - 1, buffers, 0)
+    return _column(cls, {**state, "_pa_array": pyarrow.chunked_array([chunk])})
 
 
 def _column(cls: Any, state: dict[str, Any]) -> Any:
     column = cls.__new__(cls)
-    vars(column).update(state)
+    vars(column).update(state, _cache={})
     return column

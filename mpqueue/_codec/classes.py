@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copyreg
 import enum
 import types
 from typing import Any
 
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
-from .naming import is_importable
+from .naming import is_importable, look_up
 
 
 def reduce(cls: type) -> tuple[Any, ...]:
@@ -27,6 +28,23 @@ def reduce(cls: type) -> tuple[Any, ...]:
         # Instances that got a dict in place of their slots could not be loaded in the caller.
         namespace = namespace | {"__slots__": vars(cls)["__slots__"]}
     return _skeleton, (make, (metaclass, name, bases, namespace, *rest), bases), state, None, None, fill
+
+
+def reduce_registered(cls: type) -> Any:
+    """For a class whose metaclass has told `copyreg` how to make it again, as DEAP's has."""
+    reduction = copyreg.dispatch_table[type(cls)](cls)
+    if isinstance(reduction, str) or len(reduction) > 2:
+        return reduction
+    return _find_or_make, (cls.__module__, cls.__qualname__, *reduction)
+
+
+def _find_or_make(module: str, qualname: str, make: Any, arguments: tuple[Any, ...]) -> Any:
+    """To make it again would replace the class that this process has, and its instances would no longer match."""
+    with contextlib.suppress(Exception):
+        found = look_up(module, qualname)
+        if copyreg.dispatch_table[type(found)](found) == (make, arguments):
+            return found
+    return make(*arguments)
 
 
 def _skeleton(make: Any, arguments: tuple[Any, ...], bases: tuple[Any, ...]) -> Any:

@@ -1,16 +1,20 @@
 """Quicker ways for the commonest values that travel as copies. They arrive private and writable.
 
 Arrays and images go as a short header and their raw bytes. Their own ways cost several times as much: NumPy pickles a
-dtype for each array, and Pillow encodes each row.
+dtype for each array and number, and Pillow encodes each row. Checkpoints hold these pickles, so the functions that
+they call must keep their names and parameters.
 """
 
 from __future__ import annotations
 
 import copyreg
+import functools
 import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from .._channel.mapping import Mapping
 
 IN_BAND = 2048
 """Smaller buffers are cheaper inside the pickle."""
@@ -26,10 +30,14 @@ _CARRIERS = {
 """For each of Pillow's modes: one with pixels of the same size that it can lay over a buffer, and that size."""
 
 
+class Private(Mapping):
+    """The base of an array over another library's memory, which is known to be private."""
+
+
 def owns_memory(array: Any) -> bool:
     """A quick yes for most arrays that no other process can see. `memory.owner_of` decides for the others."""
     base = array.base
-    return base is None or (type(base) is type(array) and base.base is None)
+    return base is None or (type(base) is type(array) and base.base is None) or type(base) is Private
 
 
 def short_dtype(dtype: Any) -> Any:
@@ -70,6 +78,35 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
 
 def _reduce_path(path: Any) -> Any:
     return type(path), tuple(path._raw_paths)  # noqa: SLF001
+
+
+def _reduce_number(number: Any) -> Any:
+    return type(number), (number.item(),)
+
+
+def _reduce_index(index: Any) -> Any:
+    """pandas loads one through its constructor, which checks and converts the labels again."""
+    return _index, (type(index), index._data, index.name)  # noqa: SLF001
+
+
+def _index(cls: Any, labels: Any, name: Any) -> Any:
+    return cls._simple_new(labels, name)
+
+
+def _reduce_uuid(uuid: Any) -> Any:
+    return (_uuid, (type(uuid), uuid.int)) if uuid.is_safe._value_ is None else NotImplemented
+
+
+def _uuid(cls: Any, number: int) -> Any:
+    uuid = object.__new__(cls)
+    object.__setattr__(uuid, "int", number)
+    object.__setattr__(uuid, "is_safe", _unknown_safety())
+    return uuid
+
+
+@functools.cache
+def _unknown_safety() -> Any:
+    return sys.modules["uuid"].SafeUUID.unknown
 
 
 def _reduce_image(image: Any) -> Any:
@@ -117,6 +154,12 @@ def _set_info(image: Any, info: dict[Any, Any]) -> None:
     image.info = info
 
 
-_REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {("PIL.Image", "Image"): _reduce_image}
+_REDUCERS: dict[tuple[str, str], Callable[[Any], Any]] = {
+    ("PIL.Image", "Image"): _reduce_image,
+    ("pandas", "Index"): _reduce_index,
+    ("pandas.core.indexes.base", "Index"): _reduce_index,  # before pandas 3
+    ("uuid", "UUID"): _reduce_uuid,
+    **{("numpy", name): _reduce_number for name in ("bool", "float32", "float64", "int32", "int64", "uint8")},
+}
 if sys.version_info[:2] == (3, 12):  # It parses each path to pickle it, which 3.13 avoids in this way.
     _REDUCERS |= {("pathlib", "PosixPath"): _reduce_path, ("pathlib", "PurePosixPath"): _reduce_path}

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from types import TracebackType
 
+from .._channel.segment import has_unusable
 from ..errors import RemoteError
+from .exception_state import Salvaged
 from .frames import from_the_job, with_source
-from .values import Codec, Detached, Packed
+from .values import ATOMS, Codec, Detached, Packed
 
 _TUPLE_OVERHEAD = 64
+# Drivers in C report the error of a system call as text, in an exception of their own.
+_SIGNS_OF_DISCONNECTION = os.strerror(errno.EBADF), os.strerror(errno.ENOTSOCK)
+_DISCONNECTED = (
+    "The job may have used a connection that was opened before the pool's workers started. Workers cannot use the "
+    "caller's sockets and pipes, since their messages would mix. Open the connection in the job or in the pool's "
+    "initializer. With Django, call django.db.connections.close_all() before the first job; with SQLAlchemy, give the "
+    "pool initializer=lambda: engine.dispose(close=False)."
+)
 
 
 class RemoteTraceback(Exception):
@@ -26,25 +38,42 @@ def pack_error(codec: Codec, error: BaseException, inline: int, note: str | None
     """The exception is pickled apart from its description, so that the description survives it."""
     report = traceback.TracebackException.from_exception(error)
     summary = "".join(report.format_exception_only()).strip()
-    try:
-        pickled: bytes | str = codec.pack_whole(error)
-    except Exception as trouble:
-        pickled = describe(trouble)
-    address = 0
+    remote, pickles, address = "".join(report.format()), _pickles_of(codec, error), 0
+    notes = [note] if note else []
+    if any(sign in remote for sign in _SIGNS_OF_DISCONNECTION) and has_unusable():
+        notes.append(_DISCONNECTED)
     if codec.tracebacks is not None and (frames := from_the_job(error.__traceback__)):
         codec.tracebacks[address := id(frames)] = frames
     try:
-        return codec.pack((summary, "".join(report.format()), pickled, note, address), inline)
+        return codec.pack((summary, remote, pickles, notes, address), inline)
     except OSError as trouble:
         lost = f"There was no room for the details: {os.strerror(trouble.errno or 0)}"
     # What is left needs no block of the arena: the exception if it is small, or else the start of its message.
     room = inline - len(lost.encode()) - _TUPLE_OVERHEAD
-    if isinstance(pickled, bytes) and len(pickled) <= room:
+    if isinstance(pickled := pickles[0], bytes) and len(pickled) <= room:
         room -= len(pickled)
     else:
         pickled = lost  # the pickle holds it once
     summary = summary.encode(errors="replace")[:room].decode(errors="ignore")
-    return codec.pack((summary, lost, pickled, None, address), inline)
+    return codec.pack((summary, lost, [pickled], (), address), inline)
+
+
+def _pickles_of(codec: Codec, error: BaseException) -> list[bytes | str]:
+    """From the most complete to the surest to load. Where one cannot be made, a text says why."""
+
+    def attempt(make: Callable[[], object]) -> bytes | str:
+        try:
+            return codec.pack_whole(make())
+        except Exception as trouble:
+            return describe(trouble)
+
+    def travels(part: object) -> bool:
+        return isinstance(attempt(lambda: part), bytes)
+
+    pickles = [attempt(lambda: error)]
+    if isinstance(pickles[0], str):
+        pickles.append(attempt(lambda: Salvaged(error, travels)))
+    return [*pickles, attempt(lambda: Salvaged(error, lambda part: type(part) in ATOMS))]
 
 
 def take_traceback(codec: Codec, packet: Detached) -> TracebackType | None:
@@ -53,18 +82,25 @@ def take_traceback(codec: Codec, packet: Detached) -> TracebackType | None:
 
 
 def unpack_error(codec: Codec, packet: Detached) -> BaseException:
-    summary, remote, pickled, note, _ = codec.unpack(packet)
-    error: object = pickled
-    if isinstance(pickled, bytes):
+    summary, remote, pickles, notes, _ = codec.unpack(packet)
+    troubles = []
+    for pickled in pickles:
         try:
-            error = pickle.loads(pickled)
+            error: object = pickle.loads(pickled) if isinstance(pickled, bytes) else pickled
         except Exception as trouble:
             error = describe(trouble)
+        if isinstance(error, BaseException):
+            break
+        troubles.append(error)
     if not isinstance(error, BaseException):
-        error = RemoteError(f"{summary} (the exception itself could not travel from the worker: {error})")
+        error = RemoteError(
+            f"{summary} (the exception itself could not travel from the worker: {troubles[0]})"
+        )
+    elif troubles:
+        notes = [f"Parts of this exception could not travel from the worker: {troubles[0]}", *notes]
     cause = RemoteTraceback(with_source(remote))
     BaseException.__setattr__(error, "__cause__", cause)  # even on a frozen dataclass
-    if note:
+    for note in notes:
         add_note(error, note)
     return error
 

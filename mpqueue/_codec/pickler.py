@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import copyreg
 import functools
 import marshal
@@ -14,9 +15,8 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, ClassVar
 
 import cloudpickle
-from cloudpickle.cloudpickle import _PICKLE_BY_VALUE_MODULES
 
-from . import arrow, classes, copies, exception_state, functions, naming
+from . import arrow, classes, copies, exception_state, functions, naming, sparse, tensors
 from .arrays import Arrays
 from .modules import is_users
 
@@ -80,6 +80,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.buffers: list[memoryview] = []
         self.pins: list[Any] = []
         self.names = _NO_NAMES
+        self.tensors = tensors.Tensors()
+        self.by_class: dict[type, Callable[[Any], Any] | None] = {}
+        """What `reducer_for` has said. To ask again for each object would take longer than to pickle it."""
+        self._mortal: list[type] = []  # those of its classes that an idle pickler must not keep alive
+        self._edition = 0
         # Large strings of bytes are handed to `write` as they are, so the arena gets the only copy.
         file = types.SimpleNamespace(write=self.pieces.append)
         super().__init__(
@@ -91,11 +96,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.globals_ref: dict[int, Any] = {}
         self.pieces.clear()
         self.buffers.clear()
+        self.tensors.clear()
+        while self._mortal:
+            self.by_class.pop(self._mortal.pop(), None)
         self.pins = []
         self.names = _NO_NAMES
 
+    def refresh(self) -> None:
+        """After it has been idle, during which reducers may have been registered and objects shared."""
+        edition = len(copyreg.dispatch_table) + len(self.process_reducers) + len(self.codec.shared_classes)
+        if edition != self._edition:
+            self._edition = edition
+            self.by_class.clear()
+
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
+        if cls in self.by_class:
+            return reducer(obj) if (reducer := self.by_class[cls]) else NotImplemented
         if cls is types.FunctionType:
             return self._reduce_function(obj)
         if issubclass(cls, type):
@@ -104,11 +121,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reference
         if callable(obj) and (reference := self._refer_to_value(obj)):  # a decorated function, such as a task
             return reference
-        if reducer := REDUCERS.get(cls):
-            return reducer(self, obj)
+        if special := REDUCERS.get(cls):
+            return special(self, obj)
         if _is_numpys(cls) and (reduction := self.codec.arrays.reduce(obj, self.pins)):
             return reduction
+        if tensors.is_torchs(cls):
+            return self.tensors.reduce(obj, self.codec.arrays, self.pins)
         reducer = self.reducer_for(cls)
+        if self.goes_by_class(obj) and not self.process_reducer_for(cls):
+            self.by_class[cls] = reducer
+            if is_users(cls.__module__) or not naming.is_importable(cls):
+                self._mortal.append(cls)
         return reducer(obj) if reducer else NotImplemented
 
     def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
@@ -117,21 +140,28 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return exception_state.reduce
         return (
             _CLOUD_REDUCERS.get(cls)
-            or self.process_reducers.get(cls)
+            or self.process_reducer_for(cls)
             or arrow.reducer_for(cls)
+            or sparse.reducer_for(cls)
             or copies.reducer_for(cls)
         )
+
+    def process_reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
+        """Values keep their own pickles. Libraries register reducers that move their arrays into shared memory."""
+        reducer = self.process_reducers.get(cls)
+        return None if reducer is None or _is_value(cls) else reducer
 
     def goes_by_class(self, obj: Any) -> bool:
         """Whether `reducer_override` leaves every object of its class to `reducer_for`."""
         cls = type(obj)
-        return not (
-            callable(obj) or cls in REDUCERS or id(cls) in self.codec.shared_classes or _is_numpys(cls)
-        )
+        special = cls in REDUCERS or id(cls) in self.codec.shared_classes
+        return not (special or callable(obj) or _is_numpys(cls) or tensors.is_torchs(cls))
 
     def _reduce_class(self, cls: type) -> Any:
         if own := is_users(cls.__module__):
             self.codec.note(cls, self)
+        if type(cls) in copyreg.dispatch_table:
+            return self.codec.refer(cls, self) or classes.reduce_registered(cls)
         if self.codec.goes_by_name(cls) if own else naming.is_importable(cls):
             return self._by_name(cls)
         return self.codec.refer(cls, self) or classes.reduce(cls)
@@ -153,7 +183,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _by_name(self, obj: Any) -> Any:
         """cloudpickle would look the name up again, which matters only if a module is registered to go by value."""
-        return super().reducer_override(obj) if _PICKLE_BY_VALUE_MODULES else NotImplemented
+        return (
+            super().reducer_override(obj) if cloudpickle.list_registry_pickle_by_value() else NotImplemented
+        )
 
     def _refer_to_value(self, obj: Any) -> Reduction | None:
         # A class that is being defined takes copies of its functions, since those may lead back to it.
@@ -205,6 +237,12 @@ REDUCERS = Pickler.reducers
 
 def _is_numpys(cls: type) -> bool:
     return hasattr(cls, "__array_finalize__") or cls.__name__ == "RandomState"
+
+
+def _is_value(cls: type) -> bool:
+    """The reducer that `multiprocessing` has for a `partial` drops its attributes."""
+    is_array = hasattr(cls, "__array__") or hasattr(cls, "__dlpack__") or cls is array.array
+    return is_array or cls is functools.partial or cls.__module__.partition(".")[0] == "torch"
 
 
 def _keep_in_band(buffers: list[memoryview], buffer: pickle.PickleBuffer) -> bool:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import enum
 import io
 import itertools
 import operator
@@ -28,6 +29,7 @@ from .._channel.layout import ENTRY
 from . import copies
 from .forms import Form, form_of, places_of_rows
 from .modules import is_users
+from .naming import is_importable
 from .pickler import Pickler
 from .values import PICKLE, Codec, Packed
 
@@ -37,12 +39,17 @@ FEWEST = 4
 """The fewest values for which a series is worth its start."""
 
 _MOST_MISSES = 16  # values that turn out not to suit it, and so are pickled twice
-_MOST_CONSTANTS = 48
+_PAUSE = 16  # values that go without a try for a series, after one of their class has failed to begin one
+_MOST_CONSTANTS = 64
 _ALIGNMENT = 64
 _IMMUTABLE = (str, bytes, tuple, type, types.FunctionType, types.BuiltinFunctionType)
+_ZONES = {("datetime", "timezone"), ("datetime", "timedelta"), ("zoneinfo", "ZoneInfo")}
 _REDUCE_FOR_4 = operator.methodcaller("__reduce_ex__", 4)
 _REENTRY = re.compile(b"R0[hj]")
 """REDUCE, POP, GET: protocol 3's end of a set whose members lead back to it, and would be hashed half built."""
+
+_unsuited: dict[int, int] = {}
+"""The address of the last class that has failed to begin a series, and how many of its values are still to pass."""
 
 
 class Series(Pickler):
@@ -58,7 +65,6 @@ class Series(Pickler):
         self.form: Form | None = None
         self._cargo: memoryview | None = None
         self._holder: list[Any] = []  # stands for the cargo, which the reader puts in its own copy of this
-        self._reducers: dict[type, Callable[[Any], Any] | None] = {}
         self._has_sets = False
         self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
         self._base: Any = None
@@ -72,12 +78,25 @@ class Series(Pickler):
 
         If it has arrays, `cargo` is asked for room, with the bytes that they take.
         """
-        pickler = Pickler(codec)
-        packed = codec.pack_with(pickler, value, ENTRY)
-        if packed.size > LARGEST_SAMPLE or sum(map(len, pickler.pieces)) > ENTRY:
-            return packed, None
-        series = cls(codec)
-        return packed, series if series._begin(_memoized(pickler), series._form_of(value), cargo) else None
+        if left := _unsuited.pop(id(type(value)), 0):
+            _unsuited[id(type(value))] = left - 1
+            return codec.pack(value, ENTRY), None
+        parts: list[list[Any]] = []
+
+        def look(pickler: Pickler, packed: Packed) -> None:
+            # A piece is shorter than the sample by its constants and its small arrays.
+            if packed.size <= LARGEST_SAMPLE and (size := sum(map(len, pickler.pieces))) <= 8 * ENTRY:
+                memoized = _memoized(pickler)
+                sizes = (each.nbytes for each in memoized if type(each).__name__ == "ndarray")
+                if size - sum(each for each in sizes if each < copies.IN_BAND) <= ENTRY:
+                    parts.append(memoized)
+
+        packed = codec.pack(value, ENTRY, look)
+        if parts and (series := cls(codec))._begin(parts[0], series._form_of(value), cargo):
+            return packed, series
+        _unsuited.clear()
+        _unsuited[id(type(value))] = _PAUSE
+        return packed, None
 
     def add(self, value: Any) -> bytes | None:
         """The value's piece, or `None` if it needs a packet of its own."""
@@ -85,6 +104,7 @@ class Series(Pickler):
             try:
                 self.dump(value)
                 self.memo = self._base
+                self.tensors.clear()
                 piece = self.pieces.pop()
                 if not (len(piece) > ENTRY or self.pieces or (self._has_sets and _REENTRY.search(piece))):
                     return piece
@@ -101,11 +121,13 @@ class Series(Pickler):
         with contextlib.suppress(Exception):
             if self.form and (rows := self.form.flatten_all(values)):
                 return rows
-        dump, base, pieces, count = self.dump, self._base, self.pieces, 0
+        dump, base, pieces, tensors, count = self.dump, self._base, self.pieces, self.tensors, 0
         with contextlib.suppress(Exception):
             for value in values if self._patience else ():
                 dump(value)
                 self.memo = base
+                if tensors:
+                    tensors.clear()
                 if len(pieces[count]) > ENTRY or pieces[count] is not pieces[-1]:
                     break
                 count += 1
@@ -120,12 +142,13 @@ class Series(Pickler):
     def _give_up_piece(self) -> None:
         self.memo = self._base
         self.pieces.clear()
+        self.tensors.clear()
         self._patience -= 1
 
     def reducer_override(self, obj: Any) -> Any:
         cls = type(obj)
-        if cls in self._reducers:
-            return reducer(obj) if (reducer := self._reducers[cls]) else NotImplemented
+        if cls in self.by_class:
+            return reducer(obj) if (reducer := self.by_class[cls]) else NotImplemented
         if (
             cls is self._ndarray
             and copies.owns_memory(obj)
@@ -138,14 +161,11 @@ class Series(Pickler):
                 return _array_at, (self._holder, at, shape, dtype, order)
             if self.used and obj.nbytes <= LARGEST_SAMPLE:
                 self.is_full = True
-        if cls in self.process_reducers:
+        if self.process_reducer_for(cls):
             raise pickle.PicklingError(
                 "it must not be pickled twice, which a piece that is given up would be"
             )
-        if obj is set:
-            self._has_sets = True
-        elif self.goes_by_class(obj):
-            self._reducers[cls] = self.reducer_for(cls)
+        self._has_sets |= obj is set
         return super().reducer_override(obj)
 
     def reducer_for(self, cls: Any) -> Callable[[Any], Any] | None:
@@ -156,7 +176,7 @@ class Series(Pickler):
         cls = type(value)
         if (
             self.goes_by_class(value)
-            and cls not in self.process_reducers
+            and not self.process_reducer_for(cls)
             and cls not in copyreg.dispatch_table
         ):
             with contextlib.suppress(Exception):
@@ -164,9 +184,11 @@ class Series(Pickler):
         return None
 
     def _begin(self, sample: list[Any], form: Form | None, cargo: Callable[[int], memoryview | None]) -> bool:
-        constants = [self._holder, *filter(_is_constant, sample)][:_MOST_CONSTANTS]
+        constants = [self._holder, *_constants_among(sample)][:_MOST_CONSTANTS]
         if volume := sum(each.nbytes + _ALIGNMENT for each in sample if type(each) is self._ndarray):
             constants.append(_array_at)
+        if any(type(each) is pickle.PickleBuffer for each in sample):
+            constants.append(bytearray)  # which protocol 3 has to name
         if form:
             constants.append((form.kind, form.cls, form.names))
         try:
@@ -180,7 +202,10 @@ class Series(Pickler):
         keeper.memo = self.memo
         self._base = keeper.memo
         # A class that goes by value brings its attributes, which may change, into the memo.
-        if not all(isinstance(each, _IMMUTABLE) or each is self._holder for each in _memoized(self)):
+        if not all(
+            isinstance(each, _IMMUTABLE) or _is_constant(each) or each is self._holder
+            for each in _memoized(self)
+        ):
             return False
         if sum(map(len, self.constants)) > ENTRY // 2:
             return False
@@ -262,12 +287,23 @@ def _memoized(pickler: pickle.Pickler) -> list[Any]:
     return [each for _, each in sorted(pickler.memo.copy().values(), key=lambda entry: entry[0])]
 
 
+def _constants_among(sample: list[Any]) -> list[Any]:
+    """Each costs every piece a little, so the names by which the sample has found its classes are left out."""
+    named = [each for each in sample if type(each) is not str and _is_constant(each)]
+    names = {getattr(each, name, None) for each in named for name in ("__module__", "__qualname__")}
+    return named + [each for each in sample if type(each) is str and len(each) <= 64 and each not in names]
+
+
+def _is_singular(obj: Any) -> bool:
+    """Whether it is one of the few values of its class, which many items have in common."""
+    cls = type(obj)
+    return issubclass(cls, enum.Enum) or (cls.__module__, cls.__name__) in _ZONES
+
+
 def _is_constant(obj: Any) -> bool:
-    if type(obj) is types.FunctionType:
-        return not is_users(obj.__module__) and "<" not in obj.__qualname__
-    if type(obj) is types.BuiltinFunctionType:
-        return type(obj.__self__) is types.ModuleType
-    return len(obj) <= 64 if type(obj) is str else issubclass(type(obj), type)
+    if issubclass(type(obj), type) or _is_singular(obj):
+        return True
+    return callable(obj) and is_importable(obj) and not is_users(obj.__module__)
 
 
 def _array_at(holder: list[Any], offset: int, shape: Any, dtype: Any, order: Any) -> Any:

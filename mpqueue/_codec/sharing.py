@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
 import numbers
 import pickle
@@ -10,7 +11,7 @@ import types
 import weakref
 from typing import Any
 
-from . import arrow, memory
+from . import arrow, memory, sparse, tensors
 from .arrays import CallerArrays
 from .exceptions import untravelled
 from .values import ATOMS
@@ -104,7 +105,13 @@ class _Pickler(pickle.Pickler):
         return id(obj)
 
     def reducer_override(self, obj: Any) -> Any:
-        """The pickle of a subclass of `ndarray` has its data as bytes."""
+        if tensors.is_torchs(type(obj)):
+            return tensors.reduce_over_storage(obj)
+        if sparse.will_sort_itself(obj):
+            ordered = obj.copy()
+            ordered.sum_duplicates()
+            return copyreg.__newobj__, (type(obj),), vars(obj) | vars(ordered)  # type: ignore[attr-defined]
+        # The pickle of a subclass of `ndarray` has its data as bytes.
         numpy = sys.modules.get("numpy")
         if numpy is None or not isinstance(obj, numpy.ndarray) or obj.dtype.hasobject:
             return NotImplemented
@@ -118,6 +125,8 @@ class _Pickler(pickle.Pickler):
     def _replace(self, obj: Any) -> Any:
         if is_kept(obj):
             return obj
+        if tensors.is_storage(obj):
+            return obj.clone().share_memory_()
         if arrow.is_buffer(type(obj)) and obj.size:
             return arrow.buffer_over(self._arrays.share(memoryview(obj).cast("B"), None, None))
         numpy = sys.modules.get("numpy")

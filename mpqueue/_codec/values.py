@@ -9,6 +9,7 @@ from __future__ import annotations
 import marshal
 import pickle
 import weakref
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
@@ -52,13 +53,18 @@ class Codec(End):
         self._idle: list[Pickler] = []  # making a pickler costs three times a small pickle
         codecs[key] = self
 
-    def pack(self, value: Any, inline: int) -> Packed:
-        """Pack into at most `inline` bytes, with the help of the arena."""
+    def pack(
+        self, value: Any, inline: int, inspect: Callable[[Pickler, Packed], None] | None = None
+    ) -> Packed:
+        """Pack into at most `inline` bytes, with the help of the arena. `inspect` sees the pickler afterwards."""
         try:
             pickler = self._idle.pop()
         except IndexError:
             pickler = Pickler(self)
+        pickler.refresh()
         packed = self.pack_with(pickler, value, inline)
+        if inspect:
+            inspect(pickler, packed)
         pickler.reset()
         self._idle.append(pickler)
         return packed

@@ -1,22 +1,28 @@
 """Sends joblib's batches so that arrays behave as joblib's users expect.
 
-A large array is copied into shared memory once for all batches of a call, and arrives read-only.
+A large array is copied into shared memory once for all batches of a call, and arrives as a read-only `numpy.memmap`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from mpqueue._channel.files import has_leases
+from mpqueue._channel.segment import LINUX
+from mpqueue._codec import sparse
 from mpqueue._codec.arrays import goes_by_reference
 from mpqueue._codec.caller import CallerCodec
 from mpqueue._codec.pickler import REDUCERS, Pickler, Reduction
 from mpqueue._codec.values import codecs, embedded
+
+_MOST_FILES = 32  # Each takes a descriptor or two.
 
 
 class SharedCopies:
@@ -25,6 +31,7 @@ class SharedCopies:
     def __init__(self, codec: CallerCodec, max_nbytes: int | None, folder: str | None) -> None:
         """With a `folder`, the copies are files in it."""
         self._codec, self._max_nbytes, self._folder = codec, max_nbytes, folder
+        self._in_files = folder is not None or not has_leases()  # Without leases, the heap frees nothing.
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def suits(self, array: Any) -> bool:
@@ -33,20 +40,29 @@ class SharedCopies:
     def bytes_of(self, array: Any, order: str) -> Any:
         copies, key = self._copies, id(array)
         if key not in copies:
+            if self._in_files and len(copies) >= _MOST_FILES:
+                copies.pop(next(iter(copies.copy())), None)
             original = weakref.ref(array, lambda _: copies.pop(key, None))
             copies[key] = original, self._share(array.ravel(order).view("uint8"))
         return copies[key][1]
 
     def _share(self, flat: Any) -> Any:
-        if self._folder is None or not flat.size:
+        if not (self._in_files and flat.size):
             return self._codec.share(flat, None, None)
         import numpy
 
-        os.makedirs(self._folder, exist_ok=True)
-        with tempfile.TemporaryFile(dir=self._folder) as file:  # it has no name, so it cannot be left behind
+        if self._folder is not None:
+            os.makedirs(self._folder, exist_ok=True)
+        # A file without a name cannot be left behind, but only on Linux can workers open it.
+        create: Any = tempfile.TemporaryFile if LINUX else tempfile.NamedTemporaryFile
+        with contextlib.ExitStack() as cleanup:
+            file = cleanup.enter_context(create(dir=self._folder))
             file.write(flat)
             file.flush()
-            return numpy.memmap(file, "uint8", "r")
+            mapped = numpy.memmap(file, "uint8", "r")
+            if not LINUX:
+                weakref.finalize(mapped.base, cleanup.pop_all().close)
+        return mapped
 
     def clear(self) -> None:
         self._copies.clear()
@@ -60,7 +76,6 @@ class Batch(NamedTuple):
 
 
 class _BatchPickler(Pickler):
-    process_reducers: Mapping[type, Any] = {}  # with them, a tensor would be shared, which on loky it is not
     copies: SharedCopies
 
     def reducer_override(self, value: Any) -> Any:
@@ -73,6 +88,8 @@ class _BatchPickler(Pickler):
         ):
             order = "F" if value.flags.f_contiguous else "C"
             return _read_only_view, (value.shape, value.dtype, self.copies.bytes_of(value, order), order)
+        if sparse.will_sort_itself(value):  # It could not, with arrays that are read-only.
+            return embedded(codecs[self.codec.key].pack(value, 256), self)
         return super().reducer_override(value)
 
 
@@ -90,5 +107,7 @@ def _read_only_view(shape: Any, dtype: Any, shared: Any, order: Any) -> Any:
 
     # Behind this owner the pool does not see shared memory, so a result that holds the array gets its own.
     interface = {**shared.__array_interface__, "data": (shared.ctypes.data, True)}
-    owner = SimpleNamespace(__array_interface__=interface, shared=shared)
-    return numpy.ndarray(shape, dtype, numpy.asarray(owner), order=order)
+    owner = SimpleNamespace(__array_interface__=interface, shared=shared, flush=lambda: None)
+    array = numpy.ndarray(shape, dtype, numpy.asarray(owner), order=order).view(numpy.memmap)
+    vars(array).update(_mmap=owner, mode="r", offset=0)  # With these, its slices are memmaps too.
+    return array

@@ -388,3 +388,12 @@ def test_writes_to_anonymous_shared_memory_arrive_or_fail(programs):
             assert pool.submit(np.sum, late).result() == 3
             assert "read-only" in str(pool.submit(np.copyto, late, 7).exception())
     """)
+
+
+def test_a_large_result_is_not_overwritten_while_any_view_of_it_lives(pool):
+    def result(number):
+        return pool.submit(np.full, 2 * MB, number, "u1").result()
+
+    kept = [result(1), result(2)[5:], memoryview(result(3)), result(4).base]
+    assert [result(number)[-1] for number in range(5, 20)] == list(range(5, 20))
+    assert [each[-1] for each in kept] == [1, 2, 3, 4]

@@ -6,12 +6,15 @@ import enum
 import os
 import pickle
 import sys
+import textwrap
 import threading
 import time
 import types
+import uuid
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -389,3 +392,55 @@ def test_a_forked_child_never_reads_results_that_its_parent_has_overwritten(pool
     os.close(go)
     os.close(release)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_libraries_small_values_arrive_equal(pool):
+    def record(number):
+        numbers = [cls(number) for cls in (np.bool_, np.uint8, np.int32, np.int64, np.float32, np.float64)]
+        safe = uuid.UUID(int=number, is_safe=list(uuid.SafeUUID)[number % 3])
+        zone = datetime.timezone(datetime.timedelta(hours=number % 3))
+        return [*numbers, safe, safe.is_safe, datetime.datetime(2024, 1, 1, tzinfo=zone)]
+
+    sent = [record(number) for number in range(40)]
+    got = list(pool.map(jobs.echo, sent))
+    assert repr(got) == repr(sent) and [each[6].is_safe for each in got] == [each[7] for each in sent]
+
+
+def test_the_groups_of_a_dataframe_arrive_equal_and_private(pool):
+    def edit(group):
+        group.columns.name = f"{group.columns.name} edited"
+        group.iloc[0, 1] = "new"
+        return group
+
+    words = [None if n == 77 else "é" * (n % 4) * (n % 9 > 0) for n in range(400)]
+    table = pd.DataFrame({"key": np.arange(400) % 45, "text": pd.array(words, "string[pyarrow]")})
+    table.index = pd.Index([f"row {n}" for n in range(400)], name="label")
+    groups = [group for _, group in table.groupby("key")] + [table[5:9], table[:0].reindex(["none"])]
+    for got, group in zip(list(pool.map(edit, groups)), groups, strict=True):
+        pd.testing.assert_frame_equal(got, edit(group.copy()))
+
+
+def test_a_class_that_copyreg_pickles_stays_one_class(programs):
+    (programs.folder / "creator.py").write_text(
+        textwrap.dedent("""
+            import copyreg
+
+            class Meta(type):
+                pass
+
+            def create(name):
+                print("made")
+                globals()[name] = Meta(name, (list,), {})
+                return globals()[name]
+
+            copyreg.pickle(Meta, lambda cls: (create, (cls.__name__,)))
+        """)
+    )
+    out = programs.run("""
+        import creator
+        cls = creator.create("Individual")
+        with Pool(1) as pool:
+            back = list(pool.map(jobs.echo, [cls([n]) for n in range(200)]))
+        assert {*map(type, back)} == {cls} == {creator.Individual} and back == [[n] for n in range(200)]
+    """)
+    assert out.count("made") <= 2  # in the caller, and in a fresh worker

@@ -185,3 +185,25 @@ def test_memory_comes_back_from_idle_workers_when_the_caller_drops_the_object(mo
             assert time.monotonic() < deadline
             time.sleep(0.01)
         assert pool.submit(int).result() == 0
+
+
+def unsorted_matrix(kind=sparse.csr_matrix, rows=2000, each=200):
+    """Its indices are out of order, and some are repeated."""
+    columns = np.random.default_rng(0).integers(1000, size=rows * each, dtype="i4")
+    return kind((np.ones(rows * each), columns, np.arange(rows + 1, dtype="i4") * each))
+
+
+@pytest.mark.parametrize("kind", [sparse.csr_matrix, sparse.csc_array])
+def test_jobs_that_read_a_sparse_matrix_do_not_sort_it_under_each_other(pool, kind):
+    def count(matrix):
+        before = matrix.indices.tobytes()
+        return matrix.count_nonzero(), matrix.sum(), matrix.indices.tobytes() == before
+
+    wanted, original = (*count(unsorted_matrix(kind))[:2], True), unsorted_matrix(kind)
+    by_hand = kind(tuple(map(pool.share, (original.data, original.indices, original.indptr))))
+    for shared in pool.share(original), pool.share({"matrix": original})["matrix"], by_hand:
+        assert list(pool.map(count, [shared] * 4)) == [wanted] * 4
+    assert (original.indices == unsorted_matrix(kind).indices).all()
+    shared = pool.share(original)
+    pool.submit(lambda matrix: matrix.data.fill(0), shared).result()
+    assert shared.sum() == 0

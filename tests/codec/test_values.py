@@ -9,6 +9,7 @@ import multiprocessing
 import pickle
 import random
 import threading
+from urllib.error import HTTPError
 
 import numpy as np
 import pytest
@@ -229,14 +230,60 @@ def test_an_exception_keeps_its_type_attributes_and_traceback(pool, make):
 
 
 @pytest.mark.parametrize("attach", [threading.Lock, jobs.Unloadable])
-def test_the_message_survives_an_exception_that_cannot_travel(pool, attach):
+def test_an_exception_keeps_its_type_when_a_part_cannot_travel(pool, attach):
     def job():
-        error = ValueError("the message")
-        error.extra = attach()
+        error = Missing(path="a.png")
+        error.extra, error.tries = attach(), 3
         raise error
 
-    with pytest.raises(mpqueue.RemoteError, match="ValueError: the message"):
+    error = pool.submit(job).exception()
+    assert (type(error), str(error), error.extra, error.tries) == (
+        Missing,
+        str(Missing(path="a.png")),
+        None,
+        3,
+    )
+    assert "could not travel" in error.__notes__[0]
+
+
+def test_an_http_error_is_retried_and_keeps_its_headers_also_inside_another_error(pool, tmp_path):
+    def fetch():
+        with (tmp_path / "requests").open("a") as file:
+            file.write("x")
+        return HTTPError("a.png", 503, "busy", {"Retry-After": "1"}, file)
+
+    retrying = pool.options(retries=2, retry_on=OSError, backoff=0.001)
+    direct = retrying.submit(lambda: jobs.fail(fetch())).exception()
+    assert (tmp_path / "requests").read_text() == "xxx"
+    outer = pool.submit(lambda: jobs.fail(ValueError(threading.Lock(), [fetch()]))).exception()
+    assert "lock" in outer.args[0]
+    for error in direct, outer.args[1][0]:
+        assert (type(error), str(error)) == (HTTPError, "HTTP Error 503: busy")
+        assert error.headers == {"Retry-After": "1"}
+
+
+def test_the_message_survives_an_exception_whose_class_cannot_travel(pool):
+    def job():
+        raise type("Local", (Exception,), {"lock": threading.Lock()})("the message")
+
+    with pytest.raises(mpqueue.RemoteError, match="Local: the message"):
         pool.submit(job).result()
+
+
+def test_a_job_on_the_callers_connection_is_told_the_cause_and_the_cure(programs):
+    programs.run("""
+        import socket
+        ours, theirs = socket.socketpair()
+        with ours, theirs, Pool(1) as pool:
+            error = pool.submit(lambda: ours.send(b"query")).exception()
+            other = pool.submit(lambda: open("missing")).exception()
+        assert "initializer" in error.__notes__[0] and not hasattr(other, "__notes__")
+    """)
+
+
+def test_a_partial_keeps_its_attributes(pool):
+    named = functools.update_wrapper(functools.partial(max, 1), max)
+    assert pool.submit(getattr, named, "__name__").result() == "max"
 
 
 def test_what_cannot_travel_fails_its_own_job_and_is_named(pool):

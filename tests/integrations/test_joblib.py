@@ -284,3 +284,21 @@ def test_no_keyword_of_parallel_is_ignored(run_script):
             assert run(delayed(abs)(-1), 1, max_memory=1 << 30) == 1
         """,
     )
+
+
+def test_a_sparse_matrix_can_sort_itself_and_large_arrays_are_memmaps(run_script):
+    run_script(
+        IMPORTS,
+        """
+        import numpy as np
+        from scipy import sparse
+
+        columns = np.random.default_rng(0).integers(1000, size=400_000)
+        matrix = sparse.csr_matrix((np.ones(len(columns)), columns, np.arange(2001) * 200))
+        with parallel_config(backend="mpqueue", n_jobs=2):
+            counts = Parallel()(delayed(sparse.csr_matrix.count_nonzero)(matrix) for _ in range(4))
+            assert counts == [matrix.count_nonzero()] * 4
+            [(kinds, back)] = Parallel()([delayed(lambda a: ({type(a), type(a[1:])}, a))(columns)])
+        assert kinds == {np.memmap} and type(back) is np.ndarray and back.flags.writeable
+        """,
+    )

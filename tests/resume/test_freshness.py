@@ -12,9 +12,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from mpqueue._resume.fingerprint import Fingerprinter
 from mpqueue._resume.freshness import BasisBuilder
-
 from tests.programs import ROOT
 
 HELPER = """
