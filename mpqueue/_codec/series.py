@@ -92,8 +92,10 @@ class Series(Pickler):
                     parts.append(memoized)
 
         packed = codec.pack(value, ENTRY, look)
-        if parts and (series := cls(codec))._begin(parts[0], series._form_of(value), cargo):
-            return packed, series
+        if parts:
+            series = cls(codec)
+            if series._begin(parts[0], series._form_of(value), cargo):
+                return packed, series
         _unsuited.clear()
         _unsuited[id(type(value))] = _PAUSE
         return packed, None

@@ -22,6 +22,7 @@ from hypothesis.extra import numpy as arrays
 from PIL import Image
 
 import mpqueue
+from tests import jobs
 
 MANY = 300
 """Enough items for a map's batches to grow past the size at which they become a series."""
