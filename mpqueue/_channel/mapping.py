@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Hashable
 
 from .arena import Bytes
-from .segment import LINUX, libc
+from .segment import libc
 
-_MS_SYNC = 4 if LINUX else 16
+_MS_SYNC = 4 if sys.platform == "linux" else 16
 
 
 class Mapping:

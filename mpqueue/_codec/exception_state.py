@@ -71,5 +71,11 @@ def _rebuild(cls: type[BaseException], args: tuple[Any, ...]) -> BaseException:
 
 
 def _restore(error: BaseException, attributes: dict[str, Any]) -> None:
+    read_only = {}
     for name, value in attributes.items():
-        BaseException.__setattr__(error, name, value)
+        try:
+            BaseException.__setattr__(error, name, value)
+        except AttributeError:
+            read_only[name] = value
+    if read_only:  # A class in C may have its own way to set them, as psycopg2's errors have for `pgcode`.
+        _native(type(error), "__setstate__")(error, read_only)

@@ -17,8 +17,11 @@ from .frames import from_the_job, with_source
 from .values import ATOMS, Codec, Detached, Packed
 
 _TUPLE_OVERHEAD = 64
-# Drivers in C report the error of a system call as text, in an exception of their own.
-_SIGNS_OF_DISCONNECTION = os.strerror(errno.EBADF), os.strerror(errno.ENOTSOCK)
+# Drivers report the error of a system call as text, in an exception of their own. The last two are psycopg's words.
+_SIGNS_OF_DISCONNECTION = (
+    *(os.strerror(errno.EBADF), os.strerror(errno.ENOTSOCK)),
+    *("connection socket closed", "another command is already in progress"),
+)
 _DISCONNECTED = (
     "The job may have used a connection that was opened before the pool's workers started. Workers cannot use the "
     "caller's sockets and pipes, since their messages would mix. Open the connection in the job or in the pool's "

@@ -48,9 +48,6 @@ _REDUCE_FOR_4 = operator.methodcaller("__reduce_ex__", 4)
 _REENTRY = re.compile(b"R0[hj]")
 """REDUCE, POP, GET: protocol 3's end of a set whose members lead back to it, and would be hashed half built."""
 
-_unsuited: dict[int, int] = {}
-"""The address of the last class that has failed to begin a series, and how many of its values are still to pass."""
-
 
 class Series(Pickler):
     protocol = 3
@@ -78,13 +75,14 @@ class Series(Pickler):
 
         If it has arrays, `cargo` is asked for room, with the bytes that they take.
         """
-        if left := _unsuited.pop(id(type(value)), 0):
-            _unsuited[id(type(value))] = left - 1
+        unsuited, left = codec.unsuited
+        if left and unsuited == id(type(value)):
+            codec.unsuited = unsuited, left - 1
             return codec.pack(value, ENTRY), None
         parts: list[list[Any]] = []
 
         def look(pickler: Pickler, packed: Packed) -> None:
-            # A piece is shorter than the sample by its constants and its small arrays.
+            # A piece leaves the sample's small arrays to the cargo.
             if packed.size <= LARGEST_SAMPLE and (size := sum(map(len, pickler.pieces))) <= 8 * ENTRY:
                 memoized = _memoized(pickler)
                 sizes = (each.nbytes for each in memoized if type(each).__name__ == "ndarray")
@@ -96,8 +94,7 @@ class Series(Pickler):
             series = cls(codec)
             if series._begin(parts[0], series._form_of(value), cargo):
                 return packed, series
-        _unsuited.clear()
-        _unsuited[id(type(value))] = _PAUSE
+        codec.unsuited = id(type(value)), _PAUSE
         return packed, None
 
     def add(self, value: Any) -> bytes | None:

@@ -28,6 +28,6 @@ def reducer_for(cls: type) -> Callable[[Any], Any] | None:
 def _sort_if_shared(matrix: Any) -> Any:
     """For one that the user has laid over shared arrays or mapped files. The first job would do the same to it."""
     parts = matrix.data, matrix.indices, matrix.indptr
-    if any(part.flags.writeable and memory.is_shared(part) for part in parts):
+    if any(map(memory.is_shared, parts)) and all(part.flags.writeable for part in parts):
         matrix.sum_duplicates()
     return NotImplemented

@@ -50,6 +50,8 @@ class Codec(End):
         self.arena = arena
         self.tracebacks: dict[int, TracebackType] | None = None
         """For an inline pool: those of the errors that are on their way, by their addresses."""
+        self.unsuited = 0, 0
+        """The address of the last class that has failed to begin a series, and how many values go without a try."""
         self._idle: list[Pickler] = []  # making a pickler costs three times a small pickle
         codecs[key] = self
 
