@@ -9,6 +9,7 @@ import marshal
 import os
 import pickle
 import random
+import sys
 import types
 from collections.abc import Callable, Mapping
 from multiprocessing.reduction import ForkingPickler
@@ -81,6 +82,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.pins: list[Any] = []
         self.names = _NO_NAMES
         self.tensors = tensors.Tensors()
+        self._tensor_class: type | None = (
+            None  # `torch.Tensor` once one has been met, to spare the rest the checks
+        )
         self.by_class: dict[type, Callable[[Any], Any] | None] = {}
         """What `reducer_for` has said. To ask again for each object would take longer than to pickle it."""
         self._mortal: list[type] = []  # those of its classes that an idle pickler must not keep alive
@@ -113,6 +117,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls = type(obj)
         if cls in self.by_class:
             return reducer(obj) if (reducer := self.by_class[cls]) else NotImplemented
+        if cls is self._tensor_class:
+            return self.tensors.reduce(obj, self.codec.arrays, self.pins)
         if cls is types.FunctionType:
             return self._reduce_function(obj)
         if issubclass(cls, type):
@@ -126,6 +132,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if _is_numpys(cls) and (reduction := self.codec.arrays.reduce(obj, self.pins)):
             return reduction
         if tensors.is_torchs(cls):
+            self._tensor_class = sys.modules["torch"].Tensor
             return self.tensors.reduce(obj, self.codec.arrays, self.pins)
         reducer = self.reducer_for(cls)
         if self.goes_by_class(obj) and not self.process_reducer_for(cls):

@@ -160,7 +160,7 @@ class Series(Pickler):
                 return _array_at, (self._holder, at, shape, dtype, order)
             if self.used and obj.nbytes <= LARGEST_SAMPLE:
                 self.is_full = True
-        if self.process_reducer_for(cls):
+        if cls is not self._tensor_class and self.process_reducer_for(cls):
             raise pickle.PicklingError(
                 "it must not be pickled twice, which a piece that is given up would be"
             )

@@ -10,6 +10,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import ctypes
+import functools
 import os
 import pickle
 import sys
@@ -26,6 +27,7 @@ from . import arrays, copies
 from .arrays import Arrays, CallerArrays, WorkerArrays
 
 _WIDEST = 16  # bytes of an element
+_SMALL = 1024
 
 _lent: weakref.WeakValueDictionary[tuple[int, int, int], Mapping] = weakref.WeakValueDictionary()
 """The shared storages that jobs are using, by the device, inode and offset of their memory."""
@@ -77,7 +79,7 @@ class Tensors(dict[tuple[int, int], list[_Span]]):
 
     def _copy(self, tensor: Any, storage: Any) -> tuple[Any, ...]:
         """A view takes only its own bytes with it. Views that overlap arrive in one storage, as they were."""
-        start, size = tensor.storage_offset() * tensor.element_size(), tensor.numel() * tensor.element_size()
+        start, size = tensor.storage_offset() * tensor.element_size(), tensor.nbytes
         end = start + (size if tensor.is_contiguous() else _reach(tensor))
         if end > (capacity := storage.nbytes()):
             raise pickle.PicklingError("the tensor is larger than its storage")
@@ -173,7 +175,7 @@ def _layout(tensor: Any, start: int = 0) -> tuple[Any, ...]:
 
 def _bytes_of(storage: Any, start: int, end: int) -> Any:
     """An array takes the quickest way, but PyTorch also works without NumPy."""
-    if end - start < copies.IN_BAND // 8:
+    if end - start <= _SMALL:
         return ctypes.string_at(storage.data_ptr() + start, end - start)
     span = copies.Private(storage.data_ptr() + start, end - start, None, storage)
     numpy = sys.modules.get("numpy")
@@ -220,6 +222,7 @@ def _torch() -> Any:
     return sys.modules.get("torch") or __import__("torch")
 
 
+@functools.cache
 def _dtype(name: str) -> Any:
     return getattr(_torch(), name.removeprefix("torch."))
 
@@ -237,11 +240,13 @@ def _over_array(data: Any, dtype: str, *layout: Any) -> Any:
 
 
 def _over_copy(data: Any, dtype: str, *layout: Any) -> Any:
-    if type(data) is not bytes:
-        return _torch().frombuffer(data, dtype=_dtype(dtype)).as_strided_(*layout)
-    storage = _torch().UntypedStorage(len(data), device="cpu")
-    ctypes.memmove(storage.data_ptr(), data, len(data))
-    return _lay(storage, dtype, *layout)
+    torch, kind = _torch(), _dtype(dtype)
+    if type(data) is bytes:
+        flat = torch.empty(len(data) // kind.itemsize, dtype=kind, device="cpu")
+        ctypes.memmove(flat.data_ptr(), data, len(data))
+    else:
+        flat = torch.frombuffer(data, dtype=kind)
+    return flat if layout == ((flat.numel(),), (1,), 0) else flat.as_strided_(*layout)
 
 
 def _beside(other: Any, *layout: Any) -> Any:
