@@ -10,6 +10,7 @@ import io
 import os
 import sys
 import warnings
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -25,23 +26,14 @@ Image.MAX_IMAGE_PIXELS = 250_000_000 // 2
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
-def make_thumbnail(item: tuple[Path, Path, int]) -> None:
-    photo, thumbnail, size = item
+def make_thumbnail(photo: Path, thumbnail: Path, size: int) -> None:
     with Image.open(photo) as image:
         image.draft(None, (2 * size, 2 * size))  # a JPEG decodes several times faster at a smaller scale
         small, profile = in_colour(ImageOps.exif_transpose(image))
     small.thumbnail((size, size), Image.Resampling.LANCZOS)
     on_white = Image.new("RGB", small.size, "white")
     on_white.paste(small, mask=small if small.mode == "RGBA" else None)
-
-    with mpqueue.critical("saving"):  # Ctrl-C waits for this block
-        thumbnail.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = thumbnail.with_name(f".{os.getpid()}.tmp")
-        try:
-            on_white.save(unfinished, "JPEG", quality=88, icc_profile=profile)
-            unfinished.replace(thumbnail)
-        finally:
-            unfinished.unlink(missing_ok=True)
+    on_white.save(thumbnail, "JPEG", quality=88, icc_profile=profile)
 
 
 def in_colour(image: Image.Image) -> tuple[Image.Image, bytes | None]:
@@ -106,13 +98,15 @@ def main() -> int:
     else:
         photos = find_photos(source, target, lambda error: report(error.filename, error))
 
-    # The checkpoint watches the files that an item names. So an item names its thumbnail too, and one that
-    # was deleted or damaged is made again. The paths are absolute, so that they are the same in every run.
-    root, names, done = source.resolve(), [photo.relative_to(source) for photo in photos], 0
-    items = [(root / name, target / f"{name}.jpg", arguments.size) for name in names]
+    root, done = source.resolve(), 0  # Absolute paths are the same in every run.
     with mpqueue.Pool() as pool:
         results = pool.options(time_limit=arguments.time_limit).map(
-            make_thumbnail, items, errors="return", progress=True, checkpoint=target / ".checkpoint"
+            partial(make_thumbnail, size=arguments.size),
+            [root / photo.relative_to(source) for photo in photos],
+            output=lambda photo: target / f"{photo.relative_to(root)}.jpg",
+            checkpoint=target / ".checkpoint",
+            errors="return",
+            progress=True,
         )
         for result in results:
             if isinstance(result, mpqueue.Failure):

@@ -1,5 +1,6 @@
 """A process pool for CPU-bound Python that is fast and does not hang or lose work."""
 
+_NEEDS_FORK = "mpqueue needs fork(), which Windows does not have; use Linux, WSL or macOS"
 TYPE_CHECKING = False  # importing `typing` would take longer than all of this file
 
 if TYPE_CHECKING:
@@ -58,7 +59,7 @@ else:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         home = next((home for home, names in _HOMES.items() if name in names.split()), "errors")
-        if sys.platform == "win32" and home in ("_pool.pool", "_service"):
+        if sys.platform == "win32" and home in ("_pool.pool", "_service", "durable.queue"):
             return _needs_fork
         globals()[name] = value = getattr(import_module(f".{home}", __name__), name)
         return value
@@ -67,7 +68,7 @@ else:
         return __all__
 
     def _needs_fork(*args, **kwargs):
-        raise OSError("mpqueue's pools need fork(), which Windows does not have; use Linux, WSL or macOS")
+        raise OSError(_NEEDS_FORK)
 
 
 __all__ = [

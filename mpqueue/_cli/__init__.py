@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import click
 
+from .. import _NEEDS_FORK
 from .._compiled import FORM
 from .invocation import Options, command, say
 
@@ -49,6 +50,9 @@ class _LazyGroup(click.Group):
         except click.NoSuchOption as error:
             if any(error.option_name in each.opts for each in self.params):
                 raise click.UsageError(f"{error.option_name} goes before the command", ctx) from None
+            if error.option_name in ("--resume", "--resume-failed", "--joblog"):
+                hint = "with --store FILE, map records each job, and the same call again runs what is left"
+                raise click.UsageError(f"there is no {error.option_name}: {hint}", error.ctx) from None
             raise
         except Exception as error:
             from ..errors import Error  # too slow to import for a call that succeeds
@@ -110,6 +114,8 @@ def _help(ctx: click.Context, name: str | None) -> None:
 
 
 def main() -> NoReturn:
+    if sys.platform == "win32":
+        sys.exit(_NEEDS_FORK)
     for name, mode in ("stdin", "r"), ("stdout", "w"), ("stderr", "w"):
         if getattr(sys, name) is None:  # closed, as by `>&-`
             setattr(sys, name, open(os.open(os.devnull, os.O_RDWR), mode, closefd=False))  # noqa: SIM115

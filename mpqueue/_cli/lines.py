@@ -5,7 +5,7 @@ from __future__ import annotations
 import codecs
 import io
 import os
-import re
+import string
 from collections.abc import Iterator
 
 import click
@@ -17,6 +17,12 @@ _TOO_LONG = "is longer than the limit of 128 KiB for an argument"
 
 
 def read_lines(source: io.BufferedReader, null: bool) -> Iterator[list[str]]:
+    """The arguments, as `read_all_lines` gives them. A blank line is none, but an empty text before a NUL is."""
+    for lines in read_all_lines(source, null):
+        yield lines if null else [line for line in lines if line.strip(string.whitespace)]
+
+
+def read_all_lines(source: io.BufferedReader, null: bool) -> Iterator[list[str]]:
     """Yield the lines that each read completes, so that jobs from a slow pipe start before it ends.
 
     A line that cannot be an argument raises `UsageError`, after all the lines before it.
@@ -24,19 +30,19 @@ def read_lines(source: io.BufferedReader, null: bool) -> Iterator[list[str]]:
     rest, seen, more = b"", 0, True
     while more:
         more = bool(chunk := source.read1(1 << 16))
-        lines = (rest + chunk).split(b"\0") if null else re.split(b"\r\n?|\n", rest + chunk)
+        lines = (rest + chunk).split(b"\0" if null else b"\n")
         for index, line in enumerate(lines):
-            if b"\0" in line or len(line) > LONGEST_ARGUMENT:
+            if b"\0" in line or len(line if null else line.removesuffix(b"\r")) > LONGEST_ARGUMENT:
                 if index:
-                    yield _arguments(lines[:index], null)
+                    yield _decoded(lines[:index], null)
                 fault = _HAS_NUL if b"\0" in line else _TOO_LONG
                 raise click.UsageError(f"line {seen + index + 1} {fault}")
-        rest = lines.pop() if more else b""
+        rest = lines.pop() if more or not lines[-1] else b""
         seen += len(lines)
-        yield _arguments(lines, null)
+        yield _decoded(lines, null)
 
 
-def _arguments(lines: list[bytes], null: bool) -> list[str]:
+def _decoded(lines: list[bytes], null: bool) -> list[str]:
     if not null:
-        lines = [line.removeprefix(codecs.BOM_UTF8) for line in lines]
-    return [os.fsdecode(line) for line in lines if (line if null else line.strip())]
+        lines = [line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in lines]
+    return [*map(os.fsdecode, lines)]

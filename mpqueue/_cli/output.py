@@ -6,8 +6,9 @@ import io
 import os
 import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
 
 from .capture import KEPT
@@ -34,13 +35,13 @@ class Printer:
         self.error: OSError | None = None
         """Why output was lost. Nothing is written after that."""
 
-    def print(self, stdout: Stream, stderr: Stream) -> bool:
-        """Say whether all of both was written."""
+    def print(self, stdout: Stream, stderr: Stream, tag: bytes = b"") -> bool:
+        """Say whether all of both was written. The `tag` goes before each line."""
         for stream, target in (stdout, sys.stdout), (stderr, sys.stderr):
             if stream and self.error is None:
                 self.erase_status()
                 try:
-                    self._copy(stream, target.fileno())
+                    self._copy(stream, target.fileno(), tag)
                 except OSError as error:
                     self.error = error
         return self.error is None or not (stdout or stderr)
@@ -53,9 +54,9 @@ class Printer:
         if self.status:
             self.status.erase()
 
-    def _copy(self, stream: Stream, fd: int) -> None:
+    def _copy(self, stream: Stream, fd: int, tag: bytes) -> None:
         with _open(stream) as source:
-            while chunk := source.read(KEPT):
+            for chunk in _tagged(source, tag) if tag else iter(partial(source.read, KEPT), b""):
                 self._write(memoryview(chunk), fd)
                 if self.status and os.isatty(fd):
                     self.status.mid_line = not chunk.endswith(b"\n")
@@ -69,6 +70,16 @@ class Printer:
                     data = data[os.write(fd, data[:step]) :]
             elif self.overdue():
                 raise InterruptedError("the reader of the output has stalled")
+
+
+def _tagged(source: BinaryIO, tag: bytes) -> Iterator[bytes]:
+    """It ends the last line, so that the next job's tag starts one."""
+    at_start = True
+    while chunk := source.read(max(1, KEPT // len(tag))):
+        yield tag * at_start + chunk[:-1].replace(b"\n", b"\n" + tag) + chunk[-1:]
+        at_start = chunk.endswith(b"\n")
+    if not at_start:
+        yield b"\n"
 
 
 def size_in_memory(stream: Stream) -> int:

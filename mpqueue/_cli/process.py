@@ -7,11 +7,15 @@ import errno
 import os
 import signal
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property, partial
+from typing import NamedTuple
 
 from .._channel.segment import LINUX, libc
 from .._policy.redaction import digest
+from .._resume.outputs import Staging
+from .._resume.rule import Receipt
+from .._resume.stamps import stamps_of_job
 from .._worker import tree
 from .._worker.context import current_worker
 from ..errors import Interrupted
@@ -19,6 +23,7 @@ from ..validators import JobInfo
 from .capture import Capture
 from .invocation import as_message
 from .placeholders import Template
+from .resuming import basis_of, item_of
 
 _CLEANUP = 0.1
 """Seconds from SIGTERM to SIGKILL, in which a program can remove a half-written file. The pool waits longer."""
@@ -27,6 +32,13 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 Completed = tuple[int, bytes | None, bytes | None]
 """The exit status, negative for a signal; then stdout and stderr, each `None` if it is in its spool file."""
+
+
+class Ended(NamedTuple):
+    completed: Completed
+    receipt: str | None = None
+    problem: str | None = None
+    """Why the job has failed although its command has not."""
 
 
 class CannotStart(Exception):
@@ -39,6 +51,7 @@ class Command:
         self._program = program
         self._store = store
         self._spool = spool
+        self._basis = basis_of(template).digest
         self._locale = _locale_at_start()
 
     def spool_file(self, job_id: str, attempt: int, stream: int) -> str:
@@ -52,8 +65,22 @@ class Command:
             variables[b"Q"] = variables[b"MPQUEUE_STORE"] = os.fsencode(self._store)
         return {name: value for name, value in variables.items() if value is not None}
 
-    def __call__(self, job: JobInfo) -> Completed:
-        words = self._template.expand(job.args, job.kwargs, current_worker() or 0)
+    def __call__(self, job: JobInfo) -> Ended:
+        worker, output = current_worker() or 0, job.kwargs.get("output")
+        with Staging(output, "") if output else nullcontext() as staging:
+            extras = {**job.kwargs, "output": staging.path} if staging else job.kwargs
+            completed = self._run(self._template.expand(job.args, extras, worker), job)
+            try:
+                written = staging.commit() if staging and completed[0] == 0 else []
+            except OSError as error:
+                return Ended(completed, problem=f"{output}: {error.strerror}")
+        if self._store is None:
+            return Ended(completed)
+        item, texts = item_of(job.args, job.kwargs), self._template.filled_texts(job.args, job.kwargs, worker)
+        stamps = stamps_of_job(item.paths, texts + written, "")
+        return Ended(completed, Receipt(self._basis, *stamps, b"", item.place).to_json())
+
+    def _run(self, words: list[str], job: JobInfo) -> Completed:
         capture = Capture(partial(self.spool_file, job.id, job.attempt))
         try:
             try:

@@ -4,58 +4,43 @@ from __future__ import annotations
 
 import json
 import os
-import sqlite3
-import stat
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from .._policy.redaction import digest
+from .._resume.rule import OUTPUT_CHANGED, UNRECORDED, Basis, Item, Receipt, Rule
+from .._resume.stamps import possible_paths, stamp_of, stamps_of
 from ..durable.payload import decode_call, encode_call
-from ..durable.store import SHELL, NewJob, Record, Store
+from ..durable.store import SHELL, NewJob, Record, Store, receipts
 from .invocation import WRONG_CALL, Refusal
-from .quoting import quote, shortened
+from .placeholders import Template
+from .quoting import shortened
 
 
-class Fingerprint:
-    """Makes a digest of the command, its `{#}`, the working directory, and the files that a job's arguments name.
-
-    The store gets it after the job has ended, because a job may edit its own input.
-    """
-
-    def __init__(self, words: Sequence[str]) -> None:
-        self._command = digest((*words, os.getcwd()))
-
-    def __call__(self, job: NewJob | Record) -> str:
-        arguments, extras = decode_call(job.payload)
-        return digest((self._command, extras.get("number"), *map(_file_version, arguments)))
+def basis_of(template: Template) -> Basis:
+    return Basis(
+        {"the command": digest((*template.words, os.getcwd())), "the header": digest([*template.names])}
+    )
 
 
-class Repeats:
-    """Gives each repeat of the same arguments an ID of its own, which is the same in every run."""
-
-    def __init__(self) -> None:
-        self._db = sqlite3.connect("")  # SQLite moves this to a nameless file when it outgrows a small cache
-        self._db.execute("CREATE TABLE seen (id TEXT PRIMARY KEY, n INTEGER) WITHOUT ROWID")
-
-    def id_of(self, arguments: Sequence[str]) -> str:
-        first = quote(arguments)
-        if self._db.execute("INSERT OR IGNORE INTO seen VALUES (?, 1)", (first,)).rowcount:
-            return first
-        self._db.execute("UPDATE seen SET n = n + 1 WHERE id = ?", (first,))
-        [(n,)] = self._db.execute("SELECT n FROM seen WHERE id = ?", (first,))
-        return f"{first} #{n}"  # a shell reads the number as a comment
-
-    def close(self) -> None:
-        self._db.close()
+def item_of(arguments: Sequence[str], extras: Mapping[str, Any]) -> Item:
+    """The job's place is its `{#}`, and where its output goes."""
+    place = extras.get("number"), extras.get("output")
+    return Item(possible_paths(arguments), b"", digest(place).encode() if any(place) else b"", place[1] or "")
 
 
 class Resumption:
-    def __init__(self, store: Store, fingerprint: Fingerprint) -> None:
-        self._store = store
-        self._fingerprint = fingerprint
-        self._warned = False
+    def __init__(self, store: Store, template: Template, *, fresh: bool) -> None:
+        self._store, self._template, self._fresh = store, template, fresh
+        self._rule = Rule(basis_of(template), {}, partial(receipts, store, SHELL))
+        self._told: set[str] = set()
         self.skipped: Counter[str] = Counter()
         """The jobs that need not run, by state."""
+
+    def close(self) -> None:
+        self._rule.close()
 
     def to_run(self, jobs: Sequence[NewJob], tell: Callable[[str], None]) -> list[NewJob]:
         """Those of the jobs that are missing, unfinished, failed or out of date. This changes nothing."""
@@ -65,21 +50,37 @@ class Resumption:
                 chosen.append(job)
             elif record.name != SHELL:
                 raise Refusal(f"{job.id} is the ID of a task's job in this store; use another", WRONG_CALL)
-            elif record.state == "hold" or (record.state == "done" and self._is_up_to_date(record, job)):
+            elif record.state == "hold" or (
+                record.state == "done" and self._is_up_to_date(record, job, tell)
+            ):
                 self.skipped[record.state] += 1
             else:
                 chosen.append(_with_data_of(record, job))
-                if record.state == "done" and not self._warned:
-                    self._warned = True
-                    tell(
-                        f"{shortened(job.id)} was done with another command, in another folder or on a file "
-                        f"that has changed, so it runs again, as do others like it"
-                    )
         return chosen
 
-    def _is_up_to_date(self, record: Record, job: NewJob) -> bool:
-        stored: str | None = json.loads(record.result or "{}").get("fingerprint")
-        return stored == self._fingerprint(job)
+    def _is_up_to_date(self, record: Record, job: NewJob, tell: Callable[[str], None]) -> bool:
+        arguments, extras = decode_call(job.payload)
+        if self._fresh or "refusal" in extras:
+            return False
+        item, receipt = item_of(arguments, extras), Receipt.from_json(record.receipt)
+        if not record.receipt and self._fits_format_1(record, arguments, extras):
+            receipt = Receipt(self._rule.basis.digest, stamps_of(item.paths), None, b"", item.place)
+        if not (
+            why := self._rule.judge(receipt, item, partial(self._template.filled_texts, arguments, extras))
+        ):
+            return True
+        cause = "with another command, in another folder or on a file that has changed"
+        cause = f"earlier, but {why}" if why in (OUTPUT_CHANGED, UNRECORDED) else cause
+        if cause not in self._told:
+            self._told.add(cause)
+            tell(f"{shortened(job.id)} was done {cause}, so it runs again, as do others like it")
+        return False
+
+    def _fits_format_1(self, record: Record, arguments: Sequence[str], extras: Mapping[str, Any]) -> bool:
+        """That had one digest in the result, of the command, the `{#}` and the files that the arguments name."""
+        files = [stamp[1:] if each and (stamp := stamp_of(each)) else None for each in arguments]
+        now = digest((self._rule.basis.parts["the command"], extras.get("number"), *files))
+        return bool(json.loads(record.result or "{}").get("fingerprint") == now)
 
 
 def _with_data_of(record: Record, job: NewJob) -> NewJob:
@@ -88,11 +89,3 @@ def _with_data_of(record: Record, job: NewJob) -> NewJob:
         return job
     arguments, extras = decode_call(job.payload)
     return job._replace(payload=encode_call(arguments, {**extras, "data": data}))
-
-
-def _file_version(path: str) -> tuple[int, int] | None:
-    try:
-        found = os.stat(path)
-    except (OSError, UnicodeError):  # the job may have been pushed under another locale
-        return None
-    return (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None

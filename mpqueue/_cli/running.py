@@ -8,6 +8,7 @@ import os
 import shutil
 import stat
 import sys
+import tempfile
 import time
 from collections.abc import Iterable
 from multiprocessing.connection import Connection
@@ -42,10 +43,9 @@ from .invocation import (
 )
 from .log import log_to_stderr
 from .output import Printer
-from .placeholders import SeveralArguments, Template
+from .placeholders import Template, Unfit
 from .process import Command
 from .quoting import quote
-from .resuming import Fingerprint
 from .shell_work import ShellWork, name_of
 
 
@@ -116,10 +116,13 @@ def run_commands(
     feed: Feed | None = None,
     stored: bool = True,
     progress: bool = True,
+    halt: bool = False,
+    tag: bool = False,
 ) -> tuple[Runner, ShellWork]:
     """Unless `stored`, the store is a scratch store: it keeps no output, and jobs are not told of it."""
     gc.freeze()  # the interpreter then ends without walking its modules, which saves a tenth of a short run
     given, status = options(), None
+    find_temporary_folder()
     spool = ScratchFolder()  # the folder is removed when this call returns
     if progress and sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet:
         from .status_line import StatusLine  # rich is slow to import
@@ -135,7 +138,9 @@ def run_commands(
         printer,
         store,
         keep_order=keep_order,
-        fingerprint=Fingerprint(template.words) if stored else None,
+        stored=stored,
+        halt=halt,
+        tag=tag,
         feed=feed,
     )
     pipes = _inherited_pipes()
@@ -155,6 +160,14 @@ def run_commands(
         raise printer.error
     refuse_if_locked(runner.locked_by)
     return runner, work
+
+
+def find_temporary_folder() -> None:
+    """A container with a read-only root has none, but it has shared memory."""
+    try:
+        tempfile.gettempdir()
+    except FileNotFoundError:
+        tempfile.tempdir = "/dev/shm"
 
 
 def _inherited_pipes() -> list[Connection]:
@@ -194,7 +207,7 @@ def print_commands(template: Template, jobs: Iterable[NewJob | Record]) -> int:
     for job in jobs:
         try:
             lines.append(quote(template.expand(*decode_call(job.payload))) + "\n")
-        except SeveralArguments as error:
+        except Unfit as error:
             say(f"would fail: {name_of(job)}: {error}")
             refused += 1
     write("".join(lines))

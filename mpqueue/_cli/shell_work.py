@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import signal
 import time
 from collections.abc import Mapping
@@ -22,10 +23,9 @@ from .feed import Feed
 from .invocation import FAILED, WRONG_CALL, counted
 from .ordering import Order
 from .output import Printer, Stream, discard, kept, size_in_memory, spooled
-from .placeholders import SeveralArguments
+from .placeholders import Unfit
 from .process import CannotStart, Command, adopt_orphans
-from .quoting import quote, shortened
-from .resuming import Fingerprint
+from .quoting import printable, quote, shortened
 
 TIMED_OUT = 124
 """The exit code that `timeout` gives."""
@@ -44,12 +44,10 @@ class _Ending(NamedTuple):
     state: str
     code: int
     streams: tuple[Stream, ...]
-    fingerprint: str | None
-    """It is taken at once, because the files may change while the job waits for its turn."""
 
 
 class ShellWork(Work):
-    """With no `fingerprint`, the store is a scratch store and gets no results. A `feed` brings the jobs."""
+    """Unless `stored`, the store is a scratch store and gets no results. A `feed` brings the jobs."""
 
     ahead = 0.04  # few processes start in 10 ms, so the trips to the store would take a tenth of the cores
 
@@ -62,7 +60,9 @@ class ShellWork(Work):
         store: Store,
         *,
         keep_order: bool,
-        fingerprint: Fingerprint | None,
+        stored: bool,
+        halt: bool,
+        tag: bool,
         feed: Feed | None,
     ) -> None:
         self._command = command
@@ -71,7 +71,10 @@ class ShellWork(Work):
         self._printer = printer
         self._store = store
         self._keep_order = keep_order
-        self._fingerprint = fingerprint
+        self._stored, self._halt, self._tag = stored, halt, tag
+        self._has_failure = False
+        if halt:
+            self.ahead = 0  # A job that was claimed ahead could start after a failure.
         self._feed = feed
         self._order: Order[_Ending] = Order()
         self._streams: tuple[Stream, ...] = ()
@@ -87,6 +90,10 @@ class ShellWork(Work):
     @property
     def broken(self) -> bool:
         return self.start_error is not None or self._printer.error is not None
+
+    @property
+    def halted(self) -> bool:
+        return self._halt and self._has_failure
 
     @property
     def room(self) -> float:
@@ -109,24 +116,25 @@ class ShellWork(Work):
         if isinstance(error, CannotStart):
             self.start_error = error
             return None
-        refused = isinstance(error, SeveralArguments)
+        refused = isinstance(error, Unfit)
         if error is None:
-            self.last_code, problem = _describe_status(value[0])
+            self.last_code, problem = _describe_status(value.completed[0])
+            problem = problem or value.problem
         elif isinstance(error, JobTimeout):
             self.last_code, problem = TIMED_OUT, f"timed out after {self._handlers[SHELL].time_limit:g} s"
         else:
             self.last_code, problem = WRONG_CALL if refused else FAILED, str(error)
         self._streams = tuple(
             self._spool_file(record, number) if data is None else data
-            for number, data in enumerate(value[1:] if error is None else (None, None))
+            for number, data in enumerate(value.completed[1:] if error is None else (None, None))
         )
         if problem is None:
-            return Attempt(None)
+            return Attempt(None, receipt=value.receipt)
         return Attempt(None, JobFailed(problem) if error is None else error, problem, retryable=not refused)
 
     def decided(self, record: Record, state: str, attempt: Attempt) -> Attempt | None:
-        made_by = self._fingerprint(record) if self._fingerprint else None
-        ending = _Ending(record, attempt, state, self.last_code, self._hold(record, self._streams), made_by)
+        self._has_failure |= state == "fail"
+        ending = _Ending(record, attempt, state, self.last_code, self._hold(record, self._streams))
         self._order.add(record.id, ending)
         if state == "retry":  # a retry does not wait for the jobs before it
             self._order.suspend(record.id)
@@ -138,7 +146,8 @@ class ShellWork(Work):
         released: list[tuple[Record, Attempt | None]] = []
         size = 0
         while size < PAGE_BYTES and (ending := self._order.pop()):
-            printed = self._printer.print(*ending.streams)
+            stdout, stderr = ending.streams
+            printed = self._printer.print(stdout, stderr, _tag_of(ending.record) if self._tag else b"")
             if ending.state != "done":
                 verb = "will retry" if ending.state == "retry" else "failed"
                 self._printer.tell(f"{verb}: {name_of(ending.record)}: {ending.attempt.summary}")
@@ -169,7 +178,7 @@ class ShellWork(Work):
             status.draw(self.done, self.failed, left)
 
     def stopping(self, running: int) -> None:
-        if running and not self.broken and not self._printer.overdue():
+        if running and not (self.broken or self.halted) and not self._printer.overdue():
             self._printer.tell(f"waiting for {counted(running, 'job')}; a second signal skips the wait")
 
     def ending(self) -> None:
@@ -200,16 +209,20 @@ class ShellWork(Work):
 
     def _with_result(self, ending: _Ending) -> Attempt:
         """The attempt, with what the store keeps of it."""
-        if (made_by := ending.fingerprint) is None:
+        if not self._stored:
             return ending.attempt
         stdout, stderr = map(kept, ending.streams)
-        result = {"exit_code": ending.code, "stdout": stdout, "stderr": stderr, "fingerprint": made_by}
+        result = {"exit_code": ending.code, "stdout": stdout, "stderr": stderr}
         return ending.attempt._replace(result=json.dumps(result))
 
 
 def name_of(job: NewJob | Record) -> str:
     """How a message names a shell job."""
     return shortened(quote(decode_call(job.payload)[0]))
+
+
+def _tag_of(job: Record) -> bytes:
+    return os.fsencode(printable(" ".join(decode_call(job.payload)[0]))) + b"\t"
 
 
 def _describe_status(status: int) -> tuple[int, str | None]:

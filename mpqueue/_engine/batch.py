@@ -21,7 +21,7 @@ from .job import Job, JobOptions
 from .stored_error import StoredError
 
 if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
+    from .._resume.keeper import Keeper
 
 _SMALLEST_CARGO = 256  # for each item; smaller arrays can go inside the pieces
 
@@ -37,7 +37,8 @@ class Plan(NamedTuple):
     """Whether an item is a tuple of arguments."""
     stop_at_error: bool
     shows_ids: bool
-    checkpoint: Checkpoint | None
+    keeper: Keeper | None
+    """For a checkpoint or outputs."""
 
 
 class Captured(NamedTuple):
@@ -59,7 +60,7 @@ class Captured(NamedTuple):
     """With `constants`, what it takes to load the pieces among the entries."""
     memory: Sequence[int] | None = None
     lookups: Sequence[Any] | None = None
-    """What the checkpoint has said of each."""
+    """What the keeper has said of each."""
 
 
 class Room(NamedTuple):
@@ -180,7 +181,6 @@ class Batch(Job):
             block = codec.arena.reserve(min(MOST_CARGO, self.weight * self.result_bytes * 5 // 4))
             self.room = Room(block, codec.arena.view(block.reference)) if block else None
         room = self.room and self.room.block.reference
-        paths = [entry and entry.paths for entry in self.lookups]
         items = Items(
             entries,
             captured.constants,
@@ -194,7 +194,7 @@ class Batch(Job):
             self.attempt is not None,
             careful,
             plan.options.seed,
-            paths if any(paths) else None,
+            [entry.errand for entry in self.lookups] or None,
         )
         packed = codec.pack(tuple(items), INLINE)
         self.packet = packed.pins  # the place is free until there is a result

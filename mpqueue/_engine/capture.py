@@ -31,7 +31,7 @@ from .settings import Settings
 from .source import Source
 
 if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
+    from .._resume.keeper import Keeper
 
 _MOST_SECONDS = 0.005
 _FIRST_GUESS = 64
@@ -39,7 +39,7 @@ _STRIDE = 128  # items of a sequence between two looks at the clock
 
 
 class Rejected(Exception):
-    """A validator, or an option's function of the item, has raised this one's cause. The item never becomes a job."""
+    """A validator, the keeper, or an option's function of the item has raised this one's cause. It is no job."""
 
 
 class Passed(Exception):
@@ -110,8 +110,8 @@ class Capturer:
         source, buffer = self._source, _Buffer(self.count)
         read = source.read(self.count, min(most, LARGEST_BATCH))
         numbers = type(read) is range or (source.is_sequence and NUMBERS.issuperset(map(type, read)))
-        checkpoint = self._plan.checkpoint
-        if numbers and not (self._screened or checkpoint) and self._fn is None:
+        keeper = self._plan.keeper
+        if numbers and not (self._screened or keeper) and self._fn is None:
             assert isinstance(read, Sequence)
             self._whole, self.count = (
                 (Captured(read, read, None, None, None, [], 8, False), buffer),
@@ -126,7 +126,7 @@ class Capturer:
         kept = False
         for item in (rest := iter(read)):
             size, after_kept = 0, kept
-            if checkpoint and (kept := self._is_kept(checkpoint, item, buffer)):
+            if keeper and (kept := self._is_kept(keeper, item, buffer)):
                 entries.append(None)
             elif type(item) in scalars or (scalars and type(item) is str and (size := len(item)) < ENTRY):
                 entries.append(item)
@@ -147,8 +147,8 @@ class Capturer:
             ):  # which cannot block, so its items need not be handed on one by one
                 at = self.count - buffer.first
                 count = self._add(series, sequence[at : at + _STRIDE], buffer)
-                if checkpoint:
-                    self._look_up_added(checkpoint, rest, count, buffer)
+                if keeper:
+                    self._look_up_added(keeper, rest, count, buffer)
                 else:
                     items += itertools.islice(rest, count)
                     self.count += count
@@ -263,22 +263,25 @@ class Capturer:
             buffer.errors[self.count] = Passed(failure)
         return failure is not None
 
-    def _is_kept(self, checkpoint: Checkpoint, item: Any, buffer: _Buffer) -> bool:
-        passes = self._source.stages and self._passes(item, buffer)
-        entry = None if passes else checkpoint.look_up(self.count, item)
+    def _is_kept(self, keeper: Keeper, item: Any, buffer: _Buffer) -> bool:
+        """Whether the item needs no job, because the keeper has its result or refuses it."""
+        entry = None
+        try:
+            if not (self._source.stages and self._passes(item, buffer)):
+                entry = keeper.look_up(self.count, item)
+        except Exception as error:
+            rejected = buffer.errors[self.count] = Rejected()
+            rejected.__cause__ = error
         buffer.lookups.append(entry)
-        if not (entry and entry.kept):
-            return False
-        buffer.errors[self.count] = _REUSED
-        buffer.nbytes += entry.kept.nbytes
-        return True
+        if entry and entry.kept:
+            buffer.errors[self.count] = _REUSED
+            buffer.nbytes += entry.kept.nbytes
+        return not entry or entry.kept is not None
 
-    def _look_up_added(
-        self, checkpoint: Checkpoint, rest: Iterator[Any], count: int, buffer: _Buffer
-    ) -> None:
+    def _look_up_added(self, keeper: Keeper, rest: Iterator[Any], count: int, buffer: _Buffer) -> None:
         """Take the next items, which have entries already. Stop at a kept one, since its result may be large."""
         for left in reversed(range(count)):
-            kept = self._is_kept(checkpoint, item := next(rest), buffer)
+            kept = self._is_kept(keeper, item := next(rest), buffer)
             buffer.items.append(item)
             self.count += 1
             if kept and left:

@@ -43,7 +43,7 @@ from .stored_error import StoredError
 from .wakeup import LOOK_AGAIN, Wakeup
 
 if TYPE_CHECKING:
-    from .checkpoint import Checkpoint
+    from .._resume.keeper import Keeper
 
 _POLL_EVERY = 512
 _OWNER_PATIENCE = 1.0
@@ -233,7 +233,7 @@ class Engine:
         options: JobOptions,
         chunksize: int | None,
         ahead: int | None,
-        checkpoint: Checkpoint | None = None,
+        keeper: Keeper | None = None,
     ) -> Map:
         """It does nothing until `run_map`."""
         self.lifecycle.refuse_if_closed()
@@ -250,7 +250,7 @@ class Engine:
             source.star,
             breaker,
             settings.shows_ids,
-            checkpoint,
+            keeper,
         )
         capturer = Capturer(settings, self.codec, plan, source, loose, scope, self._is_observed(options))
         capturer.count_function(fn)

@@ -96,7 +96,7 @@ class Map:
         self._channel, self._codec, self._workers = channel, codec, workers
         self._staged: deque[Batch] = deque()
         self._sent: list[Batch] = []
-        self._unkept: list[Batch] = []  # They have ended, and wait to be written to the checkpoint.
+        self._unkept: list[Batch] = []  # They have ended, and wait for the keeper.
         self._items: dict[Any, Item] = {}
         self._unfinished_bytes = self._finished_bytes = self._taken_bytes = 0.0
         self._sizer = BatchSizer(_TARGET_SECONDS, LARGEST_BATCH)
@@ -279,7 +279,7 @@ class Map:
             last = length == batch.weight and not keep
             part = batch if last else self._split(batch, length)
             part.nbytes = nbytes
-            if self.plan.checkpoint:
+            if self.plan.keeper:
                 self._unkept.append(part)
             if part.attempt:
                 part.attempt = part.attempt.ran(worker, spans or part.attempt.times)
@@ -338,10 +338,10 @@ class Map:
     def end(self) -> None:
         try:
             self._capturer.end()
-            if self.plan.checkpoint:
+            if self.plan.keeper:
                 # No items is more often a slip, such as a drive that is not mounted, and must not cost results.
                 complete = self.exhausted and 0 < self.ended == self.fed and self.source.error is None
-                self.plan.checkpoint.close(complete=complete)
+                self.plan.keeper.close(complete=complete)
             if self.unwanted:
                 self.abandon()
             if self.progress:
@@ -367,7 +367,7 @@ class Map:
     def abandon(self, more: Iterable[Batch] = ()) -> None:
         """Drop the results that have come, and those that will."""
         self.unwanted = True
-        if self.plan.checkpoint and (error := self.plan.checkpoint.take_error()):
+        if self.plan.keeper and (error := self.plan.keeper.take_error()):
             logger.error("%s", error)
         for batch in (*more, *self.take_finished()):
             if self.seen and isinstance(batch.value, StoredError):

@@ -278,7 +278,7 @@ class Scheduler:
             if (each.cancelled or each.exhausted) and not each.batches and shown:
                 del self.maps[ticket]
                 self._shown.pop(ticket, None)
-                if each.progress or each.unwanted or each.plan.checkpoint:
+                if each.progress or each.unwanted or each.plan.keeper:
                     self._events.post(each.end)
                 else:
                     each.end()
@@ -407,7 +407,7 @@ class Scheduler:
             if job.refusal is not None:
                 outcome = StoredError.of(job.refusal)
             failed = isinstance(outcome, StoredError)
-            to_keep = isinstance(job, Batch) and job.plan.checkpoint
+            to_keep = isinstance(job, Batch) and job.plan.keeper
             if job.attempt or self._settings.breaker or (job.options.retry.retries if failed else to_keep):
                 self._events.post(self._review, job, outcome, ran)
             else:
@@ -418,8 +418,8 @@ class Scheduler:
         if not isinstance(outcome, StoredError):
             try:
                 value, errors = job.load(self._codec, outcome)
-                if isinstance(job, Batch) and job.plan.checkpoint:
-                    job.plan.checkpoint.keep(job.start, job.lookups, value.values, errors)
+                if isinstance(job, Batch) and job.plan.keeper:
+                    job.plan.keeper.keep(job.start, job.lookups, value.values, errors)
             except BaseException as error:
                 if isinstance(error, KeyboardInterrupt) and self._events.ident is None:
                     raise  # an inline pool does this in the user's thread

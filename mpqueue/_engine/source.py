@@ -43,6 +43,12 @@ class Source:
         slices = [each[start : start + most] for each in self._sequences]
         return list(zip(*slices, strict=False)) if self.star else slices[0]
 
+    def known_items(self) -> Iterable[Any]:
+        """All items of a list or tuple, without taking them. Of any other input, none is known."""
+        if all(type(each) is range for each in self._sequences):  # It may be huge, and holds only numbers.
+            return ()
+        return zip(*self._sequences, strict=False) if self.star else itertools.chain(*self._sequences)
+
     def has_more(self) -> bool:
         """Whether `read` would give an item or find the end, if need be after a wait."""
         return True

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -27,6 +27,9 @@ from .._tuples import NamedTuple
 from ..errors import StillRunning
 from .progress import Progress
 
+if TYPE_CHECKING:
+    from .._resume.checkpoint import Checkpoint
+
 T = TypeVar("T")
 
 
@@ -41,6 +44,8 @@ class MapOptions(NamedTuple):
     total: int | None = None
     checkpoint: str | os.PathLike[str] | None = None
     version: object = None
+    output: Callable[[Any], str | os.PathLike[str]] | None = None
+    outputs_count: bool = True
 
 
 class Stage:
@@ -68,10 +73,10 @@ class Reader:
         self.total = options.total
         if self.total is None and source.length < math.inf:
             self.total = int(source.length)
-        if options.checkpoint is None:
+        if options.checkpoint is None and options.output is None:
             self.map = engine.new_map(fn, source, job, options.chunksize, options.buffersize)
         else:
-            self.map = _resumable_map(engine, job, fn, source, options)
+            self.map = _map_with_keeper(engine, job, fn, source, options)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
         self._early: dict[int, Batch] = {}
         self._next = 0
@@ -100,7 +105,7 @@ class Reader:
                 break
             elif not (self._work_here() or each.feed(0)):
                 yield None
-        if each.plan.checkpoint and (error := each.plan.checkpoint.take_error()):
+        if each.plan.keeper and (error := each.plan.keeper.take_error()):
             raise error
         if each.taken < each.fed or not each.exhausted:
             raise CancelledError(f"a map of {each.plan.name!r} was cancelled")
@@ -162,10 +167,39 @@ class Reader:
             raise error
 
 
-def _resumable_map(engine: Engine, job: JobOptions, fn: Any, source: Source, options: MapOptions) -> Map:
-    from .._engine.checkpoint import Checkpoint  # Most programs never need it.
+def _map_with_keeper(engine: Engine, job: JobOptions, fn: Any, source: Source, options: MapOptions) -> Map:
+    from .._resume.keeper import Keeper  # Most programs never need it.
 
     engine.lifecycle.refuse_if_closed()
+    checkpoint = _open_checkpoint(engine, job, fn, source, options)
+    keeper = Keeper(checkpoint, options.output)
+    # A chunk's results would be kept only at its end, so the items go in batches all the same.
+    ahead = options.buffersize and options.buffersize * (options.chunksize or 1)
+    try:
+        keeper.preview(source.known_items())
+        each = engine.new_map(fn, source, job, None, ahead, keeper)
+        engine.lifecycle.refuse_if_closed()
+    except BaseException:
+        keeper.close(complete=False)
+        raise
+
+    def is_abandoned() -> bool:
+        engine.wake()  # An inline pool has no thread that would end the map.
+        return each.cancelled
+
+    if checkpoint:
+        checkpoint.on_error, checkpoint.is_abandoned = each.cancel, is_abandoned
+    return each
+
+
+def _open_checkpoint(
+    engine: Engine, job: JobOptions, fn: Any, source: Source, options: MapOptions
+) -> Checkpoint | None:
+    from .._resume.checkpoint import Checkpoint
+    from .._resume.freshness import Program
+
+    if options.checkpoint is None:
+        return None
     setup = engine.settings.setup
     settings = {
         "the seed": job.seed,
@@ -174,27 +208,14 @@ def _resumable_map(engine: Engine, job: JobOptions, fn: Any, source: Source, opt
         "the middleware": setup.middleware or None,
         "the number of iterables": source.star or None,
     }
-    assert options.checkpoint
-    path, by_index = os.fsdecode(options.checkpoint), job.seed is not None
-    inline = not isinstance(engine, ProcessEngine)
-    checkpoint = Checkpoint(
-        path, fn, options.version, settings, by_index=by_index, inline=inline, lazy=not source.is_sequence
+    return Checkpoint(
+        os.fsdecode(options.checkpoint),
+        Program(fn, options.version, settings),
+        outputs_count=options.outputs_count,
+        by_index=job.seed is not None,
+        inline=not isinstance(engine, ProcessEngine),
+        lazy=not source.is_sequence,
     )
-    # A chunk's results would be kept only at its end, so the items go in batches all the same.
-    ahead = options.buffersize and options.buffersize * (options.chunksize or 1)
-    try:
-        each = engine.new_map(fn, source, job, None, ahead, checkpoint)
-        engine.lifecycle.refuse_if_closed()
-    except BaseException:
-        checkpoint.close(complete=False)
-        raise
-
-    def is_abandoned() -> bool:
-        engine.wake()  # An inline pool has no thread that would end the map.
-        return each.cancelled
-
-    checkpoint.on_error, checkpoint.is_abandoned = each.cancel, is_abandoned
-    return each
 
 
 def _outcomes_of(batch: Batch) -> Loaded:
@@ -314,6 +335,8 @@ def _check(job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOpt
         raise ValueError("checkpoint must be the path of a file, got ''")
     if options.version is not None and options.checkpoint is None:
         raise ValueError("version says which results of a checkpoint are up to date, so it needs checkpoint=")
+    if options.output is not None and not callable(options.output):
+        raise TypeError(f"output must be a function that gives an item's path, got {options.output!r}")
     for each in iterables:
         if not any(hasattr(each, name) for name in ("__iter__", "__getitem__", *["__aiter__"] * awaited)):
             raise TypeError(f"map takes iterables, got {type(each).__name__!r}, which is not iterable")

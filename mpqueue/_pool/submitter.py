@@ -29,6 +29,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 Input = Iterable[A] | AsyncIterable[A]
+PathFor = Callable[[A], str | os.PathLike[str]]
 Raise = Literal["raise"]
 Return = Literal["return"]
 No = Literal[False]
@@ -44,6 +45,7 @@ class _Pace(TypedDict, total=False):
     total: int | None
     checkpoint: str | os.PathLike[str] | None
     version: object
+    outputs_count: bool
 
 
 class Submitter(concurrent.futures.Executor):
@@ -118,6 +120,22 @@ class Submitter(concurrent.futures.Executor):
     def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[tuple[Any, ...], T]]: ...
     @overload
     def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /, *more: Iterable[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[tuple[Any, ...], T | Failure]]: ...
+    @overload
+    def map(self, fn: Callable[[A, Any], T], items: Iterable[A], /, *, output: PathFor[A], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T]: ...
+    @overload
+    def map(self, fn: Callable[[A, Any], T], items: Iterable[A], /, *, output: PathFor[A], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T | Failure]: ...
+    @overload
+    def map(self, fn: Callable[[A, Any], T], items: Iterable[A], /, *, output: PathFor[A], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[A, T]]: ...
+    @overload
+    def map(self, fn: Callable[[A, Any], T], items: Iterable[A], /, *, output: PathFor[A], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[A, T | Failure]]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], /, *more: Iterable[Any], output: PathFor[Any], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], /, *more: Iterable[Any], output: PathFor[Any], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> Results[T | Failure]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], /, *more: Iterable[Any], output: PathFor[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[Any, T]]: ...
+    @overload
+    def map(self, fn: Callable[..., T], a: Iterable[Any], b: Iterable[Any], /, *more: Iterable[Any], output: PathFor[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> Results[tuple[Any, T | Failure]]: ...
     # fmt: on
     def map(
         self,
@@ -134,15 +152,31 @@ class Submitter(concurrent.futures.Executor):
         total: int | None = None,
         checkpoint: str | os.PathLike[str] | None = None,
         version: object = None,
+        output: PathFor[Any] | None = None,
+        outputs_count: bool = True,
     ) -> Results[Any]:
         """`fn` of each item, streamed, in batches that size themselves.
 
         `errors="return"` yields a `Failure` for an item that fails, and `with_input` yields `(item, result)`.
         Results are kept in the file `checkpoint`, and a later run does only what is missing or out of date. A
-        `version` stands in for the function's code and data in that decision.
+        `version` stands in for the function's code and data in that decision, and `outputs_count=False`
+        leaves the files that results name out of it.
+
+        With `output`, a function from an item to a path, `fn(item, path)` writes a file that is whole or absent.
         """
         options = MapOptions(
-            timeout, chunksize, buffersize, ordered, errors, with_input, progress, total, checkpoint, version
+            timeout,
+            chunksize,
+            buffersize,
+            ordered,
+            errors,
+            with_input,
+            progress,
+            total,
+            checkpoint,
+            version,
+            output,
+            outputs_count,
         )
         return Results.of(Reader(self._engine, self._options, fn, iterables, options))
 
@@ -171,6 +205,22 @@ class Submitter(concurrent.futures.Executor):
     def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], c: Input[Any], /, *more: Input[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T]]: ...
     @overload
     def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], c: Input[Any], /, *more: Input[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[tuple[Any, ...], T | Failure]]: ...
+    @overload
+    def amap(self, fn: Callable[[A, Any], T], items: Input[A], /, *, output: PathFor[A], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    @overload
+    def amap(self, fn: Callable[[A, Any], T], items: Input[A], /, *, output: PathFor[A], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    @overload
+    def amap(self, fn: Callable[[A, Any], T], items: Input[A], /, *, output: PathFor[A], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T]]: ...
+    @overload
+    def amap(self, fn: Callable[[A, Any], T], items: Input[A], /, *, output: PathFor[A], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[A, T | Failure]]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], /, *more: Input[Any], output: PathFor[Any], errors: Raise = ..., with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], /, *more: Input[Any], output: PathFor[Any], errors: Return, with_input: No = ..., **pace: Unpack[_Pace]) -> AsyncResults[T | Failure]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], /, *more: Input[Any], output: PathFor[Any], errors: Raise = ..., with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[Any, T]]: ...
+    @overload
+    def amap(self, fn: Callable[..., T], a: Input[Any], b: Input[Any], /, *more: Input[Any], output: PathFor[Any], errors: Return, with_input: Yes, **pace: Unpack[_Pace]) -> AsyncResults[tuple[Any, T | Failure]]: ...
     # fmt: on
     def amap(self, fn: Callable[..., Any], /, *iterables: Input[Any], **options: Any) -> AsyncResults[Any]:
         """`map` for `async for`. Cancelling the task that waits for a result kills the running items."""

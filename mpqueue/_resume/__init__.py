@@ -1,1 +1,10 @@
-"""Resuming a batch: when a result that an earlier run has kept is up to date."""
+"""Resuming a batch, and the files that its jobs write. `map`, `task.map` and the shell all use this.
+
+    freshness.py ── the basis ──┐
+    items.py ── an item ────────┼─▶ rule.py: is a kept result up to date?
+    a receipt ──────────────────┘
+        ▲ from a checkpoint, or from a store
+    errands.py, in a worker: runs a job, moves its output into place, and stamps its files
+
+A pool's map knows only `keeper.py` and `errands.py`.
+"""

@@ -1,13 +1,22 @@
-"""Hashes of the elements of NumPy arrays, for `fingerprint.py`."""
+"""Hashes of the elements of NumPy arrays, and of memory that jobs share with the caller."""
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
 from collections import OrderedDict
 from typing import Any
 
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_digest
+
+from .._codec.memory import bases_of
+from .._state.holdings import is_instance
+
+WRITES_LOST = (
+    "this run's results are not kept, because a shared array was written to, which a later run could not restore. "
+    "Return the data, or write it to a memmap that the function reaches and give version="
+)
 
 _STRIDE = 1 << 16
 _MOST_RECENT = 8
@@ -28,22 +37,42 @@ def hash_of_array(array: Any) -> bytes:
     return state.digest()
 
 
-class SharedContents:
-    """What an array in shared memory held at one time. Jobs may write to it."""
+def memmap_under(array: Any) -> Any:
+    """The whole `numpy.memmap` in which the array lies, if jobs can write to its file."""
+    whole = [each for each in bases_of(array) if is_instance(each, "numpy", "memmap")]
+    return whole[-1] if whole and whole[-1].filename and whole[-1].mode in ("r+", "w+") else None
 
-    def __init__(self, array: Any) -> None:
-        self.digest = hash_of_array(array)
-        self._array = array
+
+class SharedContents:
+    """What shared memory held when its `digest` was first asked for. Jobs may write to it.
+
+    It is an array, a `multiprocessing.shared_memory.SharedMemory`, or anything with a buffer.
+    """
+
+    def __init__(self, memory: Any) -> None:
+        self.memory = memory
         self._due = 0.0
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return self._hash()
 
     def has_changed(self, *, thorough: bool) -> bool:
         """Unless it is `thorough`, it looks only so often that this takes a twentieth of the time."""
-        began = time.monotonic()
-        if not self._array.flags.writeable or (began < self._due and not thorough):
+        began, flags = time.monotonic(), getattr(self.memory, "flags", None)
+        if (flags and not flags.writeable) or (began < self._due and not thorough):
             return False
-        changed = hash_of_array(self._array) != self.digest
+        try:
+            changed = self._hash() != self.digest
+        except (TypeError, ValueError):  # It has been closed.
+            return False
         self._due = began + _PAUSE * (time.monotonic() - began)
         return changed
+
+    def _hash(self) -> bytes:
+        if hasattr(self.memory, "dtype"):
+            return hash_of_array(self.memory)
+        return xxh3_128_digest(getattr(self.memory, "buf", self.memory))
 
 
 class RecentArrays:

@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import copyreg
+import dataclasses
 import enum
 import functools
+import gc
 import marshal
 import os
 import pickle
@@ -18,7 +20,7 @@ import struct
 import sys
 import types
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import PosixPath
 from typing import Any
 
@@ -33,8 +35,10 @@ from .._state.holdings import is_instance
 from .._state.kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
 from .._state.names import Name, names_in
 from .._state.randomness import is_generator
-from .array_contents import RecentArrays, SharedContents, hash_of_array
+from . import libraries
+from .array_contents import RecentArrays, SharedContents, hash_of_array, memmap_under
 from .bytecode import meaning_of
+from .stamps import possible_paths
 
 SCALARS = ATOMS | {PosixPath}
 
@@ -52,11 +56,20 @@ class Fingerprinter:
     """Hashes values, and notes what it has met in them.
 
     In `arguments`, a random generator counts by its state, and the order of a dict does not count. In the data of the
-    user's code, it is the other way round.
+    user's code, it is the other way round. If it is `thorough`, what a pickle would leave out counts too, since
+    forked workers see it. Without `memmaps`, the contents of those that jobs can write to are not read.
     """
 
-    def __init__(self, *, arguments: bool, recent: RecentArrays | None = None) -> None:
-        self.arguments, self.recent = arguments, recent or RecentArrays()
+    def __init__(
+        self,
+        *,
+        arguments: bool,
+        thorough: bool = False,
+        memmaps: bool = True,
+        recent: RecentArrays | None = None,
+    ) -> None:
+        self.arguments, self.thorough, self.memmaps = arguments, thorough, memmaps
+        self.recent = recent or RecentArrays()
         self.names: set[Name] = set()
         """What the user's code in the values can reach."""
         self.texts: list[str] = []
@@ -67,14 +80,21 @@ class Fingerprinter:
         """Their parts that count by class alone, such as locks and files."""
         self.opaque: list[type] = []
         """The classes of those handles that may well hold data, such as a model in a library's native code."""
+        self.files: list[str] = []
+        """The files from which they read their data when it is needed."""
         self.docstrings: list[Any] = []
-        self.reads_docstrings = self.reads_environment = False
+        self.reads_docstrings = self.reads_environment = self.reads_argv = False
+        self._keys: list[Any] = []
         self._known: dict[int, tuple[Any, bytes]] = {}  # It keeps each object, whose address could be reused.
 
     def of(self, value: Any) -> bytes:
         """Returns 16 bytes."""
         node = self._open(value)
         return node if isinstance(node, bytes) else self._hash_tree(value, node)
+
+    def order(self) -> bytes:
+        """A hash of the order of the dicts in `arguments`. It is empty if none has several keys."""
+        return self.of(self._keys[:])[:8] if self._keys else b""
 
     def _hash_tree(self, obj: Any, node: _Node) -> bytes:
         """It uses no recursion, so the value may be far deeper than a pickle."""
@@ -123,6 +143,7 @@ class Fingerprinter:
             members = obj if ATOMS.issuperset(map(type, obj)) else sorted(obj, key=_own_atoms)
             return iter(members), [cls.__name__.encode()], False
         elif cls is dict and self.arguments:
+            self._keys += obj if len(obj) > 1 else ()
             if not _ONLY_STR.issuperset(map(type, obj)):
                 return iter(obj.items()), [b"dict"], False
             parts, label = [*(keys := sorted(obj)), *map(obj.__getitem__, keys)], b"dict"
@@ -147,9 +168,14 @@ def hash_scalar(value: Any) -> tuple[bytes, str]:
     """The hash of one of the `SCALARS`, and its text if it has one. The commonest items need no `Fingerprinter`."""
     if type(value) is PosixPath:
         return xxh3_128_digest(b"path" + marshal.dumps(text := text_of_path(value), MARSHAL_VERSION)), text
-    return xxh3_128_digest(b"atom" + marshal.dumps(value, MARSHAL_VERSION)), value if type(
-        value
-    ) is str else ""
+    text = value if type(value) is str else ""
+    return xxh3_128_digest(b"atom" + marshal.dumps(value, MARSHAL_VERSION)), text
+
+
+def paths_in(item: Any) -> Sequence[str]:
+    """The item's texts that could name files."""
+    (notes := Fingerprinter(arguments=True)).of(item)
+    return possible_paths(notes.texts)
 
 
 # Each of these gives the parts of one kind of object. Names are bytes, so that they are not taken for texts.
@@ -187,6 +213,7 @@ def _function(notes: Fingerprinter, function: types.FunctionType) -> tuple[Any, 
 
 def _code(notes: Fingerprinter, code: types.CodeType) -> tuple[Any, ...]:
     notes.reads_docstrings |= "__doc__" in code.co_names or "getdoc" in code.co_names
+    notes.reads_argv |= not libraries.READ_ARGV.isdisjoint(code.co_names)
     return meaning_of(code)
 
 
@@ -213,7 +240,7 @@ def _array(notes: Fingerprinter, array: Any) -> tuple[Any, ...]:
         contents: Any = plain.ravel().tolist()
     elif is_shared_memory(array):
         notes.shared.append(shared := notes.recent.contents_of(array))
-        contents = shared.digest
+        contents = shared.digest if notes.memmaps or memmap_under(array) is None else None
     else:
         contents = hash_of_array(plain)
     layout = repr((dtype if dtype.names else dtype.str, plain.shape)).encode()
@@ -256,6 +283,8 @@ def _tensor(_: Fingerprinter, tensor: Any) -> tuple[Any, ...]:
 
 
 def _handle(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
+    if notes.thorough and (state := _state_of_handle(notes, obj)) is not None:
+        return state
     notes.handles.append(obj)
     if is_instance(obj, "contextvars", "ContextVar"):
         return type(obj), obj.get(None)
@@ -267,30 +296,110 @@ def _handle(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
     return type(obj), attributes.get("__wrapped__")
 
 
+def _state_of_handle(notes: Fingerprinter, obj: Any) -> tuple[Any, ...] | None:
+    """The packages of handles have data too, such as the output of a command."""
+    cls, synchronized = type(obj), is_instance(obj, "multiprocessing.sharedctypes", "SynchronizedArray")
+    memory = obj.get_obj() if synchronized else obj
+    if any(is_instance(memory, *each) for each in _SHARED_MEMORY) and not getattr(obj, "closed", False):
+        notes.shared.append(shared := notes.recent.contents_of(memory))
+        return cls, shared.digest
+    if is_instance(obj, "threading", "local"):
+        return cls, _attributes(vars(obj))
+    with contextlib.suppress(Exception):
+        if is_instance(obj, "multiprocessing.managers", "BaseProxy"):
+            return cls, obj._getvalue()  # noqa: SLF001
+        # The pickles of these packages' objects hold a descriptor, a random name or a whole queue of tasks.
+        if package_of(cls) not in ("mpqueue", "multiprocessing", "tempfile") or dataclasses.is_dataclass(obj):
+            pickle.dumps(obj)
+            return _object(notes, obj)
+    return None
+
+
+def _cache(notes: Fingerprinter, cached: Any) -> tuple[Any, ...]:
+    """What a function of the user's has cached counts, since workers inherit it."""
+    parts = type(cached), cached.__wrapped__
+    if not (notes.thorough and is_users(str(cached.__module__)) and cached.cache_info().currsize):
+        return parts
+    return *parts, [each for each in gc.get_referents(cached) if each is not vars(cached)]
+
+
+def _open_dataset(notes: Fingerprinter, manager: Any) -> tuple[Any, ...]:
+    """xarray's pickle of an open file has a UUID in it, and none of the file's data."""
+    state = attributes_of(manager)
+    notes.files += [
+        os.fsdecode(each) for each in state.get("_args", ()) if isinstance(each, str | os.PathLike)
+    ]
+    return type(manager), *map(state.get, ("_opener", "_args", "_kwargs"))
+
+
 def _object(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
-    """What it would pickle."""
+    """What it would pickle, and what that would hide."""
     cls = type(obj)
     if not notes.arguments and (is_generator(obj) or naming.is_hidden_generator(obj)):
         return (cls,)
+    if notes.thorough and is_instance(obj, "ctypes", "Array") and is_shared_memory(obj):
+        return _handle(notes, obj)
     try:
         reduce = copyreg.dispatch_table.get(cls)
         reduction: Any = reduce(obj) if reduce else obj.__reduce_ex__(5)
     except Exception:
         notes.handles.append(obj)
-        if not (attributes := attributes_of(obj)) and package_of(cls) not in sys.stdlib_module_names:
+        attributes, hidden = attributes_of(obj), _hidden(notes, obj, attributes_of(obj))
+        if not (attributes or hidden) and package_of(cls) not in sys.stdlib_module_names:
             notes.opaque.append(cls)
-        return cls, _attributes(attributes)
+        return cls, _attributes(attributes), *hidden
     if isinstance(reduction, str):
-        return cls, reduction.encode(), attributes_of(obj).get("__wrapped__")
+        return cls, reduction.encode(), attributes_of(obj).get("__wrapped__"), *_hidden(notes, obj, None)
     parts: tuple[Any, ...] = reduction if len(reduction) == 5 else (*reduction, None, None, None)[:5]
     make, arguments, state, members, entries = parts
+    hidden = _hidden(notes, obj, state) if notes.thorough or callable(obj) else ()
     if make is _NEW and len(arguments) == 1 and type(state) is dict and members is entries is None:
         # It is a plain instance, whose parts may all be atoms.
-        return _class(notes, cls) + _attributes(state)
+        return _class(notes, cls) + _attributes(state) + hidden
     state = _attributes(state) if type(state) is dict else [state]
-    return make, arguments, state, members and [*members], entries and [*entries]
+    return make, arguments, state, members and [*members], entries and [*entries], *hidden
 
 
+def _hidden(notes: Fingerprinter, obj: Any, state: Any) -> tuple[Any, ...]:
+    """What a pickle with this state leaves out: attributes of the user's, or the user's code in a wrapper."""
+    cls: Any = type(obj)
+    if is_users(cls.__module__):
+        if not (notes.thorough and _has_own_pickle(cls)):
+            return ()
+        shown = state if type(state) is dict else {}
+        slots = [each for base in cls.__mro__ for each in vars(base).values() if type(each) is _SLOT]
+        left = {name: each for name, each in attributes_of(obj).items() if shown.get(name) is not each}
+        for slot in slots:
+            with contextlib.suppress(AttributeError):  # It is empty.
+                left[slot.__name__] = slot.__get__(obj)
+        return (_attributes(left),) if left else ()
+    if not callable(obj) or package_of(cls) in sys.stdlib_module_names or not _has_own_pickle(cls):
+        return ()
+    code = libraries.wrapped_code(obj)
+    if notes.arguments:  # The key of an item stays as it is, and the code counts in the item's basis.
+        notes.names.update(
+            each if isinstance(each, type) else (each.__module__, each.__name__) for each in code
+        )
+    return (*code,) if notes.thorough else ()
+
+
+@functools.lru_cache(maxsize=256)
+def _has_own_pickle(cls: type) -> bool:
+    hooks = "__reduce__", "__reduce_ex__", "__getstate__"
+    is_native = not cls.__flags__ & _HEAP_TYPE
+    return (
+        is_native
+        or cls in copyreg.dispatch_table
+        or any(h in vars(c) for c in cls.__mro__[:-1] for h in hooks)
+    )
+
+
+def _validator(_: Fingerprinter, validator: Any) -> tuple[Any, ...]:
+    return type(validator), libraries.without_addresses(validator.__reduce__()[1])
+
+
+_SHARED_MEMORY = ("ctypes", "Array"), ("mmap", "mmap"), ("multiprocessing.shared_memory", "SharedMemory")
+_SLOT, _HEAP_TYPE = types.MemberDescriptorType, 1 << 9
 _NEW = vars(copyreg)["__newobj__"]
 Parts = Callable[[Fingerprinter, Any], Collection[Any]]
 
@@ -357,7 +466,7 @@ _BY_KIND: dict[Kind, Parts] = {
     Kind.CLASS: _class,
     Kind.MODULE: _module,
     Kind.FUNCTION: _function,
-    Kind.CACHE: _held("__wrapped__"),
+    Kind.CACHE: _cache,
     Kind.HANDLE: _handle,
 }
 _BY_BASE: list[tuple[str, str, Parts]] = [
@@ -375,11 +484,11 @@ _BY_BASE: list[tuple[str, str, Parts]] = [
     ("polars", "Series", _polars),
     ("polars", "DataFrame", _polars),
     ("torch", "Tensor", _tensor),
-    (
-        "numba.core.dispatcher",
-        "Dispatcher",
-        _held("py_func", "targetoptions"),
-    ),  # Its pickle has a UUID in it.
+    ("xarray.backends", "CachingFileManager", _open_dataset),
+    ("spacy.tokens", "Doc", lambda _, each: (type(each), each.to_bytes(exclude=["strings"]))),
+    ("pydantic_core", "SchemaValidator", _validator),
+    ("pydantic_core", "SchemaSerializer", _validator),
+    *((module, name, _held(*state)) for (module, name), state in libraries.STATE.items()),
 ]
 
 

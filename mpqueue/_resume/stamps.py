@@ -1,17 +1,19 @@
-"""The sizes and times of the files that an item names. Workers take them as a job ends, and the caller at a resume."""
+"""The sizes and times of the files that an item or a result names. They are taken as a job ends, and at a resume."""
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import os
 import stat
 from collections.abc import Iterable, Sequence
 
 Stamp = tuple[str, int, int]
-"""A path as the item has it, the file's size, and when it was last modified, in nanoseconds."""
+"""A path as it was named, the file's size, and when it was last modified, in nanoseconds."""
 
 _LONGEST_PATH = 4096
 _MARSHAL_VERSION = 2  # In later ones, equal values may give different bytes.
+_NUMBERS = frozenset({int, float, bool, type(None)})
 
 
 def possible_paths(texts: Sequence[str]) -> tuple[str, ...]:
@@ -21,19 +23,39 @@ def possible_paths(texts: Sequence[str]) -> tuple[str, ...]:
     return tuple(sorted({text for text in texts if 0 < len(text) < _LONGEST_PATH}))
 
 
-def stamps_of(paths: Iterable[str], folder: str = "") -> bytes:
-    """Those of the paths that name regular files. Relative ones start at `folder`, which ends with a slash.
+def texts_in(result: object) -> list[str]:
+    """The paths and strings of a result that is one, or is a flat tuple, list or dict."""
+    if type(result) in _NUMBERS:
+        return []
+    if isinstance(result, dict):
+        parts: Iterable[object] = [*result, *result.values()]
+    else:
+        parts = result if isinstance(result, (tuple, list)) else (result,)
+    texts = []
+    for part in parts:
+        if type(part) is str:
+            texts.append(part)
+        elif type(part) not in _NUMBERS and isinstance(part, (str, os.PathLike)):
+            with contextlib.suppress(Exception):  # Some stand for a path only at times.
+                texts.append(str(os.fsdecode(part)))
+    return texts
 
-    They are packed, since they are mostly sent, stored and compared as they are. With no file, there are no bytes.
-    """
-    stamps = []
-    for path in paths:
-        try:
-            status = os.stat(path if path[0] == "/" else folder + path)
-        except (OSError, ValueError):  # There is no such file, or no file can have that name.
-            continue
-        if stat.S_ISREG(status.st_mode):
-            stamps.append((path, status.st_size, status.st_mtime_ns))
+
+def stamp_of(path: str, folder: str = "") -> Stamp | None:
+    """`None` unless the path names a regular file. A relative one starts at `folder`, which ends with a slash."""
+    try:
+        status = os.stat(path if path[0] == "/" else folder + path)
+    except (OSError, ValueError):  # There is no such file, or no file can have that name.
+        return None
+    return (path, status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+
+def stamps_of(paths: Iterable[str], folder: str = "") -> bytes:
+    """They are packed, since they are mostly sent, stored and compared as they are."""
+    return pack_stamps([stamp for path in paths if (stamp := stamp_of(path, folder))])
+
+
+def pack_stamps(stamps: list[Stamp]) -> bytes:
     return marshal.dumps(stamps, _MARSHAL_VERSION) if stamps else b""
 
 
@@ -41,15 +63,10 @@ def unpack_stamps(stamps: bytes) -> list[Stamp]:
     return marshal.loads(stamps) if stamps else []
 
 
-def are_current(stamps: bytes, folder: str) -> bool:
-    for path, size, modified in unpack_stamps(stamps):
-        try:
-            status = os.stat(path if path[0] == "/" else folder + path)
-        except OSError:
-            return False
-        if status.st_size != size or status.st_mtime_ns != modified:
-            return False
-    return True
+def stamps_of_job(paths: Sequence[str], texts: Sequence[str], folder: str) -> tuple[bytes, bytes]:
+    """Those of a job's inputs, which its item's `paths` name, and of its outputs, which the other `texts` name."""
+    outputs = possible_paths([*{*texts}.difference(paths)]) if texts else ()
+    return stamps_of(paths, folder) if paths else b"", stamps_of(outputs, folder) if outputs else b""
 
 
 def working_folder() -> str:

@@ -36,7 +36,8 @@ from .._codec.naming import name_of
 from .._codec.series import FEWEST, Reader, Series, pieces_among
 from .._codec.values import MARSHAL_VERSION, NUMBERS, PICKLE, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
-from .._resume.stamps import stamps_of, working_folder
+from .._resume.errands import Errand, open_parcel, run_errand
+from .._resume.stamps import working_folder
 from .._state.seeding import Seeder, job_seed
 from .._state.worker import Entered
 from .._tuples import NamedTuple
@@ -85,8 +86,8 @@ class Items(NamedTuple):
     careful: bool
     """For a batch, whether it ends at its first error. For a chunk, whether each item has a time limit."""
     seed: int | None
-    paths: Sequence[Sequence[str] | None] | None
-    """For a checkpoint: what may be files in each item. One that has any returns its result and their stamps."""
+    errands: Sequence[Errand] | None
+    """For a checkpoint or outputs: what to do around each item."""
 
 
 class Runner:
@@ -217,8 +218,8 @@ class Runner:
         call, sizes, seed = fn, items.sizes, items.seed
         if self._middleware and sizes:
             call = lambda *args: self._through_middleware(fn, args, {}, sizes[row[ITEMS]])  # noqa: E731
-        if items.paths:
-            call = partial(self._call_and_stamp, call, items.paths, working_folder())
+        if items.errands:
+            call = partial(self._run_errand, partial(_unless_leaving, call), items.errands, working_folder())
         if seed is None:
             return run(claim, items, call)
         self._seeder = seeder = self._seeder or Seeder()
@@ -230,9 +231,8 @@ class Runner:
         with seeder.restoring():
             return run(claim, items, seeded)
 
-    def _call_and_stamp(self, call: Any, paths: Sequence[Any], folder: str, *args: Any) -> Any:
-        value, own = call(*args), paths[self._words[ITEMS]]
-        return (value, stamps_of(own, folder)) if own else value
+    def _run_errand(self, call: Any, errands: Sequence[Errand], folder: str, *args: Any) -> Any:
+        return run_errand(errands[self._words[ITEMS]], folder, call, args)
 
     def _run_batch(self, claim: Claim, items: Items, fn: Any) -> bytes:
         """Each outcome is on the tray before the next item starts, so a crash costs one item.
@@ -387,9 +387,9 @@ class Runner:
         return untravelled(pickle.UnpicklingError, what, error)
 
     def _unpicklable(self, value: Any, error: Exception) -> Exception:
-        job, paths = self.describe(), self._items and self._items[0] is self._claim and self._items[1].paths
-        if paths and (at := self._row.items) < len(paths) and paths[at]:
-            value = value[0]
+        job = self.describe()
+        if self._items and self._items[0] is self._claim and self._items[1].errands:
+            value = open_parcel(value)[0]
         what = f"the result (a {type(value).__name__}) of job {job and job.name!r}"
         return untravelled(pickle.PicklingError, what, error)
 
@@ -404,6 +404,14 @@ class Runner:
         if packed.pins:
             self.results.append(packed)
         return packed.packet
+
+
+def _unless_leaving(call: Any, *args: Any) -> Any:
+    """A job that has swallowed its interrupt has not succeeded, so its output must not be moved into place."""
+    value = call(*args)
+    if state.leaving:
+        raise Interrupted
+    return value
 
 
 def _row_of(form: Form | None, value: Any) -> bytes | None:

@@ -6,22 +6,26 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
 from .._engine.records import Failure
 from .._policy.brief import brief
 from .._pool.progress import Progress
-from .._resume.freshness import FILES_CHANGED, Basis, BasisBuilder, announce_discards
-from .._resume.stamps import working_folder
+from .._resume.array_contents import WRITES_LOST
+from .._resume.fingerprint import paths_in
+from .._resume.freshness import Program
+from .._resume.memmaps import Memmaps
+from .._resume.rule import ORDER_CHANGED, Basis, Item, Receipt, Rule, announce_discards
 from ..errors import JobFailed, JobKilled, StoreError
 from ..events import logger
 from .consumer import Consumer
-from .items import files_tag, item_id, paths_in
+from .items import item_id
 from .job import has_ended, poll_intervals, result_of
-from .payload import decode_call, tag_of, with_tag
+from .payload import decode_call
 from .runner import Runner
-from .store import PAGE_BYTES, STATES, WAITING, NewJob, Record, State, Store
+from .store import PAGE_BYTES, STATES, WAITING, NewJob, Record, State, Store, receipts
 
 _STEP = 500
 """The most jobs that one call to the store reads or moves."""
@@ -30,110 +34,135 @@ _AGAIN: tuple[State, ...] = ("done", "fail", "retry")
 
 
 class Batch:
-    """Each job's payload is tagged with the basis that it was pushed for, and its result with its files."""
+    """Each job has the basis that it was pushed for, and each result a receipt."""
 
     def __init__(
-        self,
-        consumer: Consumer,
-        name: str,
-        fn: Any,
-        calls: Iterable[tuple[Any, ...]],
-        fresh: bool,
-        version: object,
+        self, consumer: Consumer, name: str, fn: Any, calls: Iterable[tuple[Any, ...]], version: object
     ) -> None:
-        self._consumer = consumer
-        self._client = client = consumer.client
-        self._store = client.store
-        self._name = name
-        self._basis = BasisBuilder.of_map(
-            fn, version, {"the middleware": client.settings.middleware or None}
-        ).basis()
+        client = self._client = consumer.client
+        self._consumer, self._store, self._name = consumer, client.store, name
         self._items: list[Any] = []
         self._ids: list[str] = []
-        queue, tag = client.queue_of(name), with_tag("", self._basis.digest)
-        distinct: dict[str, NewJob] = {}
+        self._jobs: dict[str, NewJob] = {}
+        queue = client.queue_of(name)
         for index, args in enumerate(calls):
             payload = client.encode(name, args, {}, index)
             job = NewJob(item_id(name, payload), name, queue, payload)
+            if (
+                self._jobs.get(job.id, job).payload != payload
+            ):  # It differs from an earlier one in a dict's order.
+                job = job._replace(id=item_id(name, payload, ordered=True))
             client.validate(job, args, {})
             self._items.append(args if len(args) > 1 else args[0])
-            self._ids.append(distinct.setdefault(job.id, job._replace(payload=payload + tag)).id)
-        self._pending = self._push(distinct, fresh)
-        """The jobs that are to run, in the order in which they will be claimed."""
-        waiting = set(self._pending)
-        self._reused = sum(job_id not in waiting for job_id in self._ids)
-        if self._reused:
+            self._ids.append(self._jobs.setdefault(job.id, job).id)
+        self._look = partial(Program, fn, version, {"the middleware": client.settings.middleware or None})
+        self._program = self._look()
+        self._memmaps = Memmaps(self._program.memmaps, self._store.value(f"memmaps:{name}".encode()))
+        self._basis = self._program.basis.with_parts(self._memmaps.parts)
+        self._digest = self._basis.digest.hex()
+
+    def _find_reusable(self, fresh: bool, outputs_count: bool) -> set[str]:
+        """The IDs of the results that are up to date. It says what becomes of the others."""
+        stored = self._store.value(f"map:{self._name}".encode())  # It is stored only to explain a change.
+        bases = {each.digest: each for each in map(Basis.from_text, [stored] if stored else [])}
+        reused, reasons = set[str](), Counter[str]()
+        with closing(
+            Rule(self._basis, bases, partial(receipts, self._store, self._name), outputs_count)
+        ) as rule:
+            for record in self._records_of(() if fresh else self._jobs):
+                if record.state != "done":
+                    continue
+                item = Item(paths_in(decode_call(record.payload)[0]))
+                why = rule.judge(
+                    Receipt.from_json(record.receipt), item, partial(result_of, record.id, record)
+                )
+                if why or not self._is_own(record):
+                    reasons[why or ORDER_CHANGED] += 1
+                else:
+                    reused.add(record.id)
+        announce_discards(f"{self._name}.map", reasons)
+        if count := sum(job_id in reused for job_id in self._ids):
             logger.warning(
                 "%s.map: %d of %d results come from an earlier run (fresh=True runs them again)",
-                *(name, self._reused, len(self._ids)),
+                *(self._name, count, len(self._ids)),
             )
-            self._basis.announce_reuse(f"{name}.map")
+            self._basis.announce_reuse(f"{self._name}.map")
+        return reused
 
-    def _push(self, distinct: dict[str, NewJob], fresh: bool) -> list[str]:
-        """Push what is new, and what has to run again. Return the IDs of all but the reused results."""
-        key = f"map:{self._name}".encode()
-        stored = self._store.value(key)
-        last = Basis.from_text(stored) if stored else None
-        reasons: Counter[str] = Counter()
-        reused, replaced, requeued, places = set[str](), list[str](), list[str](), dict[str, int]()
-        held: dict[str, str | None] = {}
-        folder = working_folder()
-        for record in self._records_of(distinct):
-            why, is_done = self._why_stale(record, last, folder), record.state == "done"
-            if is_done and not (why or fresh):
-                reused.add(record.id)
+    def _push(self, wanted: list[str]) -> list[str]:
+        """Have these jobs run. Return their IDs, in the order in which they will be claimed."""
+        replaced, requeued, places, held = list[str](), list[str](), dict[str, int](), dict[str, Any]()
+        for record in self._records_of(wanted):
             # An earlier run may have used a queue that no runner of this one serves.
-            elif not self._is_own(record) or record.queue not in self._client.queues:
-                replaced.append(record.id)
-                if record.state == "hold":
-                    held[record.id] = record.error
-            else:
+            if self._is_own(record) and record.queue in self._client.queues:
                 places[record.id] = record.seq
                 requeued += [record.id] * (record.state in _AGAIN)
-            if is_done and why and not fresh:
-                reasons[why] += 1
-        announce_discards(f"{self._name}.map", reasons)
+            else:
+                replaced.append(record.id)
+                held |= {record.id: record.error} if record.state == "hold" else {}
         for step in _steps(replaced):
             self._store.move(step, STATES, None)
         for step in _steps(requeued):
             self._store.move(step, _AGAIN, "todo")
-        if distinct and stored != self._basis.text:
-            self._store.swap(key, stored, self._basis.text)
-        new = [job_id for job_id in distinct if job_id not in reused and job_id not in places]
-        self._client.store_all([distinct[job_id] for job_id in new])
+        self._save("map", self._basis.text)
+        self._save("memmaps", self._memmaps.news(thorough=False))
+        new = [job_id for job_id in wanted if job_id not in places]
+        self._client.store_all([self._jobs[job_id]._replace(basis=self._digest) for job_id in new])
+        if any(record.basis is None for record in self._records_of(new[:1])):
+            raise StoreError(
+                f"the store {self._store} keeps no basis or receipt with a job, which task.map needs"
+            )
         for job_id, cause in held.items():
             self._store.move([job_id], WAITING, "hold", cause)
         return sorted(places, key=places.__getitem__) + new
+
+    def _save(self, kind: str, value: bytes | None) -> None:
+        if value and (stored := self._store.value(key := f"{kind}:{self._name}".encode())) != value:
+            self._store.swap(key, stored, value)
+
+    def _check_writes(self, pending: list[str]) -> None:
+        """A later run that skipped the jobs would lack what they have written, unless that is in a file."""
+        with suppress(StoreError):  # The reader has met the outage too.
+            self._save("memmaps", self._memmaps.news(thorough=True))
+            if any(each.has_changed(thorough=True) for each in self._program.shared):
+                logger.warning("%s.map: %s", self._name, WRITES_LOST)
+                for step in _steps(pending):
+                    self._store.move(step, ["done"], None)
 
     def _records_of(self, ids: Iterable[str]) -> Iterator[Record]:
         for step in _steps(ids):
             yield from self._store.get(step).values()
 
     def _is_own(self, record: Record) -> bool:
-        """Whether the job was pushed for this map's basis."""
-        return tag_of(record.payload) == self._basis.digest
+        """Whether the job was pushed for this map's basis, and with its dicts in the same order."""
+        return record.basis == self._digest and record.payload == self._jobs[record.id].payload
 
-    def _why_stale(self, record: Record, last: Basis | None, folder: str) -> str | None:
-        """`last` is the basis of the task's latest map, which is stored only to explain a change."""
-        if not self._is_own(record):
-            return self._basis.changes_since(last if last and last.digest == tag_of(record.payload) else None)
-        if record.state != "done":
-            return None
-        paths = paths_in(decode_call(record.payload)[0])
-        return None if tag_of(record.result or "") == files_tag(paths, folder) else FILES_CHANGED
+    def _is_current(self) -> bool:
+        return self._look().basis.digest == self._program.basis.digest
+
+    def _was_run_for_another(self, record: Record) -> bool:
+        """Whether the runner of another map has run it, with other code or data."""
+        return bool(record.receipt) and not Receipt.from_json(record.receipt).basis
 
     def results(
-        self, return_errors: bool, progress: bool, max_workers: int | None
+        self, fresh: bool, outputs_count: bool, return_errors: bool, progress: bool, max_workers: int | None
     ) -> Generator[Any, None, None]:
+        """First it yields `None`, once the jobs are stored."""
         with ExitStack() as stack:
-            runner = None
-            if self._reused < len(self._ids):
-                runner = stack.enter_context(self._consumer.runner_for(self._name, max_workers))
+            reused, runner, pending = self._find_reusable(fresh, outputs_count), None, []
+            if wanted := [job_id for job_id in self._jobs if job_id not in reused]:
+                stack.callback(self._check_writes, wanted)
+                # The workers come first, since a runner that is active claims the jobs at once.
+                runner = stack.enter_context(
+                    self._consumer.runner_for(self._name, max_workers, self._basis, self._is_current)
+                )
+                pending = self._push(wanted)
+            yield None
+            if runner:
+                runner.start()
             counter = None
             if progress:
-                counter = stack.enter_context(
-                    closing(_Counter(self._store, self._name, self._ids, self._pending))
-                )
+                counter = stack.enter_context(closing(_Counter(self._store, self._name, self._ids, pending)))
             for index, record in enumerate(self._ended(runner, counter)):
                 if counter:
                     counter.count(self._ids[index], failed=record is None or record.state == "fail")
@@ -155,6 +184,10 @@ class Batch:
             ids = self._ids[position : position + window]
             try:
                 records = {key: each for key, each in self._store.get(ids).items() if self._is_own(each)}
+                self._save("memmaps", self._memmaps.news(thorough=False))
+                if foreign := [key for key, each in records.items() if self._was_run_for_another(each)]:
+                    self._store.move(foreign, ["done"], "todo")
+                    continue
             except StoreError:
                 if runner is None or stopped:
                     raise

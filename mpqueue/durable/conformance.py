@@ -157,6 +157,15 @@ class StoreConformance:
             _same((record.state, record.result, record.error), outcome[1:4])
             _same((record.failures, record.runner, bool(record.ended)), (outcome.id != "a", None, True))
 
+    def test_a_job_keeps_its_basis_and_its_last_attempts_receipt(self, store: Store) -> None:
+        store.push([NewJob("a", "t", "q", "[[],{}]", basis="00ff"), NewJob("b", "t", "q", "[[],{}]")])
+        _claim(store)
+        store.finish("r", [Outcome("a", "done", "1", receipt='{"a": 1}'), Outcome("b", "done", "1")])
+        _same([_one(store, each)[-2:] for each in "ab"], [("00ff", '{"a": 1}'), (None, None)])
+        store.move(["a"], ["done"], "todo")
+        _same([record[-2:] for record in store.claim("r", "q", ["t"], 1, 0)], [("00ff", None)])
+        _same(_one(store, "a")[-2:], ("00ff", None))
+
     def test_a_job_that_is_given_back_keeps_its_place_and_its_attempt(self, store: Store) -> None:
         _push(store, "a", "b")
         _claim(store, 1)

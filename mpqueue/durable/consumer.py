@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..events import logger
 from .client import Client
@@ -13,9 +13,19 @@ from .settings import for_runner
 from .store import SHELL
 
 if TYPE_CHECKING:
+    from .._resume.rule import Basis
     from .runner import Runner
+    from .task_work import TaskWork
 
 _starting = threading.Lock()
+
+
+class _OpenMap(NamedTuple):
+    name: str
+    runner: Runner
+    work: TaskWork | None
+    """That of a runner which was made for maps."""
+    is_current: Callable[[], bool]
 
 
 class Consumer:
@@ -25,9 +35,10 @@ class Consumer:
         self.client = client
         self._make_initializer = make_initializer
         self._runner: Runner | None = None
+        self._maps: list[_OpenMap] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_runner": None}  # a runner stays in its process
+        return vars(self) | {"_runner": None, "_maps": []}  # a runner stays in its process
 
     @property
     def active_runner(self) -> Runner | None:
@@ -50,26 +61,49 @@ class Consumer:
             runner.stop(grace)
 
     @contextmanager
-    def runner_for(self, name: str, max_workers: int | None) -> Iterator[Runner]:
-        """The active runner, or else one that runs only this task until the block ends."""
-        if (runner := self.active_runner) is not None:
-            yield runner
-            return
-        runner = self._new_runner(max_workers, {}, only=name)
-        runner.start()
+    def runner_for(
+        self, name: str, max_workers: int | None, basis: Basis, is_current: Callable[[], bool]
+    ) -> Iterator[Runner]:
+        """A runner with workers that see the program as it is now, for a map. It may have yet to be started.
+
+        It is the active one, or else one that runs only this task, until the last of the task's maps has ended.
+        `is_current` says whether the program still has the map's basis.
+        """
+        with _starting:
+            same = [each for each in self._maps if each.name == name and each.work and each.runner.active]
+            if same:
+                runner, work = same[0].runner, same[0].work
+            elif active := self.active_runner:
+                runner, work = active, None
+            else:
+                runner, work = self._new_runner(max_workers, {}, only=name)
+            self._maps.append(opened := _OpenMap(name, runner, work, is_current))
         try:
-            yield runner
+            if work:
+                work.bases.add(basis.digest.hex())
+            with runner.pinned(basis.digest.hex(), exact=not basis.has_version):
+                yield runner
         except BaseException:  # includes `GeneratorExit`, which is all that a map sees of its reader's Ctrl-C
-            runner.interrupt()
+            if self._was_last(opened):
+                runner.interrupt()
             raise
-        finally:
+        if self._was_last(opened):
             runner.stop()
 
+    def _was_last(self, closed: _OpenMap) -> bool:
+        """Forget the map, and say whether its runner has no further use."""
+        self._maps.remove(closed)
+        return closed.work is not None and all(each.runner is not closed.runner for each in self._maps)
+
     def _replace_runner(self, max_workers: int | None, until_empty: bool, given: Mapping[str, Any]) -> Runner:
+        # New workers would run the jobs of these maps with other code or data than they were pushed for.
+        changed = [each for each in self._maps[:] if not each.is_current()]
         with _starting:
             if self.active_runner is not None:
                 raise RuntimeError("this JobQueue is running already")
-            self._runner = self._new_runner(max_workers, given, until_empty=until_empty)
+            self._runner, work = self._new_runner(max_workers, given, until_empty=until_empty)
+            if changed:
+                work.left_out = lambda: {each.name for each in changed if each in self._maps}
             return self._runner
 
     def _new_runner(
@@ -79,7 +113,7 @@ class Consumer:
         *,
         until_empty: bool = False,
         only: str | None = None,
-    ) -> Runner:
+    ) -> tuple[Runner, TaskWork]:
         # These load the pool, which a process that only pushes never needs.
         from .runner import Runner
         from .task_work import TaskWork
@@ -87,7 +121,9 @@ class Consumer:
         client = self.client
         settings, pool_settings = for_runner(client.settings, given)
         work = TaskWork(client.registry, settings, self._make_initializer(client), only)
-        return Runner(client.store, settings, work, max_workers, until_empty=until_empty, **pool_settings)
+        return Runner(
+            client.store, settings, work, max_workers, until_empty=until_empty, **pool_settings
+        ), work
 
     def _warn_of_jobs_left(self) -> None:
         store, tasks = self.client.store, self.client.registry.definitions

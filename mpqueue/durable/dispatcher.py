@@ -238,7 +238,7 @@ class Dispatcher:
             self._unrecorded.append((Outcome(job_id, "todo"), None))
             return
         if state == "done":
-            outcome = Outcome(job_id, state, attempt.result, None, self._settings.keep)
+            outcome = Outcome(job_id, state, attempt.result, None, self._settings.keep, attempt.receipt)
         else:
             summary = (attempt.summary or str(attempt.error)).encode(errors="backslashreplace").decode()
             delay = ended.decision.delay if state == "retry" else None

@@ -45,9 +45,10 @@ def execute(payload: str, call: Call | None) -> tuple[Any, float]:
     return value, perf_counter() - start
 
 
-def call_task(middleware: Sequence[Middleware], task: Callable[..., Any], job: JobInfo) -> str:
+def call_task(middleware: Sequence[Middleware], task: Callable[..., Any], job: JobInfo) -> tuple[Any, str]:
+    """Return the task's result, and its JSON."""
     result = call_through(middleware, job, task) if middleware else task(*job.args, **job.kwargs)
     try:
-        return encode(result)
+        return result, encode(result)
     except Unfit as unfit:
         raise UnfitResult(str(unfit.error(f"the result of {job.name}"))) from None

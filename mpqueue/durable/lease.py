@@ -24,7 +24,7 @@ class LeaseKeeper:
         self._seconds = seconds
         self._workers = workers
         self._about = ""
-        self._restarts: int | None = None
+        self._restarts: object = None
 
     def update_processes(self) -> None:
         """Look up the workers' processes for the next renewal, if they may have changed."""

@@ -16,7 +16,6 @@ LIMIT = 32 << 20
 DEEPEST = 100
 _NUMBERS_PER_CALL = 4096
 
-_TO_BLANKS, _TO_BITS = str.maketrans("01", " \t"), str.maketrans(" \t", "01")
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 
 
@@ -43,20 +42,6 @@ def encode_call(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
 def decode_call(payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
     args, kwargs = json.loads(payload)
     return tuple(args), kwargs
-
-
-def with_tag(text: str, tag: bytes) -> str:
-    """JSON with some bytes after it, spelled in spaces and tabs, which every reader of JSON passes over.
-
-    In this way `task.map` keeps what it knows of a job with the job, in any store, and changes nothing for others.
-    """
-    return text + "".join(f"{byte:08b}" for byte in tag).translate(_TO_BLANKS)
-
-
-def tag_of(text: str) -> bytes:
-    """Empty if the JSON has none."""
-    blanks = text[len(text.rstrip(" \t")) :]
-    return int(blanks.translate(_TO_BITS) or "0", 2).to_bytes(-(-len(blanks) // 8), "big")
 
 
 def encode(value: object, room: int = LIMIT, depth: int = 0) -> str:

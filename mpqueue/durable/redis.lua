@@ -8,10 +8,43 @@ local P, LOCK = 'mpqueue:', ARGV[5]
 local UNUSED = P .. 'unused'  -- a key that never exists, so a write to it can change nothing
 local STATES = {'todo', 'running', 'done', 'retry', 'fail', 'hold'}
 local FIELDS = {'seq', 'name', 'queue', 'payload', 'state', 'attempts', 'failures', 'deaths', 'runner',
-                'error', 'result', 'pushed', 'started', 'ended'}
+                'error', 'result', 'pushed', 'started', 'ended', 'basis', 'receipt'}
+
+-- A server at `maxmemory` refuses a script only at its first write, and only if that command could take
+-- memory. A call that must work on a full server therefore starts with a write that cannot.
+local function allow_when_full() call('DEL', UNUSED) end
+
+-- In format 1, a digest could follow the JSON, with a space for each 0 bit and a tab for each 1.
+local function take_digest(job, field)
+    local text = call('HGET', job, field) or ''
+    local blanks = text:sub(-64):match('^[ \t]+$')
+    if not blanks then return '' end
+    call('HSET', job, field, text:sub(1, -65))
+    return (blanks:gsub('.', {[' '] = '0', ['\t'] = '1'}):gsub('....', function(bits)
+        return string.format('%x', tonumber(bits, 2))
+    end))
+end
+
+-- One step from format 1, short enough not to hold up the server. The key `format` says where the next starts.
+local function migrate(cursor)
+    allow_when_full()
+    local page = call('SCAN', cursor, 'MATCH', P .. 'job:*', 'COUNT', 500)
+    for _, job in ipairs(page[2]) do
+        local basis, inputs = take_digest(job, 'payload'), take_digest(job, 'result')
+        if basis ~= '' then call('HSET', job, 'basis', basis) end
+        if basis ~= '' and call('HGET', job, 'state') == 'done' then
+            call('HSET', job, 'receipt', string.format('{"basis": "%s", "inputs": "%s"}', basis, inputs))
+        end
+    end
+    call('SET', P .. 'format', page[1] == '0' and '2' or '2 from ' .. page[1])
+end
 
 local found = call('GET', P .. 'format')
-if found and found ~= FORMAT then
+local cursor = found == '1' and '0' or found and found:match('^2 from (%d+)$')
+if cursor then
+    migrate(cursor)
+    return false
+elseif found and found ~= FORMAT then
     return redis.error_reply('FORMAT ' .. found)
 end
 
@@ -33,9 +66,10 @@ local function count(state, job, change)
 end
 
 local function load(id)
-    local got = call('HMGET', key(id), 'seq', 'state', 'queue', 'name', 'runner', 'transient', 'error')
+    local got = call('HMGET', key(id), 'seq', 'state', 'queue', 'name', 'runner', 'transient', 'error',
+                     'receipt')
     return got[1] and {id = id, seq = got[1], state = got[2], lane = lane(got[3], got[4]), runner = got[5],
-                       transient = got[6] == '1', error = got[7]}
+                       transient = got[6] == '1', error = got[7], receipt = got[8]}
 end
 
 local function later(command, index, first, second)
@@ -101,10 +135,6 @@ end
 
 local calls = {}
 
--- A server at `maxmemory` refuses a script only at its first write, and only if that command could take
--- memory. A call that must work on a full server therefore starts with a write that cannot.
-local function allow_when_full() call('DEL', UNUSED) end
-
 -- Fail as a push would. Otherwise return the eviction policy, if it lets the server delete jobs.
 function calls.check()
     call('SET', UNUSED, '', 'XX')
@@ -117,13 +147,14 @@ function calls.push(jobs)
     call('SET', P .. 'format', FORMAT)
     local seq, added = call('INCRBY', P .. 'seq', #jobs) - #jobs, 0
     for _, new in ipairs(jobs) do
-        local id, name, queue, payload, delay, transient = unpack(new)
+        local id, name, queue, payload, delay, transient, basis = unpack(new)
         if call('EXISTS', key(id)) == 0 then
             added = added + 1
             local job = {id = id, seq = string.format('%d', seq + added), lane = lane(queue, name)}
             enter(job, 'todo', delay > 0 and delay, 'seq', job.seq, 'name', name, 'queue', queue,
                   'payload', payload, 'transient', transient and '1' or '0', 'pushed', stamp,
                   'attempts', '0', 'failures', '0', 'deaths', '0')
+            note(job, 'basis', basis)
         end
     end
     return added
@@ -214,7 +245,7 @@ function calls.claim(runner, queue, names, limit, deaths)
         enter(job, 'running', nil, 'runner', runner, 'started', stamp,
               'attempts', string.format('%d', job.attempts + 1))
         later('SADD', 'held:' .. runner, job.id)
-        if job.attempts ~= '0' then call('HDEL', key(job.id), 'ended', 'result') end
+        if job.attempts ~= '0' then call('HDEL', key(job.id), 'ended', 'result', 'receipt') end
         if append(page, job.id) or job.deaths > 0 then break end
     end
     return page.records
@@ -224,7 +255,7 @@ function calls.finish(runner, outcomes)
     allow_when_full()
     local refused = {}
     for _, outcome in ipairs(outcomes) do
-        local id, state, result, problem, wait = unpack(outcome)
+        local id, state, result, problem, wait, receipt = unpack(outcome)
         local job = load(id)
         if not job or job.runner ~= runner then
             refused[#refused + 1] = id
@@ -238,6 +269,7 @@ function calls.finish(runner, outcomes)
             leave(job)
             enter(job, state, timed and wait, 'ended', stamp)
             note(job, 'result', result)
+            note(job, 'receipt', receipt)
             note(job, 'error', problem)
             if state ~= 'done' then call('HINCRBY', key(id), 'failures', '1') end
         end

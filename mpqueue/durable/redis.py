@@ -158,7 +158,10 @@ class RedisStore:
 
     def _call(self, name: str, *args: object) -> Any:
         constants = FORMAT, MAX_DEATHS, PAGE_BYTES, LOCK
-        return json.loads(self._ask(self._script, args=(name, *constants, json.dumps(args))))
+        words = name, *constants, json.dumps(args)
+        while (reply := self._ask(self._script, args=words)) is None:
+            pass  # The call has taken a step of the migration instead.
+        return json.loads(reply)
 
     def _ask(self, command: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         try:
@@ -175,8 +178,8 @@ class RedisStore:
 
 def _record(row: list[Any]) -> Record:
     """Redis gives every field as text, and `False` for one that is missing."""
-    seq, name, queue, payload, state, attempts, failures, deaths, runner, error, result, *times, job_id = row
-    pushed, started, ended = times
+    seq, name, queue, payload, state, attempts, failures, deaths, runner, error, result, *rest = row
+    pushed, started, ended, basis, receipt, job_id = rest
     return Record(
         int(seq),
         job_id,
@@ -193,6 +196,8 @@ def _record(row: list[Any]) -> Record:
         float(pushed),
         float(started) if started else None,
         float(ended) if ended else None,
+        basis or None,
+        receipt or None,
     )
 
 

@@ -10,7 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,7 @@ class Runner:
         self._peers = Peers(self._lease.runner)
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
+        self._begun = False
         # Released to wake the loop. An `Event` could deadlock in a signal handler, and before Python 3.13 a
         # `SimpleQueue` may wait for ever when its timeout is short.
         self._asleep = threading.Lock()
@@ -108,6 +109,9 @@ class Runner:
             self._serve()
 
     def start(self) -> None:
+        """This does nothing if the runner has begun already."""
+        if self._begun:
+            return
         self._start_workers()
         atexit.register(self.stop)
         # In a copy of this context, jobs get this thread's decimal context and NumPy modes.
@@ -124,11 +128,15 @@ class Runner:
                 self.stop(0)
                 raise
 
+    def pinned(self, basis: str, *, exact: bool) -> AbstractContextManager[None]:
+        return self._workers.pinned(basis, exact=exact)
+
     def interrupt(self) -> None:
         """Stop with no grace, other than for critical sections."""
         self._request_stop(self._settings.grace)
         self._workers.stop()
-        self.stop()
+        if self._begun:
+            self.stop()
 
     def _request_stop(self, grace: float) -> None:
         self._stop_requests.append((time.monotonic(), grace))
@@ -170,6 +178,7 @@ class Runner:
                 signal.signal(number, handler)
 
     def _start_workers(self) -> None:
+        self._begun = True
         try:
             self._workers.start()
         except BaseException:
@@ -217,6 +226,8 @@ class Runner:
             raise dispatcher.breakdown
         if (self._work.broken or self._workers.stopping) and not self._stopping:
             self._request_stop(self._settings.grace)
+        elif self._work.halted and not self._stopping:
+            self._request_stop(math.inf)
         try:
             if (pause := self._sync_with_store()) is None:
                 return False

@@ -15,7 +15,9 @@ CREATE TABLE jobs (
     ended     REAL,
     error     TEXT,
     payload   TEXT NOT NULL,
-    result    TEXT
+    result    TEXT,
+    basis     TEXT,
+    receipt   TEXT
 );
 
 -- Partial indexes, so that a push writes to one of the three.

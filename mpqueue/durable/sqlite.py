@@ -30,16 +30,17 @@ _ROWS = 100
 _LANE = "state = 'todo' AND due IS NULL AND queue = ?3 AND name = ?4 AND deaths <= ?5"
 _CLAIMABLE = f"""
     SELECT seq, id, name, queue, payload, 'running', attempts + 1, failures, deaths, ?1, error, NULL,
-           pushed, ?2, NULL
+           pushed, ?2, NULL, basis, NULL
     FROM jobs INDEXED BY ready WHERE {_LANE} ORDER BY seq"""
 _CLAIM = f"""
     UPDATE jobs INDEXED BY ready
-    SET state = 'running', attempts = attempts + 1, runner = ?1, started = ?2, ended = NULL, result = NULL
+    SET state = 'running', attempts = attempts + 1, runner = ?1, started = ?2, ended = NULL, result = NULL,
+        receipt = NULL
     WHERE {_LANE} AND seq <= ?6"""
 _FINISH = """
-    UPDATE jobs SET state = ?2, result = ?3, error = ?4, ended = ?6, runner = NULL,
+    UPDATE jobs SET state = ?2, result = ?3, error = ?4, receipt = ?6, ended = ?7, runner = NULL,
                     failures = failures + (?2 != 'done'),
-                    due = CASE WHEN ?2 = 'retry' OR (?2 = 'done' AND transient) THEN ?6 + ?5 END
+                    due = CASE WHEN ?2 = 'retry' OR (?2 = 'done' AND transient) THEN ?7 + ?5 END
     WHERE id = ?1"""
 _GIVE_BACK = """
     UPDATE jobs SET state = 'todo', attempts = attempts - 1, runner = NULL, started = NULL WHERE id = ?"""
@@ -229,16 +230,18 @@ class ScratchStore(SQLiteStore):
 def _insert(jobs: Sequence[NewJob], db: Connection) -> int:
     now = time.time()
     values: list[object] = []
-    for job_id, name, queue, payload, delay, transient in jobs:
-        values += job_id, name, queue, payload, delay and now + delay, +transient, now  # a bool binds slowly
+    for job_id, name, queue, payload, delay, transient, basis in jobs:
+        # A bool and `None` bind slowly.
+        values += job_id, name, queue, payload, delay and now + delay, +transient, now, basis or ""
     return db.execute(_insertion(len(jobs)), values).rowcount
 
 
 @cache
 def _insertion(rows: int) -> str:
+    row = "(?, ?, ?, ?, nullif(?, 0), ?, ?, nullif(?, ''))"
     return f"""
-        INSERT INTO jobs (id, name, queue, payload, due, transient, pushed)
-        VALUES {", ".join(["(?, ?, ?, ?, nullif(?, 0), ?, ?)"] * rows)} ON CONFLICT (id) DO NOTHING"""
+        INSERT INTO jobs (id, name, queue, payload, due, transient, pushed, basis)
+        VALUES {", ".join([row] * rows)} ON CONFLICT (id) DO NOTHING"""
 
 
 def _one_page(rows: Iterable[Any]) -> Iterator[Record]:

@@ -26,6 +26,19 @@ SQLite cuts the file to this size when it starts the log again, so the file is l
 is well above the 1,000 pages at which other programs run automatic checkpoints, so that ours seldom meet theirs.
 """
 
+_MIGRATION = (
+    "ALTER TABLE jobs ADD COLUMN basis TEXT",
+    "ALTER TABLE jobs ADD COLUMN receipt TEXT",
+    """UPDATE jobs SET
+        basis = nullif(digest_after(payload), ''),
+        receipt = CASE WHEN state = 'done' THEN
+            printf('{"basis": "%s", "inputs": "%s"}', digest_after(payload), digest_after(result)) END,
+        payload = rtrim(payload, char(32, 9)),
+        result = rtrim(result, char(32, 9))
+    WHERE substr(payload, -1) <= ' ' OR substr(result, -1) <= ' '""",
+    "PRAGMA user_version = 2",
+)
+
 Sync = Literal["FULL", "NORMAL", "OFF"]
 
 
@@ -104,8 +117,10 @@ class SQLiteFile:
             db.execute("PRAGMA fullfsync = ON")
             db.execute("PRAGMA wal_autocheckpoint = 0")  # see `_checkpoint`
             db.execute(f"PRAGMA journal_size_limit = {WAL_LIMIT}")
-            if self._is_blank(db):
+            if (found := self._format(db)) == 0:
                 self._create_schema(db)
+            elif found == 1:
+                self._migrate(db)
         except BaseException:
             db.close()
             raise
@@ -143,18 +158,18 @@ class SQLiteFile:
         except OSError:
             return None
 
-    def _is_blank(self, db: sqlite3.Connection) -> bool:
-        """Whether the file is new. This only reads, so that a file that is not ours to write stays as it is."""
+    def _format(self, db: sqlite3.Connection) -> int:
+        """It is 0 for a new file. This only reads, so that a file that is not ours to write stays as it is."""
         owner, version, tables = db.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
         ).fetchone()
         if owner == version == tables == 0 and self._create:
-            return True
+            return 0
         if owner != APPLICATION_ID:
             raise self._not_a_store()
-        if version != FORMAT:
+        if not 1 <= version <= FORMAT:
             raise newer_format(self.path, version)
-        return False
+        return int(version)
 
     def _create_schema(self, db: sqlite3.Connection) -> None:
         with open(os.path.join(os.path.dirname(__file__), "schema.sql"), encoding="utf-8") as schema:
@@ -168,11 +183,20 @@ class SQLiteFile:
         db.execute("PRAGMA journal_mode = WAL")
         with db:
             db.execute("BEGIN IMMEDIATE")
-            if self._is_blank(db):  # another process may have been first
+            if self._format(db) == 0:  # another process may have been first
                 for statement in statements:
                     db.execute(statement)
                 db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {FORMAT}")
+
+    def _migrate(self, db: sqlite3.Connection) -> None:
+        """From format 1, in one transaction."""
+        db.create_function("digest_after", 1, _digest_after)
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            if self._format(db) == 1:  # another process may have been first
+                for statement in _MIGRATION:
+                    db.execute(statement)
 
     def _not_a_store(self) -> Exception:
         return store_error(f"{self.path} is not an mpqueue store")
@@ -182,6 +206,12 @@ class SQLiteFile:
             return self._not_a_store()
         hint = " (is the disk full?)" if "I/O error" in str(error) else ""
         return store_error(f"cannot use the store {self.path}: {error}{hint}")
+
+
+def _digest_after(text: str | None) -> str:
+    """In format 1, a digest could follow the JSON, with a space for each 0 bit and a tab for each 1."""
+    blanks = text[len(text.rstrip(" \t")) :] if text else ""
+    return f"{int(blanks.translate({32: '0', 9: '1'}), 2):016x}" if blanks else ""
 
 
 # A child must not inherit a connection: SQLite would believe that the child holds the parent's locks on the

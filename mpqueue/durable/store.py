@@ -11,13 +11,16 @@ push ─────▶ todo ─────────── claim ───�
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Literal, NamedTuple, Protocol, get_args, runtime_checkable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args, runtime_checkable
+
+if TYPE_CHECKING:
+    from .._resume.rule import Receipt
 
 State = Literal["todo", "running", "done", "retry", "fail", "hold"]
 STATES: tuple[State, ...] = get_args(State)
 WAITING: tuple[State, ...] = ("todo", "retry")
 
-FORMAT = 1
+FORMAT = 2
 """The version of the layout in docs/store-format.md."""
 MAX_DEATHS = 3
 """A job fails when this many runners have died while they held it."""
@@ -41,6 +44,8 @@ class NewJob(NamedTuple):
     delay: float = 0.0
     transient: bool = False
     """Whether the job is removed by itself some time after it is done."""
+    basis: str | None = None
+    """For an item of `task.map`, a digest of the code and data that it is meant for."""
 
 
 class Record(NamedTuple):
@@ -67,6 +72,9 @@ class Record(NamedTuple):
     pushed: float
     started: float | None
     ended: float | None
+    basis: str | None = None
+    receipt: str | None = None
+    """That of the last attempt."""
 
 
 class Outcome(NamedTuple):
@@ -78,6 +86,8 @@ class Outcome(NamedTuple):
     error: str | None = None
     wait: float | None = None
     """Seconds until a `retry` job is `todo`, or until a transient `done` job is removed."""
+    receipt: str | None = None
+    """JSON: what the result was made from, which tells a later map whether it is up to date."""
 
 
 class Lease(NamedTuple):
@@ -189,6 +199,14 @@ def pages(store: Store, state: State | None = None) -> Iterator[list[Record]]:
     while page := store.scan(state, after, 1000):
         yield page
         after = page[-1].seq
+
+
+def receipts(store: Store, name: str) -> Iterator[tuple[bytes, Receipt]]:
+    """Those of the results of this name, with their IDs."""
+    from .._resume.rule import Receipt  # importing it up front would slow one `mpqueue push`
+
+    for page in pages(store, "done"):
+        yield from ((job.id.encode(), Receipt.from_json(job.receipt)) for job in page if job.name == name)
 
 
 def push_all(store: Store, jobs: Iterable[NewJob]) -> int:

@@ -60,6 +60,7 @@ class Task(Generic[P, R]):
         errors: Literal["raise"] = ...,
         fresh: bool = ...,
         version: object = ...,
+        outputs_count: bool = ...,
         progress: bool = ...,
         max_workers: int | None = ...,
     ) -> Generator[R, None, None]: ...
@@ -71,6 +72,7 @@ class Task(Generic[P, R]):
         errors: Literal["return"],
         fresh: bool = ...,
         version: object = ...,
+        outputs_count: bool = ...,
         progress: bool = ...,
         max_workers: int | None = ...,
     ) -> Generator[R | Failure, None, None]: ...
@@ -81,14 +83,16 @@ class Task(Generic[P, R]):
         errors: str = "raise",
         fresh: bool = False,
         version: object = None,
+        outputs_count: bool = True,
         progress: bool = False,
         max_workers: int | None = None,
     ) -> Generator[Any, None, None]:
         """Store a job for each item, then run them while the results are read, in order.
 
         Results that an earlier run stored are reused if they are up to date, unless `fresh`. A `version`
-        stands in for the task's code and data in that decision. An item that fails for good raises `JobFailed`,
-        or yields a `Failure` with `errors="return"`.
+        stands in for the task's code and data in that decision, and `outputs_count=False` leaves the files that
+        results name out of it. An item that fails for good raises `JobFailed`, or yields a `Failure` with
+        `errors="return"`.
         """
         from .batch import Batch  # loads the pool, which a process that only pushes never needs
 
@@ -97,8 +101,12 @@ class Task(Generic[P, R]):
         checks.choice("errors", errors, ("raise", "return"))
         if max_workers is not None:
             checks.count("max_workers", max_workers)
-        batch = Batch(self._consumer, self.name, self.fn, zip(*iterables, strict=False), fresh, version)
-        return batch.results(errors == "return", progress, max_workers)
+        batch = Batch(self._consumer, self.name, self.fn, zip(*iterables, strict=False), version)
+        results = batch.results(fresh, outputs_count, errors == "return", progress, max_workers)
+        next(
+            results
+        )  # It has pushed the jobs and started its workers, which end when it is closed or dropped.
+        return results
 
 
 class QueueView:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
 from .._policy.retry import Retry
+from .._resume.rule import Receipt
 from .execution import UnfitResult
 from .items import call_and_stamp
 from .registry import Definition, Registry
@@ -21,7 +22,7 @@ _LONGEST_TRACEBACK = 50_000
 
 
 class TaskWork(Work):
-    """The jobs of all the registry's tasks, or of the one that `only` names."""
+    """The jobs of all the registry's tasks, or of the one that `only` names, for its maps."""
 
     def __init__(
         self, registry: Registry, settings: Settings, initializer: Callable[[], None], only: str | None
@@ -30,17 +31,25 @@ class TaskWork(Work):
         self._registry = registry
         self._settings = settings
         self._only = only
+        self.bases: set[str] = set()
+        """Those of the maps for which the runner has started workers."""
+        self.left_out: Callable[[], Collection[str]] = tuple
+        """Gives the names of the tasks that are not to be run for now."""
         self._version = 0
         self._definitions: dict[str, Definition] = {}
         self._handlers: dict[str, Handler] = {}
 
     def handlers(self) -> Mapping[str, Handler]:
         if self._version != self._registry.version:  # tasks may be registered while the runner runs
-            self._version = self._registry.version
-            known, self._definitions = self._definitions, dict(self._registry.definitions)
-            for name, definition in self._definitions.items():
-                if self._only in (None, name) and known.get(name) is not definition:
-                    self._handlers[name] = self._handler(definition)
+            version, definitions = self._registry.version, dict(self._registry.definitions)
+            self._handlers = self._handlers | {
+                name: self._handler(definition)
+                for name, definition in definitions.items()
+                if self._only in (None, name) and self._definitions.get(name) is not definition
+            }
+            self._version, self._definitions = version, definitions  # last, as another thread may ask too
+        if left_out := self.left_out():
+            return {name: each for name, each in self._handlers.items() if name not in left_out}
         return self._handlers
 
     def _handler(self, definition: Definition) -> Handler:
@@ -54,8 +63,12 @@ class TaskWork(Work):
         return Handler(call, retry, own.get("time_limit", shared.time_limit))
 
     def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt:
-        if error is None:
+        if error is None and type(value) is str:
             return Attempt(value)
+        if error is None:
+            # A map's runner knows what its workers see, and a job that another map has left is meant for other code.
+            basis = record.basis if self._only is None or record.basis in self.bases else None
+            return Attempt(value[0], receipt=Receipt(bytes.fromhex(basis or ""), *value[1:]).to_json())
         if isinstance(error, UnfitResult):
             return Attempt(None, error, str(error), retryable=False)
         report = traceback.TracebackException.from_exception(error)

@@ -30,6 +30,7 @@ class Attempt(NamedTuple):
     """The error as the store keeps it."""
     retryable: bool = True
     """If not, an error fails the job although it has retries left."""
+    receipt: str | None = None
 
 
 class Work(ABC):
@@ -41,6 +42,11 @@ class Work(ABC):
     @property
     def broken(self) -> bool:
         """Whether no further job could succeed, so that the runner should stop."""
+        return False
+
+    @property
+    def halted(self) -> bool:
+        """Whether the runner should start no more jobs, and stop once the running ones have ended."""
         return False
 
     @property

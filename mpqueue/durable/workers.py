@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._engine.callbacks import OwnThread
 from .._engine.future import Future
@@ -14,6 +15,7 @@ from .._engine.job import JobOptions
 from .._engine.lifecycle import State
 from .._engine.process_engine import ProcessEngine
 from .._pool.pool import settings_of
+from .._state.scope import Scope
 from .._worker.runner import Identity
 from ..events import Event
 from .execution import execute, install
@@ -40,29 +42,75 @@ class Submission:
         """The index of the worker that started the job. It is known only if someone wants events."""
 
 
+class _Crew(NamedTuple):
+    """Workers that were started together, and see the program as it was then."""
+
+    engine: ProcessEngine
+    handlers: Mapping[str, Handler]
+
+
 class Workers:
+    """Jobs go to the newest crew, but those of an open `task.map` go to the one that was started for it."""
+
     def __init__(
         self, max_workers: int | None, grace: float, work: Work, events: JobEvents, **pool_settings: Any
     ) -> None:
-        self._events = events
-        self._installed = dict(work.handlers())
+        self._events, self._work = events, work
         self._by_id: dict[str, Submission] = {}
         listener = self._forward_event if events.wants("started") else None
-        settings = settings_of(max_workers, grace=grace, on_event=listener, **pool_settings)
-        calls, given = {name: handler.call for name, handler in self._installed.items()}, settings.setup
-        setup = given._replace(
-            initializer=install, initargs=(calls, work.initializer, given.initializer, *given.initargs)
-        )
-        self._engine = ProcessEngine(settings._replace(setup=setup, endless=True))
+        self._settings = settings = settings_of(max_workers, grace=grace, on_event=listener, **pool_settings)
+        self._crews = [self._new_crew()]
+        self._newest_basis: str | None = None
+        self._pins: list[tuple[str, tuple[_Crew, Scope]]] = []
+        self._changing = threading.RLock()
         self._options = cache(lambda limit: JobOptions(settings, {"time_limit": limit} if limit else {}))
         self.count = settings.workers
+
+    def _new_crew(self) -> _Crew:
+        handlers, given = dict(self._work.handlers()), self._settings.setup
+        calls = {name: handler.call for name, handler in handlers.items()}
+        setup = given._replace(
+            initializer=install, initargs=(calls, self._work.initializer, given.initializer, *given.initargs)
+        )
+        return _Crew(ProcessEngine(self._settings._replace(setup=setup, endless=True)), handlers)
+
+    @property
+    def _engine(self) -> ProcessEngine:
+        return self._crews[-1].engine
 
     def start(self) -> None:
         self._engine.start()
 
+    @contextmanager
+    def pinned(self, basis: str, *, exact: bool) -> Iterator[None]:
+        """Run the jobs of this basis on workers that see the program as it is now.
+
+        If the basis is `exact`, it covers all that they reach, so workers that were started for it will do.
+        """
+        with self._changing:
+            if (
+                self._engine.lifecycle.started
+                and not self.stopping
+                and not (exact and basis == self._newest_basis)
+            ):
+                (crew := self._new_crew()).engine.start()
+                self._crews = [*(each for each in self._crews if not each.engine.closed), crew]
+            crew, self._newest_basis = self._crews[-1], basis
+            self._pins.append(pin := (basis, (crew, scope := crew.engine.freeze(execute))))
+        try:
+            yield
+        finally:
+            self._pins.remove(pin)
+            crew.engine.thaw(scope)
+
     def stop(self, grace: float | None = None) -> None:
         """Interrupt the running jobs. Those inside a critical section get the grace."""
-        self._engine.stop(self._engine.settings.grace if grace is None else grace)
+        grace = self._settings.grace if grace is None else grace
+        with self._changing:
+            for crew in reversed(self._crews):
+                crew.engine.advance(State.STOPPING, grace)
+        for crew in self._crews:
+            crew.engine.stop(grace)
 
     @property
     def stopping(self) -> bool:
@@ -76,27 +124,34 @@ class Workers:
 
     def pids(self) -> list[int | None]:
         """`None` stands for a worker that has no process yet."""
-        return self._engine.pids()
+        return [pid for crew in self._crews if not crew.engine.closed for pid in crew.engine.pids()]
 
-    def restarts(self) -> int:
-        return self._engine.stats().restarts
+    def restarts(self) -> list[tuple[int, int]]:
+        """It changes whenever the processes may have."""
+        return [(id(crew), crew.engine.stats().restarts) for crew in self._crews]
 
     def paused_since(self, moment: float) -> float:
         return self._engine.paused_since(moment)
 
     def submit(self, records: Sequence[Record], handlers: Mapping[str, Handler]) -> Iterator[Submission]:
         """Yield each job as it is handed over. The rest are left out once a stop has begun."""
+        with self._changing:
+            pins, crews = dict[str | None, tuple[_Crew, Scope | None]](self._pins[:]), self._crews
+        for old in crews[:-1]:
+            if all(old is not crew for crew, _ in pins.values()):
+                old.engine.advance(State.DRAINING)
         # The jobs of one claim share a check of the program's state, which saves a fifth of a short job's time.
-        scope, now = self._engine.unchanged_scope(execute), time.monotonic()
+        newest, now = (crews[-1], crews[-1].engine.unchanged_scope(execute)), time.monotonic()
         for record in records:
-            handler = handlers[record.name]
+            (crew, scope), handler = pins.get(record.basis, newest), handlers[record.name]
             # Workers got the handlers that existed at their start. A newer one travels with each job.
-            call = None if self._installed.get(record.name) is handler else handler.call
+            is_installed = record.basis in pins or crew.handlers.get(record.name) is handler
+            call = None if is_installed else handler.call
             identity = Identity(record.id, record.name, record.queue, record.attempts, shown_id(record))
             submission = self._by_id[identity.shown_id] = Submission(record, handler, now)
             options = self._options(handler.time_limit)
             try:
-                submission.future = self._engine.submit(
+                submission.future = crew.engine.submit(
                     execute, (record.payload, call), {}, options, identity, None if call else scope
                 )
             except RuntimeError:

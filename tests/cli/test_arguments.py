@@ -58,7 +58,7 @@ def test_arguments_survive_push_list_eval_and_run(arguments):
 def test_a_nul_separated_list_reaches_the_command_exactly(each_store):
     each_store("push", "--from", "-", "-0", stdin="\0".join(HOSTILE))
     assert words(each_store("run", "-k", "--nowait", "printf", r"%s\0", "<{}>").stdout) == [
-        f"<{word}>" for word in HOSTILE if word
+        f"<{word}>" for word in HOSTILE
     ]
 
 

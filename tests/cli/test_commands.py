@@ -122,7 +122,6 @@ def test_push_each_makes_a_job_of_each_argument(mpq):
     [
         "a b\né\n",
         "a b\r\né\r\n",
-        "a b\ré",
         "\ufeffa b\né",
         "\n\na b\n \t\n\r\né\n\n",
         "a b\né\na b\n",

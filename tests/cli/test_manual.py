@@ -16,6 +16,8 @@ OUTCOMES = [
         "",
         "convert 'photos/a b.jpg' -resize 50% 'a b-50%.png'\nconvert 'photos/a b.jpg' -resize 25% 'a b-25%.png'\n",
     ),
+    ("cat 'a b.png'", "photos/a b.jpg -resize 25%\n"),
+    ("cat small/*; ls -A small", "photos/a b.jpg -resize 50%\na b.jpg\n"),
     ("cat 'notes; v2.txt.words'", "3\n"),
     (
         "cat 'photos/a b.png'; mpqueue --store photos.db list",

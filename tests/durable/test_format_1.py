@@ -1,17 +1,14 @@
 """Stores that the first release wrote read whole and run on. `format_1/fill.py` says how each job came about."""
 
-import contextlib
-import json
-import sqlite3
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
 import pytest
-import redis
 
 import mpqueue
+from tests.durable.format_1.dump import load
 from tests.durable.format_1.tasks import COMMAND, open_queue
 from tests.durable.support import on_each_store
 from tests.jobs import eventually
@@ -59,13 +56,7 @@ def shell(location):
         assert done.returncode == status, done.stderr
         return done.stdout
 
-    if "://" in location:
-        with redis.Redis.from_url(location) as client:
-            for line in (DUMPS / "redis.jsonl").read_bytes().splitlines():
-                client.execute_command(*json.loads(line))
-    else:
-        with contextlib.closing(sqlite3.connect(location)) as db:
-            db.executescript((DUMPS / "sqlite.sql").read_text(encoding="utf-8"))
+    load(DUMPS, location)
     run("unlock", "upgrading")
     return run
 

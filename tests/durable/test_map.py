@@ -3,6 +3,7 @@ import signal
 import sys
 import time
 
+import numpy
 import psutil
 import pytest
 
@@ -49,11 +50,14 @@ def test_a_failed_item_is_named_and_runs_again_next_time(invert, runs, tmp_path)
     assert (list(invert.map([0, 1])), runs()) == ([None, 1], {"0": 3, "1": 1})
 
 
-def test_items_of_several_iterables_and_reordered_dicts(memory, capsys):
+def test_items_of_several_iterables_and_reordered_dicts(memory, capsys, caplog):
     assert list(memory.register("pow", pow).map([2, 3, 4], [5, 2], progress=True)) == [32, 9]
     assert "2/2" in capsys.readouterr().err
-    assert list(memory.register("len", len).map([{"a": 1, "b": 2}, {"b": 2, "a": 1}])) == [2, 2]
-    assert (memory.stats().done, list(memory.register("abs", abs).map([]))) == (3, [])
+    keys, items = memory.register("keys", list), [{"a": 1, "b": 2}, {"b": 2, "a": 1}]
+    assert list(keys.map(items * 2)) == [["a", "b"], ["b", "a"]] * 2
+    assert (memory.stats().done, list(memory.register("abs", abs).map([]))) == (4, [])
+    assert list(keys.map(items[1:])) == [["b", "a"]]
+    assert "discarding 1 result, because a dict in the item has another order" in caplog.text
 
 
 def test_a_bad_item_stores_nothing(memory):
@@ -177,3 +181,59 @@ def test_the_bar_counts_items_that_end_behind_a_stuck_one(memory, gate, monkeypa
     task = memory.task(name="wait", time_limit=30, retries=0)(lambda n: n or gate(n))
     assert list(task.map([*range(99), 5], progress=True, max_workers=2)) == [*range(99), 5]
     assert sum(counts) == 100
+
+
+RATE = 1
+
+
+def scaled(n):
+    return n * RATE
+
+
+@pytest.mark.parametrize("runner", ["own", "earlier", "later"])
+def test_a_map_uses_the_program_as_it_is_at_the_call(jobs, monkeypatch, runner):
+    task = jobs.task(scaled)
+    if runner == "earlier":
+        jobs.start(1)
+    maps = []
+    for rate in 2, 3:
+        monkeypatch.setitem(globals(), "RATE", rate)
+        maps.append(task.map(range(rate * 10, rate * 10 + 5), max_workers=1))
+    monkeypatch.setitem(globals(), "RATE", 10)
+    if runner == "later":
+        jobs.start(1)
+    assert [list(each) for each in maps] == [[40, 42, 44, 46, 48], [90, 93, 96, 99, 102]]
+    assert list(task.map([20])) == [200]
+
+
+def test_a_job_that_another_map_has_left_is_not_stored_as_made_by_that_maps_code(jobs, monkeypatch):
+    task = jobs.task(scaled)
+    task.map([1])
+    monkeypatch.setitem(globals(), "RATE", 2)
+    assert list(task.map([5], max_workers=1)) == [10]
+    monkeypatch.setitem(globals(), "RATE", 1)
+    assert list(task.map([1])) == [1]
+
+
+def test_an_output_that_is_gone_is_made_again(jobs, tmp_path, caplog):
+    @jobs.task
+    def write(name):
+        note(tmp_path / "log", name)
+        note(tmp_path / name, "whole")
+        return tmp_path / name, tmp_path / "log"
+
+    list(write.map("ab"))
+    (tmp_path / "a").unlink()
+    for counts, expected in (False, "ab"), (True, "aab"), (True, "aab"):
+        list(write.map("ab", outputs_count=counts))
+        assert sorted(notes(tmp_path / "log")) == list(expected)
+    assert "discarding 1 result, because an output file is gone" in caplog.text
+
+
+def test_results_are_out_of_date_once_their_memmap_has_been_made_anew(jobs, tmp_path, caplog):
+    for mode in "w+", "r+", "w+":
+        out = numpy.memmap(tmp_path / "out", "i4", mode, shape=2)
+        list(jobs.register("put", lambda n: out.put(n, 7)).map(range(2), version=1))  # noqa: B023
+        assert out.tolist() == [7, 7]
+    out = None  # The queue outlives the test, and must not keep the file open.
+    assert caplog.text.count("2 of 2 results come from") == caplog.text.count("because the memmap") == 1

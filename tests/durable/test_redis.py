@@ -80,8 +80,8 @@ def test_tls_verifies_the_certificate_and_its_name(tmp_path):
 
 
 def test_a_newer_format_is_refused_and_left_alone(server, admin):
-    admin.set("mpqueue:format", 2)
-    with mpqueue.JobQueue(server.url) as jobs, pytest.raises(mpqueue.StoreError, match="has format 2"):
+    admin.set("mpqueue:format", 3)
+    with mpqueue.JobQueue(server.url) as jobs, pytest.raises(mpqueue.StoreError, match="has format 3"):
         jobs.push("t")
     assert admin.keys() == [b"mpqueue:format"]
 

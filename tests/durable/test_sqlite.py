@@ -22,7 +22,7 @@ def execute(path, statement):
 
 def make_newer(path):
     mpqueue.JobQueue(path).close()
-    execute(path, "PRAGMA user_version = 2")
+    execute(path, "PRAGMA user_version = 3")
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def make_newer(path):
         (lambda path: path.write_text("short"), "is not an mpqueue store"),
         (lambda path: path.write_text("x"), "is not an mpqueue store"),
         (lambda path: execute(path, "CREATE TABLE jobs (x)"), "is not an mpqueue store"),
-        (make_newer, "has format 2, and this mpqueue reads format 1"),
+        (make_newer, "has format 3, and this mpqueue reads format 2"),
     ],
 )
 def test_a_file_that_is_not_ours_to_write_is_refused_and_unharmed(tmp_path, make, message):

@@ -60,6 +60,8 @@ def mapping(numbers: list[int], units: list[str]) -> Iterator[str]:
         pool.options(seed=0.5)  # wrong
         assert_type(next(pool.map(label, numbers, checkpoint="labels.ckpt", version=2)), str)
         pool.map(label, numbers, checkpoint=True)  # wrong
+        assert_type(next(pool.map(label, numbers, output=lambda n: f"{n + 1}.txt", outputs_count=False)), str)
+        pool.map(label, numbers, output="out.txt")  # wrong
         pool.map(label, units)  # wrong
         pool.map(label, numbers, errors="ignore")  # wrong
         return pool.map(label, numbers)

@@ -248,3 +248,17 @@ def test_the_texts_of_an_item_are_its_strings_and_paths_and_not_its_field_names(
     notes = Fingerprinter(arguments=True)
     notes.of(("a", [Path("b"), {"c": {"d"}}], Photo("e"), Pair("f", 1), np.array(["g"]), np.str_("h")))
     assert sorted(notes.texts) == list("abcdefgh")
+
+
+def test_an_edit_is_noticed_wherever_it_hides_and_nothing_is_redone_without_one(tmp_path):
+    def run(number, seed):
+        source = Path(__file__).with_name("edited_program.py").read_text()
+        (tmp_path / "main.py").write_text(source.replace("1001", number))
+        variables = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONHASHSEED": seed}
+        report = json.loads(subprocess.check_output([sys.executable, "main.py"], cwd=tmp_path, env=variables))
+        assert [name for name, each in report.items() if not each["right"]] == []
+        return {name for name, each in report.items() if each["ran"]}
+
+    every = run("1001", "1")
+    assert run("1001", "2") == set()
+    assert every - run("1002", "3") == {"STEADY dataset", "STEADY tree"}

@@ -61,6 +61,17 @@ def flatten(pairs):
     return [each for pair in pairs for each in pair]
 
 
+def load(dumps, location):
+    """Fill an empty store from the dumps in this folder."""
+    if "://" in location:
+        with redis.Redis.from_url(location) as client:
+            for line in (dumps / "redis.jsonl").read_bytes().splitlines():
+                client.execute_command(*json.loads(line))
+    else:
+        with contextlib.closing(sqlite3.connect(location)) as db:
+            db.executescript((dumps / "sqlite.sql").read_text(encoding="utf-8"))
+
+
 def make_portable(text, folder):
     def move_back(match):
         seconds = float(match[0])
@@ -73,11 +84,11 @@ def make_portable(text, folder):
     return re.sub(r"\b(\d{10}\.\d+|\d\.\d+e\+09)\b", move_back, text)
 
 
-def main(folder):
-    archive = subprocess.check_output(["git", "archive", COMMIT, "mpqueue"], cwd=ROOT)
+def main(folder, commit=COMMIT, here=HERE):
+    archive = subprocess.check_output(["git", "archive", commit, "mpqueue"], cwd=ROOT)
     subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     for name in ("fill.py", "tasks.py"):
-        shutil.copy(HERE / name, folder)
+        shutil.copy(here / name, folder)
     environment = os.environ | {"PYTHONPATH": str(folder)}
     with RedisServer(folder) as server:
         for name, location, dump in [
@@ -86,7 +97,7 @@ def main(folder):
         ]:
             subprocess.run([sys.executable, "fill.py", location], cwd=folder, env=environment, check=True)
             text = "".join(f"{line}\n" for line in dump(location))
-            (HERE / name).write_text(make_portable(text, folder), encoding="utf-8")
+            (here / name).write_text(make_portable(text, folder), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 import asyncio
+import contextlib
 import dataclasses
 import decimal
+import marshal
 import os
 import random
 import signal
@@ -16,7 +18,9 @@ import pytest
 from PIL import Image
 
 import mpqueue
-from mpqueue._engine.checkpoint_file import CheckpointFile
+from mpqueue._resume import checkpoint_file
+from mpqueue._resume.checkpoint_file import CheckpointFile
+from mpqueue._resume.signing import Signer
 from tests.jobs import eventually, note, notes
 
 
@@ -71,7 +75,7 @@ def test_a_later_run_does_only_what_is_missing_and_yields_all(run, either, caplo
 
 
 def test_items_beyond_those_that_fit_in_memory_are_found_too(pool, path, monkeypatch):
-    monkeypatch.setattr("mpqueue._engine.key_table._MOST_IN_MEMORY", 10)
+    monkeypatch.setattr("mpqueue._resume.table._MOST_IN_MEMORY", 10)
     items = [n // 2 for n in range(3000)]
     first = list(pool.map(lambda _: os.urandom(8), items, checkpoint=path, version=1))
     assert list(pool.map(abs, items, checkpoint=path, version=1)) == first
@@ -360,7 +364,7 @@ def test_results_are_not_reused_if_the_jobs_write_to_a_shared_array(run, pool, c
 
 
 def test_results_are_kept_whatever_the_reader_does(run, pool, path, gate, monkeypatch):
-    monkeypatch.setattr("mpqueue._engine.checkpoint._PATIENCE", 60)
+    monkeypatch.setattr("mpqueue._resume.checkpoint._PATIENCE", 60)
     pool.map(abs, range(10), checkpoint=path, version=1)
     pool.drain()
     assert run(abs, range(10), version=1)[1] == 0
@@ -387,7 +391,7 @@ def test_workers_wait_for_a_slow_disk(pool, path, tmp_path, monkeypatch):
 
 
 def test_a_map_takes_the_file_over_from_one_whose_loop_was_left(run, pool, path, gate, monkeypatch):
-    monkeypatch.setattr("mpqueue._engine.checkpoint._PATIENCE", 0.01)
+    monkeypatch.setattr("mpqueue._resume.checkpoint._PATIENCE", 0.01)
     results = pool.map(gate, [1], checkpoint=path)
     gate.await_jobs()
     with pytest.raises(mpqueue.StoreError, match="in use by another map"):
@@ -435,7 +439,7 @@ def test_a_file_that_is_cut_short_or_damaged_gives_no_wrong_result(run, path):
 def test_a_file_that_is_no_checkpoint_or_not_private_is_refused_and_unharmed(run, pool, path, tmp_path):
     for contents, message in (
         (b"notes", "not a checkpoint"),
-        (b"mpqueue checkpoint, format 2\n", "newer format"),
+        (b"mpqueue checkpoint, format 3\n", "newer format"),
     ):
         path.write_bytes(contents)
         with pytest.raises(mpqueue.StoreError, match=message):
@@ -523,3 +527,98 @@ def test_a_full_disk_ends_the_map_and_keeps_what_fitted(programs):
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
             assert list(pool.map(os.urandom, [1000] * 100, checkpoint="kept"))[:10] == first
     """)
+
+
+def test_the_order_of_a_dict_counts(run, caplog):
+    items = [{"a": 1, "b": 2}, {"b": 2, "a": 1}, [{1: 0, 2: 0}]]
+    assert [run(repr, items) for _ in range(2)] == [(list(map(repr, items)), ran) for ran in (3, 0)]
+    items = [items[1], items[1], [{2: 0, 1: 0}]]
+    assert run(repr, items) == (list(map(repr, items)), 2)
+    assert "item 0, and any like it, because a dict in the item has another order" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [str, Path, lambda path: (1, path), lambda path: {"made": Path(path)}])
+def test_an_item_runs_again_when_a_file_that_its_result_names_has_changed(run, tmp_path, caplog, shape):
+    def write(n):
+        (tmp_path / f"{n}.txt").write_text("whole")
+        return shape(f"{tmp_path}/{n}.txt")
+
+    first, _ = run(write, range(3))
+    (tmp_path / "0.txt").unlink()
+    os.truncate(tmp_path / "1.txt", 2)
+    assert run(write, range(3), outputs_count=False) == (first, 0)
+    assert [run(write, range(3)) for _ in range(2)] == [(first, 2), (first, 0)]
+    assert "discarding 2 results, because an output file is gone or has changed" in caplog.text
+
+
+def test_a_file_that_several_results_name_counts_only_by_existing(run, tmp_path):
+    def append(n):
+        note(tmp_path / "table", n)
+        return tmp_path / "table"
+
+    assert [run(append, range(count))[1] for count in (3, 4, 4)] == [3, 1, 0]
+    (tmp_path / "table").unlink()
+    run(append, iter(range(4)), buffersize=1)
+    assert sorted(notes(tmp_path / "table")) == list("0123")
+
+
+@pytest.mark.parametrize("fill", [0, -1])
+def test_results_are_out_of_date_once_their_memmap_has_been_made_anew(run, tmp_path, caplog, fill):
+    def fill_rows(mode, count):
+        out = np.lib.format.open_memmap(tmp_path / "out.npy", mode, "i4", (8, 10_000))
+        if mode == "w+":
+            out[:] = fill
+        ran = run(lambda n: out[n].fill(n + 1), range(count), version=1)[1]
+        assert out[:count, -1].tolist() == list(range(1, count + 1))
+        return ran
+
+    runs = ("w+", 4), ("r+", 8), ("r+", 8), ("w+", 2), ("r+", 8), ("r+", 8)
+    assert [fill_rows(*each) for each in runs] == [4, 4, 0, 2, 6, 0]
+    assert "discarding 8 results, because the memmap" in caplog.text
+
+
+def test_a_memmap_that_jobs_only_read_may_be_made_anew(run, tmp_path):
+    for expected in 2, 0:
+        table = np.memmap(tmp_path / "table", "i4", "w+", shape=2)
+        table[:] = 7
+        assert run(partial(np.take, table), range(2), version=1) == ([7, 7], expected)
+
+
+def test_a_version_does_not_hide_writes_to_shared_memory(run, pool):
+    for _ in range(2):
+        out = pool.share(shape=2, dtype="i8")
+        assert (run(partial(np.put, out), range(2), [5, 6], version=1)[1], out.tolist()) == (2, [5, 6])
+
+
+@pytest.fixture
+def fixed_modes(monkeypatch, tmp_path_factory):
+    """Makes every file seem open to all, as on NTFS, apart from those in the home folder that it gives."""
+    home, is_private = tmp_path_factory.mktemp("home"), checkpoint_file.is_private
+    monkeypatch.setenv("XDG_STATE_HOME", str(home))
+    monkeypatch.setattr(checkpoint_file, "is_private", lambda _: False)
+    return home, lambda: monkeypatch.setattr(checkpoint_file, "is_private", is_private)
+
+
+def test_a_disk_with_fixed_modes_resumes_and_loads_only_what_the_user_has_signed(run, path, fixed_modes):
+    assert [run(hex, range(3), version=1)[1] for _ in range(2)] == [3, 0]
+    with contextlib.closing(CheckpointFile(str(path), "")) as file:
+        record = list(file.records())[-1]
+        file._signer = Signer(b"another's")
+        file.append(list(file.encode(*record[2:6], marshal.dumps("forged"))))
+    assert run(hex, range(3), version=1) == (["0x0", "0x1", "0x2"], 0)
+
+
+def test_a_file_that_cannot_be_trusted_there_is_refused_at_once_with_advice_that_works(
+    run, path, fixed_modes
+):
+    home, move_to_a_disk_with_modes = fixed_modes
+    (home / "mpqueue").touch()
+    with pytest.raises(mpqueue.StoreError, match=r"could not be resumed.*another disk"):
+        run(hex, range(3))
+    (home / "mpqueue").unlink()
+    assert run(hex, range(3))[1] == 3
+    (home / "mpqueue/secret").unlink()
+    with pytest.raises(mpqueue.StoreError, match=r"not signed with the secret.*copy it"):
+        run(hex, range(3))
+    move_to_a_disk_with_modes()
+    assert [run(hex, range(4))[1] for _ in range(2)] == [1, 0]

@@ -1,0 +1,196 @@
+"""The one rule for resuming: whether a result that an earlier run has kept is up to date.
+
+It is while the *basis*, the item and the job's files are as the result's *receipt* says. The basis is all that the
+items of a batch have in common: the function or command, the code and data that it reaches, and the settings.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from xxhash import xxh3_64_digest, xxh3_128_digest
+
+from .._tuples import NamedTuple
+from ..events import logger
+from .stamps import pack_stamps, stamp_of, stamps_of, texts_in, unpack_stamps, working_folder
+from .table import SEVERAL, Table
+
+INPUT_CHANGED = "a file that the item names has changed"
+OUTPUT_CHANGED = "an output file is gone or has changed"
+ORDER_CHANGED = "a dict in the item has another order"
+MOVED = "the item has moved, and with a seed its random numbers depend on its place"
+UNRECORDED = "an earlier mpqueue did not record the output files, or the order of a dict"
+
+_MOST_NAMED = 3
+_FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{0,7}\Z")
+
+
+class Basis:
+    """The hash of each part of a basis, by a label that tells the user what it is."""
+
+    def __init__(self, parts: Mapping[str, str], opaque: Mapping[str, type] | None = None) -> None:
+        """`opaque` has the parts that hold an object of which only the class could be seen, and that class."""
+        self.parts, self._opaque = parts, opaque or {}
+        self.text = json.dumps(parts, sort_keys=True).encode()
+        self.digest = xxh3_64_digest(self.text)
+        self.has_version = "version" in parts
+
+    @classmethod
+    def from_text(cls, text: bytes) -> Basis:
+        return cls(json.loads(text))
+
+    def with_parts(self, parts: Mapping[str, str]) -> Basis:
+        return Basis({**self.parts, **parts}, self._opaque)
+
+    def announce_reuse(self, subject: str) -> None:
+        """Results are about to be reused, so say what may have changed unseen, unless a version stands in for it."""
+        for label, cls in () if self.has_version else self._opaque.items():
+            logger.warning(
+                "%s: reusing results, but cannot tell whether the %s in %s has changed, since it cannot be pickled. "
+                "Give version=, and change that when you change the object",
+                *(subject, cls.__name__, label),
+            )
+
+    def changes_since(self, earlier: Basis | None, receipt: Receipt) -> str:
+        """Why a result of the earlier basis is out of date, as a clause. `None` is for one that is not known."""
+        if earlier is None:
+            return "they were made by other code or data, or by code that was not recorded"
+        now, then = self.parts, earlier.parts
+        changed = [label for label in now if label in then and now[label] != then[label]]
+        if self.has_version != earlier.has_version:
+            changed = ["version"]
+        labels = sorted(changed or now.keys() ^ then.keys())
+        more = [f"{len(labels) - _MOST_NAMED} more"] * (len(labels) > _MOST_NAMED)
+        *first, last = labels[:_MOST_NAMED] + more
+        clause = f"{', '.join(first)} and {last} have changed" if first else f"{last} has changed"
+        return clause + ", or an earlier mpqueue looked at less" * (receipt.outputs is None)
+
+
+class Item(NamedTuple):
+    """What counts of an item, beside the key under which its result is found."""
+
+    paths: Sequence[str] = ()
+    """Its texts that could name files."""
+    order: bytes = b""
+    """A hash of the order of its dicts, if it has any with several keys."""
+    place: bytes = b""
+    """Its place in the input, where that bears on the result."""
+    output: str = ""
+    """Where its output goes, if mpqueue puts it there."""
+
+
+class Receipt(NamedTuple):
+    """What a result was made from, and the stamps of its job's files as the job ended."""
+
+    basis: bytes
+    inputs: bytes
+    """The stamps, or their digest."""
+    outputs: bytes | None
+    """`None` if format 1 has kept the result, which recorded neither these nor the order."""
+    order: bytes = b""
+    place: bytes = b""
+
+    def to_json(self) -> str:
+        """As a store keeps it."""
+        inputs, outputs = _digest(self.inputs).hex(), unpack_stamps(self.outputs or b"")
+        fields = {"basis": self.basis.hex(), "inputs": inputs, "outputs": outputs}
+        return json.dumps(fields | {"place": self.place.decode()} if self.place else fields)
+
+    @classmethod
+    def from_json(cls, text: str | None) -> Receipt:
+        fields = json.loads(text or '{"basis": "", "inputs": ""}')
+        outputs = pack_stamps([*map(tuple, fields["outputs"])]) if "outputs" in fields else None
+        basis, inputs = bytes.fromhex(fields["basis"]), bytes.fromhex(fields["inputs"])
+        return cls(basis, inputs, outputs, b"", fields.get("place", "").encode())
+
+
+class Rule:
+    """Judges the results of one batch. Each method gives why one is out of date, as a clause, or else `None`."""
+
+    def __init__(
+        self,
+        basis: Basis,
+        bases: Mapping[bytes, Basis],
+        kept: Callable[[], Iterable[tuple[bytes, Receipt]]],
+        outputs_count: bool = True,
+    ) -> None:
+        """`bases` are the earlier ones that are known, by their digests. `kept` lists all results, with their keys."""
+        self.basis, self._bases, self._kept, self._outputs_count = basis, bases, kept, outputs_count
+        self._folder = working_folder()
+        self._owners: Table | None = None
+
+    def judge(
+        self, receipt: Receipt, item: Item, result: Callable[[], object], *, listed: bool = False
+    ) -> str | None:
+        """If it is `listed`, then `judge_alone` has passed it, and its files need no second look."""
+        if receipt.basis != self.basis.digest:
+            return self.judge_alone(receipt)
+        if receipt.place != item.place:
+            return MOVED
+        if receipt.outputs is None:
+            if not self.basis.has_version and (item.order or self._may_have_outputs(result(), item)):
+                return UNRECORDED
+        elif receipt.order != item.order:
+            return ORDER_CHANGED
+        if item.paths and not (listed and len(unpack_stamps(receipt.inputs)) == len(item.paths)):
+            now = stamps_of(item.paths, self._folder)
+            if receipt.inputs != now and receipt.inputs != _digest(now):
+                return INPUT_CHANGED
+        # Only the item tells which output is its own.
+        return self._judge_outputs(receipt.outputs, item.output) if item.output or not listed else None
+
+    def judge_alone(self, receipt: Receipt) -> str | None:
+        """As far as that can be told without the item."""
+        if receipt.basis != self.basis.digest:
+            return self.basis.changes_since(self._bases.get(receipt.basis), receipt)
+        for stamp in unpack_stamps(receipt.inputs):
+            if stamp_of(stamp[0], self._folder) != stamp:
+                return INPUT_CHANGED
+        return self._judge_outputs(receipt.outputs, "")
+
+    def close(self) -> None:
+        if self._owners:
+            self._owners.clear()
+
+    def _judge_outputs(self, outputs: bytes | None, own: str) -> str | None:
+        for stamp in unpack_stamps(outputs) if outputs and self._outputs_count else ():
+            if (now := stamp_of(path := stamp[0], self._folder)) == stamp:
+                continue
+            if not self._is_shared(path) or now is None or (own and f"{path}/".startswith(f"{own}/")):
+                return OUTPUT_CHANGED
+        return None
+
+    def _is_shared(self, path: str) -> bool:
+        """Whether several results name the file, as they do a log. It then counts only by existing.
+
+        All are listed at the first doubt, so one that is gone by then stays so, although a new job may make it anew.
+        """
+        if self._owners is None:
+            self._owners = Table()
+            for key, receipt in self._kept():
+                for named, _, _ in unpack_stamps(receipt.outputs or b""):
+                    if receipt.basis == self.basis.digest and stamp_of(named, self._folder):
+                        self._owners.claim(self._key_of(named), abs(hash(key)) or 1)
+        return self._owners.get(self._key_of(path)) == SEVERAL
+
+    def _key_of(self, path: str) -> bytes:
+        return xxh3_128_digest(os.fsencode(os.path.normpath(os.path.join(self._folder, path))))
+
+    def _may_have_outputs(self, result: object, item: Item) -> bool:
+        texts = {*texts_in(result)}.difference(item.paths, [""]) if self._outputs_count else set()
+        return any(_FILE_NAME.search(text) or stamp_of(text, self._folder) for text in texts)
+
+
+def announce_discards(subject: str, reasons: Mapping[str, int]) -> None:
+    """`reasons` has the number of results for each. Python shows a warning even if logging was never set up."""
+    for why, count in reasons.items():
+        logger.warning("%s: discarding %d result%s, because %s", subject, count, "s" * (count != 1), why)
+
+
+def _digest(stamps: bytes) -> bytes:
+    import hashlib  # It loads OpenSSL, which most programs never need.
+
+    return hashlib.blake2b(stamps, digest_size=8).digest() if stamps else b""
