@@ -167,6 +167,8 @@ class Checkpoint:
 
     def _receipt(self, record: Record) -> Receipt:
         """A record's notes are the item's place, if that counts, and a tuple. In format 1 it was the inputs alone."""
+        if record.notes == _NO_FILES:
+            return tuple.__new__(Receipt, (record.basis, b"", b"", b"", b""))
         is_old = not record.notes.endswith(_FORMAT_2)
         if record.basis != self._rule.basis.digest:  # It is not known whether the place counted.
             return Receipt(record.basis, b"", None if is_old else b"")

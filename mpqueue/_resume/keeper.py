@@ -44,7 +44,7 @@ class Keeper:
     def look_up(self, index: int, item: Any) -> Entry:
         """Raises the item's error if it cannot have its output."""
         output = self._claim_output(self._path_for, index, item) if self._path_for else None
-        found = self._checkpoint and self._checkpoint.look_up(index, item, os.fspath(output or ""))
+        found = self._checkpoint and self._checkpoint.look_up(index, item, str(output) if output else "")
         if type(found) is Kept:
             return tuple.__new__(Entry, (_NO_ERRAND, found, None))
         paths = found.item.paths if isinstance(found, Pending) else ()

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from .._tuples import NamedTuple
 from ..events import logger
-from .stamps import pack_stamps, stamp_of, stamps_of, texts_in, unpack_stamps, working_folder
+from .stamps import count_stamps, pack_stamps, stamp_of, stamps_of, texts_in, unpack_stamps, working_folder
 from .table import SEVERAL, Table
 
 INPUT_CHANGED = "a file that the item names has changed"
@@ -135,7 +135,8 @@ class Rule:
                 return UNRECORDED
         elif receipt.order != item.order:
             return ORDER_CHANGED
-        if item.paths and not (listed and len(unpack_stamps(receipt.inputs)) == len(item.paths)):
+        # A path that named no file then may name one now.
+        if item.paths and not (listed and count_stamps(receipt.inputs) == len(item.paths)):
             now = stamps_of(item.paths, self._folder)
             if receipt.inputs != now and receipt.inputs != _digest(now):
                 return INPUT_CHANGED
@@ -149,7 +150,7 @@ class Rule:
         for stamp in unpack_stamps(receipt.inputs):
             if stamp_of(stamp[0], self._folder) != stamp:
                 return INPUT_CHANGED
-        return self._judge_outputs(receipt.outputs, "")
+        return self._judge_outputs(receipt.outputs, "") if receipt.outputs else None
 
     def close(self) -> None:
         if self._owners:

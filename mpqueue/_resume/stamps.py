@@ -7,6 +7,9 @@ import marshal
 import os
 import stat
 from collections.abc import Iterable, Sequence
+from pathlib import PosixPath
+
+from .._codec.paths import text_of_path
 
 Stamp = tuple[str, int, int]
 """A path as it was named, the file's size, and when it was last modified, in nanoseconds."""
@@ -25,6 +28,10 @@ def possible_paths(texts: Sequence[str]) -> tuple[str, ...]:
 
 def texts_in(result: object) -> list[str]:
     """The paths and strings of a result that is one, or is a flat tuple, list or dict."""
+    if type(result) is str:
+        return [result]
+    if type(result) is PosixPath:
+        return [text_of_path(result)]
     if type(result) in _NUMBERS:
         return []
     if isinstance(result, dict):
@@ -52,7 +59,11 @@ def stamp_of(path: str, folder: str = "") -> Stamp | None:
 
 def stamps_of(paths: Iterable[str], folder: str = "") -> bytes:
     """They are packed, since they are mostly sent, stored and compared as they are."""
-    return pack_stamps([stamp for path in paths if (stamp := stamp_of(path, folder))])
+    stamps = []
+    for path in paths:
+        if stamp := stamp_of(path, folder):
+            stamps.append(stamp)
+    return pack_stamps(stamps)
 
 
 def pack_stamps(stamps: list[Stamp]) -> bytes:
@@ -63,9 +74,15 @@ def unpack_stamps(stamps: bytes) -> list[Stamp]:
     return marshal.loads(stamps) if stamps else []
 
 
+def count_stamps(stamps: bytes) -> int:
+    """A marshalled list starts with a byte for its type, and four for its length."""
+    return int.from_bytes(stamps[1:5], "little")
+
+
 def stamps_of_job(paths: Sequence[str], texts: Sequence[str], folder: str) -> tuple[bytes, bytes]:
     """Those of a job's inputs, which its item's `paths` name, and of its outputs, which the other `texts` name."""
-    outputs = possible_paths([*{*texts}.difference(paths)]) if texts else ()
+    others = [*{*texts}.difference(paths)] if paths and texts else texts
+    outputs = possible_paths(others) if others else ()
     return stamps_of(paths, folder) if paths else b"", stamps_of(outputs, folder) if outputs else b""
 
 

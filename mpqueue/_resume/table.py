@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,6 +13,8 @@ if TYPE_CHECKING:
 SEVERAL = -1
 
 _MOST_IN_MEMORY = 1 << 17  # They take 15 MB.
+_FILTER_SIZE = 1 << 26  # bits
+_ROWS = 400  # in one statement
 _SETUP = """
     PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF; PRAGMA cache_size = -4000;
     CREATE TABLE numbers (key BLOB PRIMARY KEY, number INTEGER) WITHOUT ROWID;
@@ -20,40 +24,40 @@ _SETUP = """
 class Table:
     """From keys to numbers, which are 0 at first. One thread at a time may use it, and it raises `OSError`.
 
-    Its first keys are in a dict, and the others in a nameless database in `folder`, or in the temporary folder.
+    The newest keys are in a dict, and the others in a nameless database in `folder`, or in the temporary folder.
+    Each query hands the GIL to the pool's threads, which costs five times the query itself. So keys are written in
+    bulk, and a Bloom filter spares most of the queries for keys that are not there.
     """
 
     def __init__(self, folder: str | None = None) -> None:
         self._folder = folder
-        self._first: dict[bytes, int] = {}
-        self._rest: sqlite3.Connection | None = None
+        self._newest: dict[bytes, int] = {}
+        self._older: sqlite3.Connection | None = None
+        self._filter = bytearray()
 
     def get(self, key: bytes) -> int:
-        if key in self._first or self._rest is None:
-            return self._first.get(key, 0)
-        row = self._execute("SELECT number FROM numbers WHERE key = ?", key).fetchone()
-        return row[0] if row else 0
+        if (number := self._newest.get(key, 0)) or not self._filter:
+            return number
+        bit = hash(key) % _FILTER_SIZE
+        if not self._filter[bit >> 3] >> (bit & 7) & 1:
+            return 0
+        rows = self._execute("SELECT number FROM numbers WHERE key = ?", (key,))
+        return rows[0][0] if rows else 0
 
     def put(self, key: bytes, number: int) -> None:
-        if len(self._first) < _MOST_IN_MEMORY or key in self._first:
-            self._first[key] = number
-        else:
-            self._execute("REPLACE INTO numbers VALUES (?, ?)", key, number)
+        if len(self._newest) >= _MOST_IN_MEMORY:
+            self._spill()
+        self._newest[key] = number
 
     def add(self, key: bytes, number: int) -> int:
         """Give the key this number unless it has one. Returns the one that it had."""
-        if key in self._first:
-            return self._first[key]
-        if len(self._first) < _MOST_IN_MEMORY:
-            self._first[key] = number
-            return 0
-        is_new = self._execute("INSERT OR IGNORE INTO numbers VALUES (?, ?)", key, number).rowcount
-        return 0 if is_new else self.get(key)
+        if not (earlier := self.get(key)):
+            self.put(key, number)
+        return earlier
 
     def count(self, key: bytes) -> int:
         """Add one to the key's number. Returns the one that it had."""
-        if earlier := self.add(key, 1):
-            self.put(key, earlier + 1)
+        self.put(key, (earlier := self.get(key)) + 1)
         return earlier
 
     def claim(self, key: bytes, owner: int) -> None:
@@ -63,18 +67,30 @@ class Table:
 
     def clear(self) -> None:
         """This frees its file too."""
-        self._first, rest, self._rest = {}, self._rest, None
-        if rest is not None:
-            rest.close()
+        self._newest, self._filter, older, self._older = {}, bytearray(), self._older, None
+        if older is not None:
+            older.close()
 
-    def _execute(self, statement: str, *values: bytes | int) -> sqlite3.Cursor:
+    def _spill(self) -> None:
+        self._filter = bits = self._filter or bytearray(_FILTER_SIZE // 8)
+        for key in (keys := sorted(self._newest)):
+            bit = hash(key) % _FILTER_SIZE
+            bits[bit >> 3] |= 1 << (bit & 7)
+        for start in range(0, len(keys), _ROWS):
+            rows = [(key, self._newest[key]) for key in keys[start : start + _ROWS]]
+            self._execute(
+                f"REPLACE INTO numbers VALUES {', '.join(['(?, ?)'] * len(rows))}", [*itertools.chain(*rows)]
+            )
+        self._newest.clear()
+
+    def _execute(self, statement: str, values: Sequence[object]) -> list[tuple[int]]:
         import sqlite3  # Few batches are long enough to need it.
 
         try:
-            if self._rest is None:
+            if self._older is None:
                 with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".mpqueue-") as file:
-                    self._rest = sqlite3.connect(file.name, check_same_thread=False)
-                    self._rest.executescript(_SETUP)
-            return self._rest.execute(statement, values)
+                    self._older = sqlite3.connect(file.name, check_same_thread=False)
+                    self._older.executescript(_SETUP)
+            return self._older.execute(statement, values).fetchall()
         except sqlite3.Error as error:
             raise OSError(None, str(error)) from error
