@@ -82,9 +82,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.pins: list[Any] = []
         self.names = _NO_NAMES
         self.tensors = tensors.Tensors()
-        self._tensor_class: type | None = (
-            None  # `torch.Tensor` once one has been met, to spare the rest the checks
-        )
+        self._tensor_class: type | None = None  # known once a tensor is met, and spares the rest some checks
         self.by_class: dict[type, Callable[[Any], Any] | None] = {}
         """What `reducer_for` has said. To ask again for each object would take longer than to pickle it."""
         self._mortal: list[type] = []  # those of its classes that an idle pickler must not keep alive
@@ -190,9 +188,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _by_name(self, obj: Any) -> Any:
         """cloudpickle would look the name up again, which matters only if a module is registered to go by value."""
-        return (
-            super().reducer_override(obj) if cloudpickle.list_registry_pickle_by_value() else NotImplemented
-        )
+        any_by_value = cloudpickle.list_registry_pickle_by_value()
+        return super().reducer_override(obj) if any_by_value else NotImplemented
 
     def _refer_to_value(self, obj: Any) -> Reduction | None:
         # A class that is being defined takes copies of its functions, since those may lead back to it.
@@ -247,7 +244,7 @@ def _is_numpys(cls: type) -> bool:
 
 
 def _is_value(cls: type) -> bool:
-    """The reducer that `multiprocessing` has for a `partial` drops its attributes."""
+    """A `partial` is among them, since the reducer that `multiprocessing` has for it drops its attributes."""
     is_array = hasattr(cls, "__array__") or hasattr(cls, "__dlpack__") or cls is array.array
     return is_array or cls is functools.partial or cls.__module__.partition(".")[0] == "torch"
 

@@ -302,7 +302,9 @@ def _is_singular(obj: Any) -> bool:
 def _is_constant(obj: Any) -> bool:
     if issubclass(type(obj), type) or _is_singular(obj):
         return True
-    return callable(obj) and is_importable(obj) and not is_users(obj.__module__)
+    # Cython's functions have classes of their own, which are named like the built-in one.
+    is_function = type(obj) is types.FunctionType or type(obj).__name__.endswith("_function_or_method")
+    return is_function and is_importable(obj) and not is_users(obj.__module__)
 
 
 def _array_at(holder: list[Any], offset: int, shape: Any, dtype: Any, order: Any) -> Any:
