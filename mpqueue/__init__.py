@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from ._engine.future import Future
     from ._engine.records import Failure, Stats, WorkerInfo
     from ._policy.breaker import CircuitBreaker
-    from ._pool.pool import Pool
+    from ._pool.pool import Pool, ProcessPoolExecutor
     from ._pool.submitter import Options
     from ._service import Service, ServiceWorker
     from ._worker.context import CurrentJob, critical, current_job, current_worker
@@ -37,7 +37,7 @@ else:
     _HOMES = {
         "_policy.breaker": "CircuitBreaker",
         "_engine.future": "Future",
-        "_pool.pool": "Pool",
+        "_pool.pool": "Pool ProcessPoolExecutor",
         "_engine.records": "Failure Stats WorkerInfo",
         "_pool.submitter": "Options",
         "_service": "Service ServiceWorker",
@@ -90,6 +90,7 @@ __all__ = [
     "JobTimeout",
     "Options",
     "Pool",
+    "ProcessPoolExecutor",
     "QueueFull",
     "RemoteError",
     "Service",

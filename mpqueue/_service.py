@@ -94,7 +94,7 @@ class Service:
                 f"Service passes only {sorted(_POOL_SETTINGS)} on to its Pool, got {sorted(unknown)}"
             )
         settings = settings_of(max_workers, grace=grace, **pool_settings)
-        self._settings = settings._replace(endless=True, may_wait_for_ever=True)
+        self._settings = settings._replace(follow=False, endless=True, may_wait_for_ever=True)
         self._run: _Run | None = None
 
     def __enter__(self: Self) -> Self:
@@ -112,7 +112,7 @@ class Service:
         _running.add(run)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             _sigterm.enter_context(_handling([signal.SIGTERM], _on_sigterm))
-        run.engine.start(self._fn)
+        run.engine.start()
         for index in range(self._settings.workers):
             self._launch(run, index, self._initial_delay + index * self._stagger)
 

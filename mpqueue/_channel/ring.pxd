@@ -3,7 +3,7 @@ from libc.stdint cimport int64_t
 from . cimport primitives
 from .primitives cimport shared_word
 
-cdef int64_t CLOSED, DRY, ERROR, LISTENING, REPORT_HEAD, REPORT_SLOTS, REPORT_TAIL, RESULT, SLEEPERS, SLOT, SPINNER
+cdef int64_t CLOSED, DRY, ERROR, GENERATION, LISTENING, REPORT_HEAD, REPORT_SLOTS, REPORT_TAIL, RESULT, SLEEPERS, SLOT, SPINNER
 cdef int64_t URGENT, VALUE, WATCHER, ITEMS, NOT_YET, STARTED, TICKET, _JOB_SIZE, _REPORT_SIZE
 cdef object monotonic_ns, _unpack_job, _pack_report, _unpack_report
 
@@ -32,7 +32,7 @@ cdef class WorkerEnd(_Rings):
     cdef public int64_t reported
     cdef object _row, _credits, _work_nowait
     cdef tuple _only_queue
-    cdef int64_t _index, _low, _workers
+    cdef int64_t _generation, _index, _low, _workers
 
     @cython.locals(
         head=int64_t, tail=int64_t, start=int64_t, at=int64_t, position=int64_t, waiting=int64_t, reasons=int64_t,
@@ -41,4 +41,5 @@ cdef class WorkerEnd(_Rings):
     cpdef exchange(self, ticket, kind, bytes payload, bint claim=*, started=*)
     @cython.locals(head=int64_t, tail=int64_t)
     cpdef bint has_job(self) except -1
+    cpdef bint is_retired(self) except -1
     cpdef int64_t awake(self) except? -1

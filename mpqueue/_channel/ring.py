@@ -30,6 +30,7 @@ from .layout import (
     CURSOR_WORDS,
     DRY,
     ERROR,
+    GENERATION,
     GLANCE,
     HEAD,
     JOB,
@@ -248,6 +249,12 @@ class CallerEnd(_Rings):
         with self.lock.held():
             self.words[STOPPING] = 1
 
+    def retire_workers(self, generation: int) -> None:
+        """Leave all jobs to the workers of that generation."""
+        with self.lock.held():
+            self.words[GENERATION] = generation
+        self.wake_all()
+
     def dismiss_workers(self) -> None:
         with self.lock.held():
             self.words[CLOSED] = 1
@@ -264,12 +271,12 @@ class CallerEnd(_Rings):
 class WorkerEnd(_Rings):
     """Claims jobs and writes reports."""
 
-    def __init__(self, layout: Layout, fds: Descriptors, index: int) -> None:
+    def __init__(self, layout: Layout, fds: Descriptors, index: int, generation: int = 0) -> None:
         super().__init__(layout, fds, create=False)
         self.row = Row(self.memory, layout, index)
         self.reported = 0
         """A position past all of this worker's reports."""
-        self._index, self._workers = index, layout.workers
+        self._index, self._workers, self._generation = index, layout.workers, generation
         self._low = layout.slots // 2
         self._row = self.row.words
         self._credits = self.words[layout.cursors(0) + CREDIT : layout.row(0) : CURSOR_WORDS]
@@ -306,7 +313,7 @@ class WorkerEnd(_Rings):
             words[REPORT_TAIL] = self.reported = position + 1
             if kind != VALUE:
                 row[ITEMS] = 0
-        while claim:
+        while claim and words[GENERATION] <= self._generation:
             head, tail, start = self._only_queue or self._choose_queue()
             position = words[head]
             if not (waiting := words[tail] - position):
@@ -338,6 +345,9 @@ class WorkerEnd(_Rings):
         words = primitives.words(self.words)
         return words[head] != words[tail]
 
+    def is_retired(self) -> bool:
+        return primitives.words(self.words)[GENERATION] > self._generation
+
     def sleep(self, chore: Callable[[], bool] | None = None) -> bool:
         """Sleep until there may be a job. Returns False if none will ever come.
 
@@ -347,7 +357,7 @@ class WorkerEnd(_Rings):
         with self.lock.held():
             if self.has_job():
                 return True
-            if words[CLOSED]:
+            if words[CLOSED] or self.is_retired():
                 return False
             words[SLEEPERS] = min(words[SLEEPERS] + 1, self.layout.workers)
         if not (chore and LINUX and self._doze(chore)):

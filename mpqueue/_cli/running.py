@@ -17,7 +17,7 @@ from typing import Any
 import click
 
 from .._policy.retry import Retry
-from .._state.files import descriptors
+from .._state.forking.files import descriptors
 from ..durable.liveness import seems_alive
 from ..durable.locations import is_url
 from ..durable.payload import decode_call

@@ -5,17 +5,26 @@ from __future__ import annotations
 import os
 import pickle
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._channel.arena import CALLER, Arena
 from .._channel.mutex import Mutex, held_here
+from .._tuples import NamedTuple
 from . import modules, naming, sharing
 from .arrays import CallerArrays
-from .catalog import Catalog, Holder, hold, inheritable
+from .catalog import Catalog, Holder, all_classes
 from .exceptions import untravelled
 from .pickler import Pickler, Reduction
 from .values import Codec
+
+
+class Inheritance(NamedTuple):
+    objects: dict[int, Holder]
+    """By their tokens."""
+    modules: set[str]
+    """The user's."""
 
 
 class CallerCodec(Codec):
@@ -23,7 +32,7 @@ class CallerCodec(Codec):
         super().__init__(int.from_bytes(os.urandom(4), "little") >> 1, Arena(files, CALLER, workers))
         modules.adopt_caller()
         self.inherited: dict[int, Holder] = {}
-        """The user's objects that workers have by fork, by their addresses."""
+        """The objects that workers have by fork, by their tokens."""
         self.arrays: CallerArrays = CallerArrays(self.key, files, self.inherited)
         self.inherited_modules: set[str] = set()
         """The user's modules that workers have by fork, and so do not import."""
@@ -32,20 +41,29 @@ class CallerCodec(Codec):
         self._imported_classes: dict[str, dict[str, Holder]] = {}
         self.catalog = Catalog(self, self.inherited)
 
-    def inherit_all(self) -> None:
-        """The template is about to be forked."""
-        self.inherited_modules.update(modules.own_files(), ["__main__"])
-        namespaces = (getattr(sys.modules.get(module), "__dict__", {}) for module in self.inherited_modules)
-        self.inherited.update(inheritable(value for each in namespaces for value in list(each.values())))
+    def inheritance(self, others: Iterable[Any]) -> Inheritance:
+        """What a fork would have now: all classes, and these `others` that the caller may want to name."""
+        objects = {id(each): weakref.ref(each) for each in others if type(each).__weakrefoffset__}
+        return Inheritance(
+            objects | all_classes() | self.catalog.defined(), {"__main__", *modules.own_files()}
+        )
+
+    def inherit(self, inheritance: Inheritance) -> None:
+        """The template is a fork."""
+        self.catalog.replace_inherited(inheritance.objects)
+        self.inherited_modules.intersection_update(inheritance.modules)
+        self.inherited_modules.update(inheritance.modules)
+        self.why_fresh = None
 
     def inherit_nothing(self, why: str) -> None:
         """The template is a fresh interpreter."""
-        self.inherited.clear()
-        self.inherited_modules.clear()
-        self.why_fresh = why
+        self.inherit(Inheritance({}, set()))
+        self.why_fresh, self._imported_classes = why, {}
         for module in modules.own_files():
             self.imported_classes(module)
-        self.catalog = Catalog(self, self.inherited)
+
+    def is_inherited(self, obj: Any) -> bool:
+        return (holder := self.inherited.get(id(obj))) is not None and holder() is obj
 
     def can_pickle(self, value: Any) -> bool:
         """Whether a copy can be made for a process that has inherited nothing."""
@@ -71,7 +89,6 @@ class CallerCodec(Codec):
         """Keep only what unread results may need."""
         self.arena.close()
         self.arrays.heap.close()
-        self.catalog.keep_only_classes()
 
     def goes_by_name(self, cls: type) -> bool:
         if cls.__module__ in self.inherited_modules or not naming.is_importable(cls):
@@ -84,7 +101,9 @@ class CallerCodec(Codec):
         """Those that an own module had when workers first needed it. Their import lacks any that are added later."""
         if module not in self._imported_classes:
             variables = getattr(sys.modules.get(module), "__dict__", {}).copy().items()
-            classes = {name: hold(value) for name, value in variables if issubclass(type(value), type)}
+            classes: dict[str, Holder] = {
+                name: weakref.ref(value) for name, value in variables if issubclass(type(value), type)
+            }
             self._imported_classes[module] = classes
         return self._imported_classes[module]
 

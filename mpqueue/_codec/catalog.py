@@ -10,37 +10,28 @@ from __future__ import annotations
 import itertools
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from .._tuples import NamedTuple
-from .modules import is_users
 from .naming import script_globals
 from .pickler import Pickler, Reduction
 from .values import Codec, recall
 
 Holder = Callable[[], Any]
+"""A weak reference."""
 
 
-def hold(value: Any) -> Holder:
-    """Remember which object this is, without keeping it alive if that can be avoided."""
-    if type(value).__weakrefoffset__:
-        return weakref.ref(value)
-    return lambda: value
-
-
-def inheritable(values: Iterable[Any]) -> dict[int, Holder]:
-    """The values, with the user's classes of and among them, and the attributes of those."""
-    found: dict[int, Holder] = {}
-    pending = list(values)
-    for value in pending:
-        if id(value) not in found:
-            found[id(value)] = hold(value)
-            if id(type(value)) not in found:
-                pending.append(type(value))
-            if issubclass(type(value), type) and is_users(value.__module__):
-                pending += *value.__bases__, *vars(value).values()
-    return found
+def all_classes() -> dict[int, Holder]:
+    """Every class that exists, by its address."""
+    found: dict[int, type] = {}
+    level: list[Any] = [object]
+    while level:  # These loops are native, since a large program has ten thousand classes.
+        children = [*itertools.chain.from_iterable(map(type.__subclasses__, level))]
+        new = dict(zip(map(id, children), children, strict=True))
+        level = [*map(new.get, new.keys() - found.keys())]
+        found |= new
+    return dict(zip(found, map(weakref.ref, found.values()), strict=True))
 
 
 Census = tuple[int, list[int]]
@@ -68,13 +59,19 @@ class Catalog:
         self._inherited = inherited
         self._by_address: dict[int, _Entry] = {}
         self._by_token: dict[int, _Entry] = {}
+        self._former: dict[
+            int, Holder
+        ] = {}  # what earlier workers had inherited, which their results may name
         self._tokens = itertools.count(-1, -1)
         self._latest = 0
         self.defined_bytes = 0
         """The size of all definitions so far."""
 
     def lookup(self, token: int) -> Any:
-        obj = self._inherited[token]() if token > 0 else self._by_token.get(token, _GONE).holder()
+        holder = (
+            self._inherited.get(token) or self._former.get(token) or self._by_token.get(token, _GONE).holder
+        )
+        obj = holder()
         if obj is None:
             raise LookupError("it refers to a class or function that the caller no longer has")
         return obj
@@ -98,10 +95,17 @@ class Catalog:
     def census(self) -> Census:
         return self._latest, [token for token in self._by_token.copy() if token < 0]
 
-    def keep_only_classes(self) -> None:
-        for address, holder in list(self._inherited.items()):
-            if not issubclass(type(holder()), type):
-                del self._inherited[address]
+    def defined(self) -> dict[int, Holder]:
+        """What has been sent, by its tokens. A new fork has all of it, and must not make twins."""
+        return {token: entry.holder for token, entry in self._by_token.copy().items() if token < 0}
+
+    def replace_inherited(self, inherited: dict[int, Holder]) -> None:
+        """New workers start. What was defined for the old ones may have changed since."""
+        self._former |= self._inherited
+        self._inherited.update(inherited)
+        for address in self._inherited.keys() - inherited.keys():
+            del self._inherited[address]
+        self._by_address.clear()
 
     def _define(self, obj: Any) -> None:
         """Pickle the object together with all new ones that it holds, since they may hold it in turn."""
@@ -124,7 +128,7 @@ class Catalog:
 
         classes = {name for name in names if isinstance(name, type)}
         entry = _Entry(
-            weakref.ref(obj, forget), token, definition, pins, names - classes, [*map(hold, classes)]
+            weakref.ref(obj, forget), token, definition, pins, names - classes, [*map(weakref.ref, classes)]
         )
         by_token[token] = by_address[address] = entry
         self._latest = min(self._latest, token)
@@ -133,15 +137,17 @@ class Catalog:
 class Twins:
     """A worker's side."""
 
-    def __init__(self, codec: Codec, inherited: dict[int, Any]) -> None:
+    def __init__(self, codec: Codec, inherited: dict[int, Holder]) -> None:
+        """The template has frozen the classes that it inherited, so they live on."""
         self._codec = codec
         self._inherited = inherited
         self._loaded: dict[int, Any] = {}
         self._tokens: dict[int, int] = {}
 
     def lookup(self, token: int, definition: bytes | None) -> Any:
-        if definition is None:
-            return self._inherited[token]
+        if (holder := self._inherited.get(token)) and (obj := holder()) is not None:
+            return obj
+        assert definition
         if token not in self._loaded:
             for each, obj in self._codec.unpack(definition)[1].items():
                 self._tokens[id(self._loaded.setdefault(each, obj))] = each
@@ -162,5 +168,6 @@ class Twins:
         return classes
 
     def refer(self, obj: Any) -> Reduction | None:
-        token = id(obj) if self._inherited.get(id(obj)) is obj else self._tokens.get(id(obj))
+        holder = self._inherited.get(id(obj))
+        token = id(obj) if holder and holder() is obj else self._tokens.get(id(obj))
         return None if token is None else (recall, (self._codec.key, token))

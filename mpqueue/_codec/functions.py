@@ -39,7 +39,7 @@ class Recipe:
     """
 
     def __init__(self, code: types.CodeType, module: str, qualname: str, defaults: int) -> None:
-        self.parts = code, module, qualname, defaults
+        self.code, self.module, self.qualname, _ = self.parts = code, module, qualname, defaults
         self._namespace: dict[str, Any] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:

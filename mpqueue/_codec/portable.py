@@ -10,7 +10,7 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import PosixPath
 from typing import Any
 
@@ -70,23 +70,18 @@ class PortableCodec(End):
 
 
 class _Pickler(Pickler):
-    """It remembers what needs nothing but pickle's own way, which halves the time for a small object."""
+    """It remembers the classes that go by name, which halves the time for a small object."""
 
     def __init__(self, codec: End) -> None:
         super().__init__(codec, out_of_band=False)
         self.process_reducers = {}  # What these make can be loaded once, and only in this run.
         self._named: dict[int, type] = {}
-        self._reducers: dict[type, Callable[[Any], Any] | None] = {}
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self._named:
             return NotImplemented
-        if (cls := type(obj)) in self._reducers:
-            return reducer(obj) if (reducer := self._reducers[cls]) else NotImplemented
         reduction = super().reducer_override(obj)
-        if self.goes_by_class(obj):
-            self._reducers[cls] = self.reducer_for(cls)
-        elif issubclass(cls, type) and reduction is NotImplemented:
+        if issubclass(type(obj), type) and reduction is NotImplemented:
             self._named[id(obj)] = obj
         return reduction
 

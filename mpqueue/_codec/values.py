@@ -106,9 +106,6 @@ class Codec(End):
     def recall_shared(self, flag: tuple[Any, int], packet: bytes) -> Any:
         return self.unpack(packet)
 
-    def recall_value(self, version: tuple[Any, ...]) -> Any:
-        raise NotImplementedError
-
 
 class Captured:
     """A value as it is now. Pickled later, it still loads as that, or fails as that would have."""
@@ -146,7 +143,3 @@ def unpack(key: int, packet: bytes) -> Any:
 
 def recall(key: int, token: int, definition: bytes | None = None) -> Any:
     return codecs[key].recall(token, definition)
-
-
-def recall_value(key: int, version: tuple[Any, ...]) -> Any:
-    return codecs[key].recall_value(version)

@@ -16,9 +16,7 @@ class WorkerCodec(Codec):
     def __init__(self, key: int, arena: Arena, inherited: dict[int, Holder]) -> None:
         super().__init__(key, arena)
         self.arrays: WorkerArrays = WorkerArrays(key, arena.files)
-        self.inherited = {address: holder() for address, holder in inherited.items()}
-        """Held from now on, since the caller may name one after a job has dropped it."""
-        self.twins = Twins(self, self.inherited)
+        self.twins = Twins(self, inherited)
 
     def goes_by_name(self, cls: type) -> bool:
         return self.twins.refer(cls) is None and naming.is_importable(cls)

@@ -248,6 +248,10 @@ class Channel:
         job.attended = True
         self._attended.add(job)
 
+    def accepted(self) -> int:
+        """How many jobs and items there have been."""
+        return sum(self._open) + sum(self._ended)
+
     def stats(self, retried: int, restarts: int) -> Stats:
         with self.mutex:
             self.poll()
@@ -255,7 +259,7 @@ class Channel:
             for _, job in self.running():
                 waiting[job.options.lane] = max(0, waiting[job.options.lane] - 1)
             return Stats(
-                submitted=sum(self._open) + sum(ended),
+                submitted=self.accepted(),
                 waiting=sum(waiting),
                 running=sum(self._open) - sum(waiting),
                 succeeded=ended[SUCCEEDED] + ended[PACKED],

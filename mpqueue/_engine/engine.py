@@ -68,6 +68,9 @@ class Engine:
         self.watchers: list[Callable[[None], object]] = []
         """Called whenever jobs may have ended."""
         self.on_close: list[Callable[[], object]] = []
+        self._frozen: dict[
+            int, int
+        ] = {}  # for each scope from `freeze`, how many jobs had been accepted before
         listeners = settings.listeners
         if settings.trace is not None:
             from .trace import Trace
@@ -99,8 +102,9 @@ class Engine:
         `offer`, which gets the job and a function that tries to add it.
         """
         channel = self.channel
-        if not self.lifecycle.started:
-            self.start(fn)
+        if not self.lifecycle.started and self.start():
+            with self.codec.just_started():
+                return self.submit(fn, args, kwargs, options, identity, scope, offer)
         if options.identifies:
             seed = None if options.seed is None else (options.seed, next(options.submits))
             identity = Identity(options.id, seed=seed)
@@ -217,13 +221,19 @@ class Engine:
 
     def freeze(self, fn: Any) -> Scope:
         """A scope for many calls of the function, which all see the caller's state as it is now. See `thaw`."""
-        self.start(fn)
-        scope = self.codec.freeze(fn)
+        scope = self._freeze(fn)
+        self._frozen[scope.map] = self.channel.accepted()
+        return scope
+
+    def _freeze(self, fn: Any) -> Scope:
+        with self.codec.just_started() if self.start() else contextlib.nullcontext():
+            scope = self.codec.freeze(fn)
         self.codec.issue_warnings()
         return scope
 
     def thaw(self, scope: Scope) -> None:
         """No more jobs will use it."""
+        self._frozen.pop(scope.map, None)
         self.codec.end_map(scope)
 
     def new_map(
@@ -239,9 +249,9 @@ class Engine:
         self.lifecycle.refuse_if_closed()
         settings, loose = self.settings, None
         try:
-            scope = self.freeze(fn)
+            scope = self._freeze(fn)
         except pickle.PicklingError:  # its pickle may load only once, so it is tried with each item
-            scope, loose, chunksize = self.freeze(_apply), fn, None
+            scope, loose, chunksize = self._freeze(_apply), fn, None
         breaker = settings.breaker is not None
         plan = Plan(
             next(self.channel.tickets),
@@ -276,6 +286,19 @@ class Engine:
         each.feed(seconds)
         if eager:
             self.wake()
+
+    def _why_busy(self, asking: Scope | None) -> str | None:
+        """A map does not count while its first item is `asking`, since that is still the moment of its call."""
+        with self.channel.mutex:
+            self.channel.poll()
+            if self.channel.jobs:
+                return "it had unfinished jobs"
+            me, accepted = threading.get_ident(), self.channel.accepted()
+            maps = (each for each in self._maps_of(None) if not (each.cancelled or each.exhausted))
+            is_open = any(not (asking and each.feeder == me and not each.fed) for each in maps) or any(
+                not (asking and frozen == (asking.map, accepted)) for frozen in self._frozen.copy().items()
+            )
+        return "it had a map that was still open" if is_open else None
 
     def cancel_maps(self, view: JobOptions | None = None) -> None:
         for each in self._maps_of(view):
@@ -325,6 +348,10 @@ class Engine:
         self.codec.pacer.note_wait()
         if self.codec.warnings:
             self.codec.issue_warnings()
+
+    def end_burst(self) -> None:
+        """The caller has learnt of a job's end in another way than by a wait."""
+        self.codec.pacer.epoch += 1
 
     def cannot_wait_here(self) -> str | None:
         """Why this thread would wait for ever, if it would."""
@@ -378,8 +405,6 @@ class Engine:
             for each in drained:
                 each.drains = [drain for drain in each.drains if drain is not step]
         self.note_wait()
-        self.codec.pacer.catch_up()
-        self.codec.issue_warnings()
 
     def drain(self, timeout: float | None, view: JobOptions | None = None) -> None:
         self.refuse_to_deadlock()
@@ -469,8 +494,14 @@ class Engine:
 
     # What depends on where jobs run.
 
-    def start(self, first_job: Any = None) -> None:
-        """Start the workers, unless that has been done or the pool is closing."""
+    def start(self) -> bool:
+        """Start the workers, unless that has been done or the pool is closing. Returns whether this call did."""
+        return False
+
+    def restart(self) -> None:
+        """Drain, and have new workers made from the program as it is then."""
+        self.lifecycle.refuse_if_closed()
+        self.drain(None)
 
     def wake(self) -> None:
         """Have the scheduler take a step."""

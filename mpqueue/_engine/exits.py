@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from multiprocessing import util
 
-from .._state.signals import Deferred
+from .._state.forking.signals import Deferred
 from .engine import Engine
 
 _HELD = signal.SIGINT, signal.SIGTERM, signal.SIGALRM

@@ -40,6 +40,8 @@ class Future(Handle, concurrent.futures.Future[T]):
     def done(self) -> bool:
         if not self._job.status:
             self._engine.channel.poll()
+        if self._job.status:
+            self._engine.end_burst()
         return bool(self._job.status)
 
     def running(self) -> bool:
@@ -65,6 +67,7 @@ class Future(Handle, concurrent.futures.Future[T]):
         self._call_back(fn)
 
     def _call_back(self, fn: Callable[[Any], object]) -> None:
+        self._engine.end_burst()
         try:
             fn(self)
         except Exception:

@@ -18,6 +18,7 @@ class Control(Protocol):
     submitted: bool
 
     def note_wait(self) -> None: ...
+    def end_burst(self) -> None: ...
     def wait(self, job: Job, timeout: float | None) -> None: ...
     def cancel(self, job: Job) -> bool: ...
     def kill(self, job: Job) -> bool: ...
@@ -35,6 +36,8 @@ class Handle:
             self._engine.note_wait()
         if not job.status:
             self._engine.wait(job, timeout)
+            if self._engine.submitted:  # by another thread, meanwhile
+                self._engine.note_wait()
         if job.status != SUCCEEDED and (error := self.exception()) is not None:
             try:
                 raise error
@@ -48,6 +51,8 @@ class Handle:
             self._engine.note_wait()
         if not job.status:
             self._engine.wait(job, timeout)
+            if self._engine.submitted:  # by another thread, meanwhile
+                self._engine.note_wait()
         if job.status == PACKED:
             self._engine.channel.unpack(job)
         if job.status == CANCELLED:

@@ -8,135 +8,56 @@ import logging
 import multiprocessing
 import os
 import re
-import select
-import signal
 import socket
 import subprocess
 import sys
+import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from multiprocessing import context
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import Any
 
 from .._channel.layout import Descriptors, Layout
+from .._channel.primitives import Directory
 from .._channel.segment import LINUX, occupy_closed_streams
+from .._codec import modules
 from .._codec.caller import CallerCodec
+from .._codec.catalog import Holder
 from .._codec.naming import name_of, script_globals
 from .._codec.values import Packed
-from .._state import files, fork_safety, signals
+from .._state.attributes import attributes_of, is_instance
 from .._state.caller import CallerState
-from .._state.holdings import held_by, is_instance
-from .._state.randomness import caller_seed
+from .._state.forking import files, signals, threads
+from .._state.holdings import globals_of, held_by
+from .._state.libraries import forking
+from .._state.libraries.generators import generators_among
+from .._state.libraries.threaded import module_that_needs_a_thread
+from .._state.randomness.streams import caller_seed
 from .._state.scope import Scope
-from .._state.threads import module_that_needs_a_thread, other_threads
-from .._worker import inheritance, locks, measuring, template, tree
+from .._state.settings import Values
+from .._worker import locks, measuring, template
+from .._worker.inheritance import tracker_descriptor
 from .._worker.plan import (
-    BUSY,
-    NEWS,
-    REQUEST,
-    STACK_FILE,
     Forked,
     Fresh,
     Plan,
     Setup,
     fresh_notice,
-    socket_of,
 )
 from ..events import logger
 from .settings import Settings
+from .template import Template
 
 CAN_FORK = LINUX
 """macOS's system libraries do not survive a fork."""
 
-_LAST_MOMENT = 0.25
 _serials = itertools.count()
 
 _BOOT = (
     "__import__('sys').path[:] = __import__('sys').argv[2:];"
     "__import__('mpqueue._worker.template')._worker.template.run_fresh(int(__import__('sys').argv[1]))"
 )
-
-
-class Template:
-    """The caller's handle on the template process, and on the spares that replace it."""
-
-    def __init__(
-        self,
-        pid: int,
-        link: Connection,
-        fresh: subprocess.Popen[bytes] | None,
-        pins: object,
-        left_behind: Sequence[str] = (),
-    ) -> None:
-        self.link = link
-        self.left_behind = left_behind
-        """The names of the caller's threads that the fork did not copy."""
-        self._pid = self._group = pid
-        self._fresh, self._pins = fresh, pins
-        self._poller = select.poll()
-        self._poller.register(link, select.POLLIN)
-
-    def ask_for(self, indexes: Iterable[int]) -> None:
-        """Have these workers forked."""
-        with contextlib.suppress(OSError):  # its death is the next news
-            os.write(self.link.fileno(), b"".join(REQUEST.pack(self._pid, index) for index in indexes))
-
-    def tell_busy(self) -> None:
-        """It never waits, since the template may be stopped."""
-        with contextlib.suppress(OSError), socket_of(self.link) as link:
-            link.send(REQUEST.pack(*BUSY), socket.MSG_DONTWAIT)
-
-    def has_news(self) -> bool:
-        return not self.link.closed and bool(self._poller.poll(0))
-
-    def news(self) -> list[tuple[int, int, int]]:
-        """Call it when the link is readable. It is empty once the template is gone, and no spare is left.
-
-        The number of a `STACK_FILE` is its descriptor, or -1 if this process can open no more.
-        """
-        try:
-            with socket_of(self.link) as link:  # a read takes at most one message that has a descriptor
-                data, fds, _, _ = socket.recv_fds(link, NEWS.size << 10, 1)
-        except ConnectionError:
-            return []
-        file = fds[0] if fds else -1
-        if fds:
-            os.set_inheritable(file, False)
-        return [
-            (kind, index, file if kind == STACK_FILE else number)
-            for kind, index, number in NEWS.iter_unpack(data)
-        ]
-
-    def children(self) -> list[int]:
-        return tree.children(self._pid) if self._pid else []
-
-    def reap(self, successor: int = 0) -> int | None:
-        """The exit code of the template that has died, if it was this process's child."""
-        dead, self._pid = self._pid, successor
-        if self._fresh and self._fresh.pid == dead:
-            return self._fresh.wait()
-        try:
-            return os.waitstatus_to_exitcode(os.waitpid(dead, 0)[1]) if dead else None
-        except ChildProcessError:  # it was a spare, or the program ignores SIGCHLD or reaps children itself
-            return None
-
-    def end(self) -> None:
-        """It gets a moment in which to reap its spare, which might otherwise stay a zombie."""
-        if self.link.closed:
-            return
-        with self.link, socket_of(self.link) as link:
-            try:
-                link.settimeout(_LAST_MOMENT)
-                link.shutdown(socket.SHUT_WR)
-                while link.recv(4096):
-                    pass
-            except TimeoutError:
-                tree.kill_group(self._group)
-                tree.send(self._pid, signal.SIGKILL)
-            except OSError:  # it is gone
-                pass
-        self.reap()
 
 
 def why_fresh(settings: Settings, codec: CallerCodec) -> str | None:
@@ -147,39 +68,154 @@ def why_fresh(settings: Settings, codec: CallerCodec) -> str | None:
         why: str | None = f"its mp_context is {settings.start_method!r}"
     elif not CAN_FORK:
         why = f"a fork is not safe on the platform {sys.platform!r}"
-    elif runtime := fork_safety.active_runtime():
+    elif runtime := forking.active_runtime():
         why = f"{runtime} has started threads that a fork would lose"
-    else:
-        why = module_that_needs_a_thread()
+    else:  # A new import would lose what a program for the standard pools has put into its modules.
+        why = None if settings.is_standard else module_that_needs_a_thread()
     return None if why is None or _can_only_be_inherited(settings.setup, codec) else why
 
 
-def launch(
-    settings: Settings, codec: CallerState, layout: Layout, fds: Descriptors, first_job: Any
-) -> Template:
-    """Called with signals held, so that none reaches the template before it has its own handlers."""
-    occupy_closed_streams()  # the program may have closed one since it made the pool
-    handlers = signals.for_workers()
-    reached = settings.setup.given, [*filter(signals.is_portable, handlers.values())]
-    if CAN_FORK if settings.start_method is None else settings.start_method == "fork":
-        # This comes before the choice, since to look at a value can start a library's threads.
-        codec.prepare_fork(reached, first_job)
-    locks.await_imports()
-    if (why := why_fresh(settings, codec)) is None:
-        if not codec.inherited_modules:
-            codec.prepare_fork(reached, first_job)
-        setup = settings.setup._replace(handlers=tuple(handlers.items()))
-        scope = codec.scope_of_setup()
-        return _fork(_plan(settings, setup, scope, codec, layout, fds), setup, codec, scope)
-    logger.info("%s", fresh_notice(settings.name, why))
-    codec.prepare_fresh(reached, why)
-    setup = settings.setup._replace(
-        handlers=tuple((key, _sendable(each, codec)) for key, each in handlers.items())
-    )
-    with _Handover() as handover:
-        packed = codec.pack(tuple(setup), 0)
-    scope = codec.scope_of_setup(packed.names)
-    return _start_fresh(_plan(settings, setup, scope, codec, layout, fds), codec, packed, handover.fds, scope)
+class ThreadAwake(Exception):
+    """No fork was made. Its argument says why, as a clause."""
+
+
+class Launcher:
+    """Starts a pool's templates. Call it with signals held, so that none reaches one before it has its own handlers."""
+
+    def __init__(self, settings: Settings, codec: CallerState, layout: Layout, fds: Descriptors) -> None:
+        self.generation = -1
+        self._settings, self._codec, self._layout, self._fds = settings, codec, layout, fds
+        self._locked: Collection[tuple[int, int]] = ()
+
+    def launch(self, hand_over: Callable[[Template], object]) -> None:
+        """A fork if that is safe, and else a fresh template."""
+        locks.await_imports()
+        if (why := why_fresh(self._settings, self._codec)) is None:
+            try:
+                return self.fork(hand_over)
+            except ThreadAwake as awake:
+                why = awake.args[0]
+            if self._settings.start_method == "fork" or _can_only_be_inherited(
+                self._settings.setup, self._codec
+            ):
+                return self.fork(hand_over, beside_threads=True)
+        self._start_fresh(why, hand_over)
+
+    def why_not_fork_again(self) -> str | None:
+        """Why a new fork would not be as harmless as a new pool."""
+        if why := why_fresh(self._settings, self._codec):
+            return why
+        locked = files.locked()
+        path = next((locked[each] for each in locked if each not in self._locked), None)
+        return path and f"the file {path!r} has been locked, and new workers would keep that lock"
+
+    def fork(self, hand_over: Callable[[Template], object], *, beside_threads: bool = False) -> None:
+        """If it raises, nothing has changed."""
+        occupy_closed_streams()  # the program may have closed one since it made the pool
+        codec, handlers = self._codec, signals.for_workers()
+        setup = self._settings.setup._replace(handlers=tuple(handlers.items()))
+        own = ["__main__", *modules.own_files()]
+        held = list(held_by(globals_of(own)))
+        writers = [each.obj for each in (*held, *held_by([("", setup.given)])) if files.buffer_of(each.obj)]
+        arrays = [each.obj for each in held if hasattr(type(each.obj), "__array_finalize__")]
+        callables = () if self._settings.follow else (each for name in own for each in _callables_in(name))
+        inheritance, locked = codec.inheritance([*arrays, *callables]), files.locked()
+        plan = self._plan(setup, None, inheritance.objects, codec.settings_now())._replace(why_fresh=None)
+        files.flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *writers])
+        ours, theirs = Pipe()
+        asking, answering = socket.socketpair(type=socket.SOCK_DGRAM)
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(ours), undo.enter_context(asking)
+            try:
+                with forking.remedies(), _no_warning_of_threads():
+                    positions = files.read_positions() if LINUX else []
+                    forked = Forked(positions, writers, generators_among(held), arrays, answering)
+                    pid = os.fork() if beside_threads else _fork_once_threads_sleep()
+                if not pid:
+                    undo.close()
+                    template.run(plan._replace(forked=forked), theirs)
+            finally:
+                # Whatever went wrong, the child must not go on with the caller's program.
+                if os.getpid() != plan.caller:
+                    os._exit(1)
+                theirs.close()
+                answering.close()
+            undo.pop_all()
+        self.generation, self._locked = plan.generation, locked
+        # Only now have the threads gone that stop for a fork, as OpenBLAS's do.
+        hand_over(Template(pid, ours, None, None, threads.other_threads()))
+        codec.forked(inheritance, asking, plan.settings, _users_code(setup))
+
+    def _start_fresh(self, why: str, hand_over: Callable[[Template], object]) -> None:
+        occupy_closed_streams()
+        codec, handlers = self._codec, signals.for_workers()
+        logger.info("%s", fresh_notice(self._settings.name, why))
+        setup = self._settings.setup._replace(handlers=tuple(handlers.items()))
+        settings = {"environment": codec.settings_now()["environment"]}
+        codec.prepare_fresh(why, settings, _users_code(setup))
+        setup = setup._replace(
+            handlers=tuple((key, _sendable(each, codec)) for key, each in handlers.items())
+        )
+        with _Handover() as handover:
+            packed = codec.pack(tuple(setup), 0)
+        scope = codec.scope_of_setup(packed.names)
+        plan = self._plan(setup, scope, {}, settings)
+        started = _start_interpreter(plan, codec, packed, handover.fds, scope)
+        self.generation = plan.generation
+        hand_over(started)
+
+    def _plan(self, setup: Setup, scope: Scope | None, inherited: dict[int, Holder], values: Values) -> Plan:
+        settings, codec = self._settings, self._codec
+        relayed = [
+            name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")
+        ]
+        cwd = Directory().now()
+        if not settings.follow:
+            codec.surroundings.fix_directory(None if settings.is_standard else cwd)
+        return Plan(
+            name=settings.name,
+            caller=os.getpid(),
+            key=codec.key,
+            layout=self._layout,
+            fds=self._fds,
+            queues=tuple(settings.queues),
+            max_tasks=settings.max_tasks,
+            max_memory=settings.max_memory,
+            cpus=settings.cpus,
+            threads=settings.threads or max(1, settings.cpus // settings.workers),
+            threads_are_explicit=settings.threads is not None,
+            relayed_streams=tuple(relayed),
+            log_configured=bool(logging.root.handlers),
+            cwd=cwd,
+            coverage=measuring.coverage_settings(),
+            start_method=multiprocessing.get_start_method(allow_none=True),
+            why_fresh=codec.why_fresh,
+            forked=None,
+            inherited=inherited,
+            settings=values,
+            scope=scope.key if scope else None,
+            seed=caller_seed(),
+            serial=next(_serials),
+            generation=self.generation + 1,
+            setup=setup,
+        )
+
+
+def _users_code(setup: Setup) -> object:
+    return setup.given, [handler for _, handler in setup.handlers if signals.is_portable(handler)]
+
+
+def _callables_in(module: str) -> Iterable[Any]:
+    return filter(callable, list(attributes_of(sys.modules.get(module)).values()))
+
+
+def _fork_once_threads_sleep() -> int:
+    if threading.active_count() == 1:
+        return os.fork()
+    with threads.others_held_up():
+        if name := threads.await_sleep():
+            raise ThreadAwake(f"the thread {name!r} stayed inside a native call for {threads.PATIENCE:g} s")
+        return os.fork()
 
 
 def _sendable(handler: signals.Handler, codec: CallerCodec) -> signals.Handler:
@@ -188,67 +224,6 @@ def _sendable(handler: signals.Handler, codec: CallerCodec) -> signals.Handler:
         if signals.is_portable(handler) and codec.can_pickle(handler)
         else signals.Unsent(name_of(handler))
     )
-
-
-def _plan(
-    settings: Settings,
-    setup: Setup,
-    scope: Scope | None,
-    codec: CallerState,
-    layout: Layout,
-    fds: Descriptors,
-) -> Plan:
-    relayed = [name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")]
-    return Plan(
-        name=settings.name,
-        caller=os.getpid(),
-        key=codec.key,
-        layout=layout,
-        fds=fds,
-        queues=tuple(settings.queues),
-        max_tasks=settings.max_tasks,
-        max_memory=settings.max_memory,
-        cpus=settings.cpus,
-        threads=settings.threads or max(1, settings.cpus // settings.workers),
-        threads_are_explicit=settings.threads is not None,
-        relayed_streams=tuple(relayed),
-        log_configured=bool(logging.root.handlers),
-        cwd=codec.surroundings.now()[0],
-        coverage=measuring.coverage_settings(),
-        start_method=multiprocessing.get_start_method(allow_none=True),
-        why_fresh=codec.why_fresh,
-        forked=None,
-        inherited=codec.inherited,
-        settings=codec.settings_at_start,
-        scope=scope.key if scope else None,
-        seed=caller_seed(),
-        serial=next(_serials),
-        setup=setup,
-    )
-
-
-def _fork(plan: Plan, setup: Setup, codec: CallerState, pins: object) -> Template:
-    writers = files.held_writers(plan.fds, setup.given)
-    files.flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *writers])
-    ours, theirs = Pipe()
-    asking, answering = socket.socketpair(type=socket.SOCK_DGRAM)
-    codec.forked(asking)
-    try:
-        with fork_safety.remedies(), _no_warning_of_threads():
-            forked = Forked(files.read_positions() if LINUX else [], writers, answering)
-            pid = os.fork()
-        if not pid:
-            ours.close()
-            asking.close()
-            template.run(plan._replace(forked=forked), theirs)
-    finally:
-        # Whatever went wrong, the child must not go on with the caller's program.
-        if os.getpid() != plan.caller:
-            os._exit(1)
-        theirs.close()
-        answering.close()
-    # Only now have the threads gone that stop for a fork, as OpenBLAS's do.
-    return Template(pid, ours, None, pins, other_threads())
 
 
 @contextlib.contextmanager
@@ -295,13 +270,13 @@ def _can_only_be_inherited(setup: Setup, codec: CallerCodec) -> bool:
         return not codec.can_pickle(setup.given)
 
 
-def _start_fresh(
+def _start_interpreter(
     plan: Plan, codec: CallerState, setup: Packed, handed_over: list[int], pins: object
 ) -> Template:
     fresh = Fresh(
         package=script_globals().get("__package__"),
         authkey=bytes(multiprocessing.current_process().authkey),
-        tracker=inheritance.tracker_descriptor(),
+        tracker=tracker_descriptor(),
         setup=setup.packet,
     )
     ours, theirs = Pipe()

@@ -9,9 +9,8 @@ import os
 import select
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
 
 from .._channel import messages
 from .._channel.mutex import Mutex, held_here
@@ -19,17 +18,18 @@ from .._codec.exceptions import add_note
 from .._policy.brief import brief
 from .._state.caller import CallerState
 from .._state.scope import Scope
-from .._worker import context
+from .._worker import context, locks
 from . import exits, output
 from .callbacks import OwnThread
 from .engine import Engine
-from .launch import launch
+from .launch import Launcher, ThreadAwake
 from .lifecycle import State
 from .pauses import Pauses
 from .records import WorkerInfo
 from .ring_channel import RingChannel, open_ring
 from .settings import Settings
 from .stored_error import StoredError
+from .template import Template
 from .wakeup import Wakeup
 from .watchdog import Watchdog
 from .workers import PROCESS_LIMITS, Broken, Processes
@@ -43,9 +43,13 @@ class ProcessEngine(Engine):
             self._ring = ring = open_ring(settings)
             undo.callback(ring.fds.close)
             undo.callback(ring.close)
-            codec = CallerState((ring.fds.arena, ring.fds.spill), settings.workers)
+            codec = CallerState((ring.fds.arena, ring.fds.spill), settings.workers, follows=settings.follow)
             super().__init__(settings, codec, partial(RingChannel, ring))
             self._processes: Processes | None = None
+            self._launcher = Launcher(settings, codec, ring.layout, ring.fds)
+            self._restart_for: str | None = (
+                None  # the label of the variable for which the workers were last replaced
+            )
             self._pauses = Pauses()
             self._thread: OwnThread | None = None
             self._reader: OwnThread | None = None
@@ -53,26 +57,34 @@ class ProcessEngine(Engine):
             exits.register(self)
             undo.pop_all()
 
-    def start(self, first_job: Any = None) -> None:
+    def start(self) -> bool:
         if self.lifecycle.started:
-            return
+            return False
         try:
             with self._starting:
                 if not self._starter:
-                    try:
-                        self._starter = threading.get_ident()
+                    with self._launching():
                         if self.lifecycle.state is State.NEW:  # which a signal handler can no longer close
-                            self._launch(first_job)
-                    except (BlockingIOError, RuntimeError) as error:
-                        if isinstance(error, BlockingIOError) or "start new thread" in str(error):
-                            add_note(error, f"The pool could not start. {PROCESS_LIMITS}")
-                        raise
-                    finally:
-                        self._starter = 0
+                            self._launch()
+                            return True
         finally:
             self.wake()
+        return False
 
-    def _launch(self, first_job: Any) -> None:
+    @contextlib.contextmanager
+    def _launching(self) -> Iterator[None]:
+        """Use it under `_starting`."""
+        try:
+            self._starter = threading.get_ident()
+            yield
+        except (BlockingIOError, RuntimeError) as error:
+            if isinstance(error, BlockingIOError) or "start new thread" in str(error):
+                add_note(error, f"The pool could not start. {PROCESS_LIMITS}")
+            raise
+        finally:
+            self._starter = 0
+
+    def _launch(self) -> None:
         if context.state.loading and context.state.ring is not None:
             raise RuntimeError(
                 "a module uses a Pool when it is imported, and a worker has to import it, which would never end. "
@@ -80,12 +92,15 @@ class ProcessEngine(Engine):
             )
         settings, ring, insiders = self.settings, self._ring, self.lifecycle.insiders
         with exits.signals_held(), contextlib.ExitStack() as undo:
-            template = launch(settings, self.codec, ring.layout, ring.fds, first_job)
-            undo.callback(self.lifecycle.advance, State.STOPPING)  # a ring serves only one set of workers
-            undo.callback(template.end)
-            left_behind = () if settings.may_wait_for_ever else template.left_behind
-            watchdog = Watchdog(settings.max_memory, left_behind, self.channel.running_item, self._pauses)
-            processes = Processes(settings, ring, template, watchdog, self._pauses)
+
+            def take(template: Template) -> None:
+                undo.callback(self.lifecycle.advance, State.STOPPING)  # its workers may have touched the ring
+                undo.callback(template.end)
+                watchdog = Watchdog(settings.max_memory, self.channel.running_item, self._pauses)
+                made.append(Processes(settings, ring, template, watchdog, self._pauses))
+
+            made: list[Processes] = []
+            self._launcher.launch(take)
             deliver = partial(output.deliver_all, ring.fds.messages_read, ring.rows, self._warn)
             self._reader = reader = OwnThread(f"{settings.name}-output", deliver)
             reader.start()
@@ -95,11 +110,60 @@ class ProcessEngine(Engine):
                 thread.start(f"{settings.name}-{name}", self._on_idle)
                 undo.callback(thread.stop)
                 insiders.append(thread.ident or 0)
-            scheduler = OwnThread(f"{settings.name}-scheduler", partial(self._run, processes, reader))
+            scheduler = OwnThread(f"{settings.name}-scheduler", partial(self._run, made[0], reader))
             scheduler.start()
-            self._processes, self._thread = processes, scheduler
+            self._processes, self._thread, self.codec.restarter = made[0], scheduler, self
             self.lifecycle.advance(State.OPEN)
             undo.pop_all()
+
+    # Restarts. The ring and the scheduler stay, and jobs wait in the ring for the new workers.
+
+    def restart(self) -> None:
+        if self.start():
+            return
+        while True:
+            super().restart()
+            with self.codec.mutex, self._starting, self._launching(), exits.signals_held():
+                if self.lifecycle.broken:
+                    raise RuntimeError(
+                        f"pool {self.settings.name!r} is broken, and cannot restart; make a new one"
+                    )
+                if not self.channel.jobs:  # or another thread has submitted meanwhile
+                    self._restart_for = None
+                    return self._launcher.launch(self._hand_over)
+
+    def why_not_restart(self, scope: Scope | None) -> str | None:
+        if self.settings.setup.initializer:
+            return "it has an initializer"
+        if self.lifecycle.broken or self.lifecycle.state >= State.STOPPING or self._starter:
+            return "it was starting or stopping"
+        if held_here(self.channel.mutex) or self.channel.is_waking_here():
+            return "a signal handler had interrupted it"
+        return self._why_busy(scope) or self._launcher.why_not_fork_again()
+
+    def try_restart(self, label: str) -> str | None:
+        if self._restart_for:
+            first_job = max(row.first_job for row in self._ring.rows) / 1e9
+            self.codec.pacer.charge(self._restart_for, first_job, elsewhere=True)
+        self._restart_for = None
+        try:
+            with self._starting, self._launching(), exits.signals_held():
+                locks.await_imports()
+                self._launcher.fork(self._hand_over)
+        except (ThreadAwake, OSError) as error:
+            return str(error)
+        self._restart_for = label
+        return None
+
+    def _hand_over(self, template: Template) -> None:
+        assert self._processes
+        with self.channel.mutex:
+            if is_open := self.lifecycle.state < State.CLOSED:
+                self._processes.successors.append(template)
+                self._ring.retire_workers(self._launcher.generation)
+        self.wake() if is_open else template.end()
+
+    # The scheduler's thread.
 
     def _run(self, processes: Processes, reader: OwnThread) -> None:
         self._scheduler.workers = processes
@@ -114,7 +178,7 @@ class ProcessEngine(Engine):
         finally:
             self.lifecycle.advance(State.CLOSED)
             try:
-                processes.template.end()
+                processes.end_templates()
                 messages.end(self._ring.fds.messages_write)
                 reader.join()
                 for task in self.on_close:
@@ -125,18 +189,18 @@ class ProcessEngine(Engine):
                 self._release()
 
     def _serve(self, processes: Processes) -> None:
-        bell, link = self._ring.fds.bell_read, processes.template.link
-        poller, link_fd = select.poll(), link.fileno()
-        poller.register(bell, select.POLLIN)
-        poller.register(link_fd, select.POLLIN)
+        bell, link, link_fd = self._ring.fds.bell_read, None, -1
         timeout = 0.0
         while not (self.lifecycle.state is State.CLOSED and processes.are_gone()):
+            if link is not processes.template.link or (link_fd >= 0 and processes.template.link.closed):
+                link, poller = processes.template.link, select.poll()
+                link_fd = -1 if link.closed else link.fileno()
+                for fd in {bell, link_fd} - {-1}:
+                    poller.register(fd, select.POLLIN)
             ready = dict(poller.poll(None if timeout == math.inf else timeout * 1000))
             if bell in ready:
                 os.read(bell, 1 << 16)
             timeout = self._scheduler.step(time.monotonic(), news=link_fd in ready, eager=bool(self.watchers))
-            if link_fd in ready and link.closed:
-                poller.unregister(link_fd)
             self._events.wake()
             self._callbacks.wake()
             self._tell_watchers()
@@ -200,11 +264,6 @@ class ProcessEngine(Engine):
         """Those of `workers`, without the import of psutil that measuring them needs."""
         processes, indexes = self._processes, range(self.settings.workers)
         return [info.pid for info in self._describe(processes, indexes)] if processes else [None]
-
-    def unchanged_scope(self, fn: Any) -> Scope | None:
-        """The scope of the function's last job, if it is still true. Jobs that are given it skip that check."""
-        guard = self.codec.guards.get(fn)
-        return guard.scope if guard is not None and guard.holds() else None
 
     def paused_since(self, moment: float) -> float:
         """The seconds for which the workers were stopped with the caller, as by Ctrl-Z."""

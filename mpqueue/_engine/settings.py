@@ -45,6 +45,9 @@ class Settings(NamedTuple):
     shows_ids: bool
     """Whether an ID that was made from arguments may be shown."""
     trace: str | os.PathLike[str] | None
+    follow: bool
+    is_standard: bool
+    """Whether it stands in for a standard pool, and so keeps to that pool's ways where they differ from ours."""
     endless: bool = False
     """Whether jobs keep coming, or never end, so that the program's end stops the pool instead of draining it."""
     may_wait_for_ever: bool = False
@@ -89,6 +92,8 @@ class Settings(NamedTuple):
             redact=redactor(given.redact),
             shows_ids=given.redact is False,
             trace=trace,
+            follow=checks.flag("follow", given.follow),
+            is_standard=not given.follow,
         )
 
 

@@ -55,12 +55,12 @@ class Watchdog:
     def __init__(
         self,
         max_memory: int | None,
-        left_behind: Sequence[str],
         running_item: Callable[[Row], tuple[int, int, float]],
         pauses: Pauses,
     ) -> None:
-        """`left_behind` names the caller's threads that a worker might wait for in vain."""
-        self._max_memory, self._left_behind, self._running_item = max_memory, left_behind, running_item
+        self.left_behind: Sequence[str] = ()
+        """The names of the caller's threads that a worker might wait for in vain."""
+        self._max_memory, self._running_item = max_memory, running_item
         self._pauses = pauses
         self._orders: dict[int, _Order] = {}
         self._deadlocks: dict[int, DeadlockWatch] = {}
@@ -105,11 +105,11 @@ class Watchdog:
         return order.error if order and order.applies(row) else None
 
     def deadlock(self, row: Row, pid: int) -> str | None:
-        if not self._left_behind:
+        if not self.left_behind:
             return None
         now, watch = time.monotonic(), self._deadlocks.get(row.index)
         if watch is None or watch.pid != pid:
-            watch = self._deadlocks[row.index] = DeadlockWatch(pid, self._left_behind, now)
+            watch = self._deadlocks[row.index] = DeadlockWatch(pid, self.left_behind, now)
         return watch.check(now)
 
     def _judge(self, job: Job, row: Row, pid: int, stop_at: float, now: float) -> _Order | float:

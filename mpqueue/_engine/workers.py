@@ -11,6 +11,7 @@ import math
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -34,12 +35,12 @@ from .._worker.plan import (
 from ..errors import ErrorWithStack, WorkerCrashed, WorkerKilled
 from .batch import Batch
 from .job import Job
-from .launch import Template
 from .pauses import Pauses
 from .records import WorkerInfo
 from .settings import Settings
 from .stack_file import StackFile
 from .stored_error import StoredError
+from .template import Template
 from .watchdog import PATIENCE, RESEND, Watchdog, stopped
 
 PROCESS_LIMITS = "Processes and threads are limited by ulimit -u, ulimit -v, and a container's pids limit"
@@ -149,6 +150,9 @@ class Processes(Workers):
     ) -> None:
         super().__init__()
         self.template = template
+        self.successors: deque[Template] = deque()
+        """The templates of restarts. Any thread may add one, and the last takes over once the old workers are gone."""
+        self._retired_at = math.inf
         self._settings, self._ring, self._watchdog, self._pauses = settings, ring, watchdog, pauses
         self._all = [_Worker(row) for row in ring.rows]
         self._notices: list[Notice] = []
@@ -156,18 +160,42 @@ class Processes(Workers):
         self._told_busy_at = time.monotonic()
         self._killed_starts = self._ending = 0
         ring.lock.on_stall = self._free_the_lock
-        template.ask_for(range(settings.workers))
+        self._hand_over(template)
+
+    def _hand_over(self, template: Template) -> None:
+        self.template, self._retired_at = template, math.inf
+        self._watchdog.left_behind = () if self._settings.may_wait_for_ever else template.left_behind
+        template.ask_for(range(self._settings.workers))
 
     def events(self, readable: bool) -> Iterator[WorkerEvent]:
         while self._notices:
             yield self._notices.pop(0)
-        if not readable:
-            return
+        if readable:
+            yield from self._read_news()
+        if self.successors and self.are_gone() and not self._is_ending():
+            self._restart()
+
+    def _restart(self) -> None:
+        retired = [self.template]
+        while self.successors:
+            retired.append(self.successors.popleft())
+        for worker in self._all:
+            worker.wanted, worker.pid, worker.stuck = True, None, None
+        self.restarts += len(self._all)
+        self._hand_over(retired.pop())
+        for template in retired:
+            template.end()
+
+    def _is_ending(self) -> bool:
+        return self._stop_at < math.inf or bool(self._ending) or self._dismissed_at < math.inf
+
+    def _read_news(self) -> Iterator[WorkerEvent]:
         if not (news := self.template.news()):
             code = self.template.reap()
             self.template.end()
-            yield Broken(f"the pool's template process {_fate(code)}", code, None)
-            self._dismissed_at = time.monotonic()
+            if not self.successors:
+                yield Broken(f"the pool's template process {_fate(code)}", code, None)
+                self._dismissed_at = time.monotonic()
             yield from self._replace_all(code)
         for kind, index, number in news:
             worker = self._all[index]
@@ -228,7 +256,7 @@ class Processes(Workers):
         state, worker.jobs_done = row.state, row.done
         worker.process, worker.killed, worker.too_large = None, False, 0
         row.clear()
-        if stopping or self._ending or self._dismissed_at < math.inf or not worker.wanted:
+        if self._is_ending() or self.successors or not worker.wanted:
             worker.wanted = False
         elif worker.stuck:
             yield from self._give_up(worker, worker.stuck)
@@ -253,7 +281,7 @@ class Processes(Workers):
 
     def _give_up(self, worker: _Worker, broken: Broken) -> Iterator[WorkerEvent]:
         worker.wanted = False
-        if self.are_gone():
+        if self.are_gone() and not self.successors:
             yield broken
         elif any(other.wanted and other.row.state >= READY for other in self._all):
             text = f"{self._settings.name} goes on without worker {worker.row.index}: {broken.why}"
@@ -271,6 +299,8 @@ class Processes(Workers):
             self.template.tell_busy()
         stop_at += self._pauses.between(self._stop_seen_at, now)
         self._ring.wake_if_overlooked()
+        if self.successors:
+            self._retired_at = min(self._retired_at, now)
         for worker in self._all:
             if worker.wanted and worker.pid:
                 row, pid = worker.row, worker.pid
@@ -308,6 +338,10 @@ class Processes(Workers):
         leaving, stopping = worker.row.state == LEAVING, self._stop_at < math.inf
         since = worker.row.started / 1e9 if leaving and needed else self._dismissed_at
         left = (PATIENCE if stopping else _LINGER) - self._pauses.age(since, now)
+        if not (
+            leaving or worker.row.ticket
+        ):  # All new workers wait for an old one, which may have been stopped.
+            left = min(left, _KILL_AFTER - self._pauses.age(self._retired_at, now))
         if left <= 0 and not worker.killed:
             worker.killed = True
             tree.send(pid, signal.SIGKILL)
@@ -337,9 +371,14 @@ class Processes(Workers):
             worker.wanted = False
             worker.stack.close()
 
+    def end_templates(self) -> None:
+        for template in self.template, *self.successors:
+            template.end()
+
     def disown(self) -> None:
         """Called in a forked child."""
-        self.template.link.close()
+        for template in self.template, *self.successors:
+            template.link.close()
         for worker in self._all:
             worker.stack.disown()
 
@@ -354,7 +393,8 @@ class Processes(Workers):
         return not any(worker.wanted for worker in self._all)
 
     def have_pids(self) -> bool:
-        return all(worker.pid or not worker.wanted for worker in self._all)
+        restarting = self.successors and not self._is_ending()
+        return not restarting and all(worker.pid or not worker.wanted for worker in self._all)
 
     def describe(self, index: int, jobs: Mapping[int, Job], *, closed: bool) -> WorkerInfo:
         """Any thread may call this. It leaves out the figures that `measure` adds."""

@@ -37,6 +37,12 @@ def size(name: str, value: Any, least: int = 0) -> int:
     return math.ceil(float(value))
 
 
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return value
+
+
 def choice(name: str, value: T, allowed: Iterable[object]) -> T:
     options = list(allowed)
     if value not in options:

@@ -61,6 +61,7 @@ class Pool(Submitter):
         on_event: Listener | Sequence[Listener] | None = None,
         redact: Redact = True,
         trace: str | os.PathLike[str] | None = None,
+        follow: bool = True,
         inline: bool = False,
     ) -> None:
         super().__init__(_open(SimpleNamespace(**locals())))
@@ -113,6 +114,10 @@ class Pool(Submitter):
         self._engine.lifecycle.refuse_if_closed()
         self._engine.start()
 
+    def restart(self) -> None:
+        """Drain the pool, and give it new workers, which get the program's state as it is then."""
+        self._engine.restart()
+
     def drain(self, timeout: float | None = None) -> None:
         """Wait until all accepted jobs have ended, or raise `TimeoutError`. The pool stays open."""
         self._engine.drain(None if timeout is None else checks.seconds("timeout", timeout))
@@ -142,6 +147,15 @@ class Pool(Submitter):
     def stack(self, index: int) -> str:
         """The job that this worker is running, and its Python stack now. It is empty if the worker is idle."""
         return self._engine.stack(checked_index(index, self._engine.settings))
+
+
+class ProcessPoolExecutor(Pool):
+    """A `Pool` that does not follow. As with the standard class, jobs see the program as it was at the start."""
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, *args, follow=False, **kwargs):
+            super().__init__(*args, follow=follow, **kwargs)
 
 
 def checked_index(index: int, settings: Settings) -> int:

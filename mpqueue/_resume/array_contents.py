@@ -11,7 +11,7 @@ from typing import Any
 from xxhash import xxh3_128, xxh3_128_digest
 
 from .._codec.memory import bases_of
-from .._state.holdings import is_instance
+from .._state.attributes import is_instance
 
 WRITES_LOST = (
     "this run's results are not kept, because a shared array was written to, which a later run could not restore. "

@@ -21,12 +21,12 @@ import os
 import stat
 import struct
 import tempfile
-import weakref
 from collections.abc import Iterable, Iterator
 from hmac import compare_digest
 
 from xxhash import xxh3_64_digest
 
+from .._state.forking.files import closed_in_forks
 from .._tuples import NamedTuple
 from ..errors import StoreError
 from ..events import logger
@@ -41,8 +41,6 @@ _HEAD = _WHOLE_HEAD.size
 _READ_AHEAD = 16384
 _LONGEST_HEAD = 512  # as a rule. No more than that after the last record is taken for one that was cut short.
 _STEP = 1 << 20
-
-_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
 class InUse(StoreError):
@@ -252,7 +250,7 @@ class CheckpointFile:
 
 def _open(path: str, flags: int) -> io.FileIO:
     file = io.FileIO(path, "r+", opener=lambda name, usual: os.open(name, usual | os.O_CREAT | flags, 0o600))
-    _files.add(file)
+    closed_in_forks.add(file)
     return file
 
 
@@ -263,12 +261,3 @@ def _write(file: io.FileIO, data: bytes, start: int) -> int:
         written = os.pwrite(file.fileno(), view, start)
         view, start = view[written:], start + written
     return start
-
-
-def _close_in_child() -> None:
-    """A child shares the lock for as long as it has the file, and may outlive a killed caller."""
-    for file in list(_files):
-        file.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)

@@ -31,10 +31,11 @@ from .._codec.memory import without_mapping
 from .._codec.modules import is_users
 from .._codec.paths import text_of_path
 from .._codec.values import ATOMS, MARSHAL_VERSION
-from .._state.holdings import is_instance
-from .._state.kinds import Kind, attributes_of, is_back_reference, is_shared_memory, kind_of, package_of
-from .._state.names import Name, names_in
-from .._state.randomness import is_generator
+from .._state.attributes import attributes_of, is_instance, package_of
+from .._state.libraries.generators import is_generator
+from .._state.libraries.objects import is_shared_memory
+from .._state.looking.kinds import Kind, kind_of
+from .._state.looking.names import Name, names_in
 from . import libraries
 from .array_contents import RecentArrays, SharedContents, hash_of_array, memmap_under
 from .bytecode import meaning_of
@@ -452,7 +453,7 @@ _PARTS: dict[type, Parts] = {
     object: lambda _, each: (b"sentinel", repr(naming.variable_of(each)).encode()),
     type(os.environ): _environment,
     types.CellType: _cell,
-    weakref.ref: lambda _, each: (b"weak", each() if is_back_reference(each) else None),
+    weakref.ref: lambda _, each: (b"weak", each() if each.__callback__ is None else None),
     types.CodeType: _code,
     struct.Struct: _held("format"),
     types.MappingProxyType: lambda _, each: (b"proxy", dict(each)),
@@ -470,6 +471,8 @@ _BY_KIND: dict[Kind, Parts] = {
     Kind.HANDLE: _handle,
 }
 _BY_BASE: list[tuple[str, str, Parts]] = [
+    ("contextvars", "ContextVar", _handle),
+    ("threading", "local", _handle),
     ("enum", "Enum", _member),
     ("builtins", "property", _held("fget", "fset", "fdel")),
     ("builtins", "set", lambda _, each: (type(each), {*each}, _attributes(attributes_of(each)))),

@@ -14,12 +14,13 @@ from xxhash import xxh3_64_digest
 
 from .._codec import modules
 from .._codec.exceptions import describe
-from .._state.holdings import is_instance
-from .._state.names import Name
-from .._state.owners import Variable, label_of
-from . import libraries, reach
+from .._state.attributes import is_instance
+from .._state.looking.names import ASSIGNS, Name
+from .._state.reaching.variables import Variable, label_of, value_of
+from . import libraries
 from .array_contents import memmap_under
 from .fingerprint import Fingerprinter
+from .reach import Sources
 from .rule import Basis
 from .stamps import stamps_of, unpack_stamps
 
@@ -58,7 +59,7 @@ class Program:
     def rebound(self) -> str | None:
         """The label of a variable in these bases that has got another value since."""
         return next(
-            (label_of(key) for key, each in self._bindings.items() if not reach.has_value(key, each)), None
+            (label_of(key) for key, each in self._bindings.items() if value_of(key) is not each), None
         )
 
     def let_go(self) -> None:
@@ -93,12 +94,11 @@ class BasisBuilder:
         """Follow the names, and all that the values lead to."""
         notes = self.notes
         notes.names.update(names)
-        for found in reach.follow(notes.names):
-            if isinstance(found, type):
-                self._add_class(found)
-            else:
-                self.add(found.label, found.value)
-                self._variables |= {found.variable: found.value} if found.variable else {}
+        reach = Sources(self.add, self._add_class)
+        while pending := notes.names - reach.names:
+            reach.follow(pending)
+        notes.names |= reach.names
+        self._variables |= reach.values
         if notes.reads_environment or any(
             isinstance(each, tuple) and each[0] == "os" for each in notes.names
         ):
@@ -118,7 +118,7 @@ class BasisBuilder:
     def bindings(self) -> dict[Variable, Any]:
         """The user's variables in the basis, and their values, apart from those that its code assigns to."""
         return {
-            key: each for key, each in self._variables.items() if not reach.is_assigned(key, self.notes.names)
+            key: each for key, each in self._variables.items() if (ASSIGNS, key[1]) not in self.notes.names
         }
 
     def add(self, label: str, value: Any) -> None:

@@ -1,4 +1,4 @@
-"""Follows the names in the user's code to the variables and modules that they stand for."""
+"""Which of the variables and modules that the user's code reaches bear on its results."""
 
 from __future__ import annotations
 
@@ -8,98 +8,59 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .._codec import modules, naming
 from .._codec.values import ATOMS
-from .._state.holdings import subclasses_of
-from .._state.names import ANY_MODULE, ASSIGNS, SUBCLASSES, Name, in_order, names_in
-from .._state.owners import Variable, label_of, namespace_of
-from .._state.wire import MISSING, is_variable
-from .._tuples import NamedTuple
+from .._state.attributes import MISSING
+from .._state.looking.names import Name, Path, names_in
+from .._state.reaching.reach import Reach
+from .._state.reaching.variables import Variable, is_librarys, label_of, namespace_at
 
 
-class Found(NamedTuple):
-    label: str
-    value: Any
-    variable: Variable | None = None
-    """The user's variable that has the value, if there is one."""
+class Sources(Reach):
+    """Hands each value that the names lead to on to `add`, with its label, and each class to `add_class`."""
 
+    def __init__(self, add: Callable[[str, Any], object], add_class: Callable[[type], object]) -> None:
+        super().__init__()
+        self.values: dict[Variable, Any] = {}
+        """Those of the user's variables."""
+        self._on_value, self._on_class = add, add_class
+        self._compiled: set[str] = set()
 
-def follow(names: set[Name]) -> Iterator[Found | type]:
-    """The classes and values that the names lead to. The caller adds to them those that it finds in the values."""
-    followed: set[Name] = set()
-    sources: set[str] = set()
-    while pending := names - followed:
-        followed |= pending
-        for name in in_order(pending):
-            yield from _follow(name, names, sources)
-        if SUBCLASSES in names:
-            children = [child for each in names if isinstance(each, type) for child in subclasses_of(each)]
-            names.update(child for child in children if modules.is_users(child.__module__))
+    def wants(self, path: Path) -> bool:
+        return path[1:] != ("__file__",)
 
+    def members(self, holder: Path) -> Iterable[str]:
+        if isinstance(holder[0], type):
+            self._on_class(holder[0])
+        return super().members(holder)
 
-def is_assigned(variable: Variable, names: set[Name]) -> bool:
-    """Whether the code that has these names assigns to the variable."""
-    return (ASSIGNS, variable[1]) in names
+    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+        if variable == ("sys", "argv"):
+            self._on_value("the command line", sys.argv[1:])
+        elif is_librarys(variable):
+            if _is_setting(variable[0], variable[1], value):
+                self._on_value(label_of(variable), value)
+        elif value is not MISSING:
+            self._on_value(label_of(variable), naming.name_of_module(value) or value)
+            self.values[variable] = value
+        return ()
 
-
-def has_value(variable: Variable, value: object) -> bool:
-    return namespace_of(variable[0]).get(variable[1]) is value
-
-
-def _follow(name: Name, names: set[Name], sources: set[str]) -> Iterator[Found | type]:
-    if isinstance(name, type):
-        yield name
-        entries = [(key, value) for key, value in list(vars(name).items()) if is_variable(key, value)]
-        yield from (Found(label_of((name, key)), value, (name, key)) for key, value in entries)
-    elif name == ANY_MODULE:
-        names.update((module,) for module in modules.own_files())
-    elif name == SUBCLASSES or name[0] == ASSIGNS:
-        pass
-    elif name[0] not in sys.modules:
-        yield from _follow_import(name[0], names, sources)
-    elif len(name) == 1 and modules.is_users(name[0]):
-        variables = list(namespace_of(name[0]).items())
-        names.update((name[0], key) for key, value in variables if is_variable(key, value))
-    else:
-        yield from _follow_path(name, names)
-
-
-def _follow_path(path: tuple[str, ...], names: set[Name]) -> Iterator[Found]:
-    """Go through modules to the variable at which the path ends."""
-    owner, *attributes = path
-    for rest, name in zip(reversed(range(len(attributes))), attributes, strict=True):
-        namespace, own = namespace_of(owner), modules.is_users(owner)
-        value = namespace.get(name, MISSING)
-        if own and name == "__dict__":
-            names.add((owner,))
-        elif own and value is MISSING and "__getattr__" in namespace:
-            names.add((owner, "__getattr__"))
-        elif own and value is not MISSING and name != "__file__":
-            label, module = label_of((owner, name)), naming.name_of_module(value)
-            yield Found(label, module) if module and rest else Found(label, value, (owner, name))
-        elif (owner, name) == ("sys", "argv"):
-            yield Found("the command line", sys.argv[1:])
-        elif not own and _is_setting(owner, name, value):
-            yield Found(label_of((owner, name)), value)
-        if (inner := naming.name_of_module(value)) is None:
-            return
-        owner = inner
-
-
-def _follow_import(module: str, names: set[Name], sources: set[str]) -> Iterator[Found]:
-    """A module of the user's that only workers load counts by its source."""
-    for name, file in _own_sources(module):
-        code = None
-        if name not in sources:
-            sources.add(name)
-            with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as source:
-                code = compile(source.read(), file, "exec", dont_inherit=True)
-        if code:
-            yield Found(f"the module {name!r}", code)
-            names |= names_in(code, name, name if file.endswith("__init__.py") else name.rpartition(".")[0])
+    def visit_unloaded(self, module: str) -> Iterable[Name]:
+        """A module of the user's that only workers load counts by its source."""
+        for name, file in _own_sources(module):
+            code = None
+            if name not in self._compiled:
+                self._compiled.add(name)
+                with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as source:
+                    code = compile(source.read(), file, "exec", dont_inherit=True)
+            if code:
+                self._on_value(f"the module {name!r}", code)
+                yield from names_in(
+                    code, name, name if file.endswith("__init__.py") else name.rpartition(".")[0]
+                )
 
 
 def _is_setting(module: str, name: str, value: Any) -> bool:
@@ -117,7 +78,7 @@ def _own_sources(module: str) -> Iterator[tuple[str, str]]:
     for part in module.split("."):
         name = f"{name}.{part}" if name else part
         if name in sys.modules:
-            folders = namespace_of(name).get("__path__")
+            folders = namespace_at((name,)).get("__path__")
         elif spec := _find(name, folders):
             folders = spec.submodule_search_locations
             if spec.origin and modules.is_own_file(name, spec.origin):

@@ -1,131 +1,184 @@
-"""The caller's end: makes the scopes of calls.
-
-a job's code ─ names.py ─▶ variables.py ─▶ versions.py ─▶ scope.py ─ wire.py ─▶ worker.py
-                           what it reaches   what changed   stored once          binds it before the job
-"""
+"""The caller's end: makes the scopes of calls. `docs/architecture.md` explains the layer."""
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import os
 import socket
 import sys
+import threading
 import types
 import warnings
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from time import perf_counter
+from typing import Any, Protocol
 
 from .._channel.layout import INLINE
-from .._codec import functions, modules, naming
-from .._codec.caller import CallerCodec
+from .._codec import modules, naming
+from .._codec.caller import CallerCodec, Inheritance
 from .._codec.exceptions import describe
+from .._codec.functions import Recipe
 from .._codec.pickler import Pickler, Reduction
-from .._codec.values import Packed, recall_value
-from .copying import LastingPickler
-from .names import ASSIGNS, Name, names_in
-from .pacing import Pacer
+from .._codec.values import Packed
+from .following.ledger import Ledger
+from .following.pacing import Pacer
+from .following.pickling import LastingPickler
+from .following.update import GIVEN, Outdated, Request, bring_up_to_date
+from .following.view import View
+from .forking.threads import users_threads
+from .looking.look import AFFORDABLE, Look
+from .looking.names import Name, names_in
+from .reaching.variables import value_of
 from .scope import Context, Guard, Scope
 from .settings import Reader, Values
 from .shared_objects import Originals
-from .snapshot import Snapshot
 from .surroundings import Surroundings
-from .variables import NAMED, Reach, Variables
-from .wire import FAIL, FAIL_ON_USE, KEEP, Assignment, Description
+from .wire import Description
+
+NO_NAMES: frozenset[Name] = frozenset()
 
 _SWEEP_SCOPES, _SWEEP_BYTES = 256, 16 << 20
 _RECENT_CLASSES = 4
-STATELESS = frozenset({types.FunctionType, types.BuiltinFunctionType, type})
-_NOTHING: frozenset[Name] = frozenset()
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-class CallerState(CallerCodec):
-    """Until it is told how the template starts, it follows nothing, which is right for jobs that run inline."""
+class Restarter(Protocol):
+    """What following asks of the pool. The answers are why it cannot restart, as a clause, or else `None`."""
 
-    def __init__(self, files: tuple[int, int], workers: int) -> None:
+    def why_not_restart(self, scope: Scope | None) -> str | None:
+        """`scope` is that of the map that asks, if one does."""
+
+    def try_restart(self, label: str) -> str | None:
+        """`label` is that of the variable which calls for it."""
+
+
+class CallerState(CallerCodec):
+    """Until it is told that workers have started, it sends no variable, which is right for jobs that run inline."""
+
+    def __init__(self, files: tuple[int, int], workers: int, *, follows: bool = False) -> None:
         super().__init__(files, workers)
+        self.restarter: Restarter | None = None
         self.pacer = Pacer(self.warn)
         self.surroundings = Surroundings(self.inherited_modules)
-        self.settings_at_start: Values = {}
-        """Those that the template has without being told."""
-        self._following = False
-        self._shared = Originals(self, self.pacer)
-        self._variables = Variables(self, self.pacer, self.warn)
-        self._settings = Reader()
-        self._rows: dict[str, tuple[object, Packed]] = {}
-        self._always = _NOTHING
         self.guards: dict[Any, Guard] = {}
         """For the scopes that may still be true, by their functions or other keys."""
-        self._scopes_since_sweep = self._sent_at_sweep = 0
-        self._maps = 0
-        self._open_maps: set[int] = set()
-        self._warned: set[str] = set()
+        self.open_maps: dict[int, Scope] = {}
+        """The widest scope of each map that has not ended, by its number."""
         self.warnings: list[str] = []
         """Not yet issued, since a filter may turn one into an exception in the middle of an update."""
+        self._follows = follows
+        self._ledger: Ledger | None = None
+        self._shared = Originals(self, self.pacer)
+        self._settings = Reader()
+        self._settings_at_start: Values = {}  # those that the template has without being told
+        self._fixed_settings: Values | None = None  # for a pool that does not follow
+        self._rows: dict[str, tuple[object, Packed]] = {}
+        self._always = NO_NAMES
+        self._just_started = (
+            0  # the thread that has started the workers, and not yet gone back to its program
+        )
+        self._maps = self._scopes_since_sweep = self._sent_at_sweep = 0
+        self._warned: set[str] = set()
 
-    # The start.
+    # The start of a set of workers.
 
-    def prepare_fork(self, setup: Any, first_job: Any) -> None:
-        """Note what a fork would inherit, and look at the values that the setup and the first job reach."""
-        self._following = True
-        self.inherit_all()
-        self._always = frozenset(Snapshot(setup).names)
-        names = Snapshot(first_job).names | self._path_to(first_job)
-        self._variables = Variables(self, self.pacer, self.warn)
-        self._variables.versions.before_fork = True
-        self._variables.reach(names, self._always, {})
-        self._variables.versions.before_fork = False
-        self.settings_at_start = self._settings.now(thorough=True)
+    def settings_now(self) -> Values:
+        return self._settings.now(thorough=True)
 
-    def forked(self, template: socket.socket) -> None:
-        self._variables.versions.template = template
+    def forked(self, inheritance: Inheritance, template: socket.socket, settings: Values, setup: Any) -> None:
+        """`settings` are those that the template has, and `setup` is the user's code that each worker runs."""
+        self.inherit(inheritance)
+        self._begin(template, settings, setup)
 
-    def prepare_fresh(self, setup: Any, why: str) -> None:
-        self._following = True
+    def prepare_fresh(self, why: str, settings: Values, setup: Any) -> None:
         self.inherit_nothing(why)
-        self.warnings.clear()
-        self._warned.clear()
-        self.guards = {}
-        self._always = frozenset(Snapshot(setup).names)
-        self._variables = Variables(self, self.pacer, self.warn)
-        self.settings_at_start = {"environment": self._settings.now(thorough=True)["environment"]}
+        self._begin(None, settings, setup)
 
-    def scope_of_setup(self, names: frozenset[Name] = _NOTHING) -> Scope | None:
-        """What a worker needs before its initializer runs. `names` are those that pickling the setup has met."""
+    def _begin(self, template: socket.socket | None, settings: Values, setup: Any) -> None:
+        if self._ledger and self._ledger.template:
+            self._ledger.template.close()
+        self.guards, self._ledger = {}, Ledger(self, self._ledger, template)
+        self._settings_at_start = settings
+        self._always = Look(setup, AFFORDABLE, hashing=False).names()
+        if not self._follows:
+            self._fixed_settings = settings if template else self.settings_now()
+
+    def scope_of_setup(self, names: frozenset[Name]) -> Scope:
+        """What a fresh worker needs before its initializer runs. `names` are those that pickling the setup has met."""
         self._always |= names
-        if not (self._always or self.why_fresh):
-            return None
         with self.mutex:
-            return self._new_scope(_NOTHING, None, "")[0]
+            return self._store(*self._update(NO_NAMES, None), None, "", 0)
 
-    # Jobs.
+    @contextlib.contextmanager
+    def just_started(self) -> Iterator[None]:
+        """Around the call that has started the workers. Nothing can have changed since, so it compares nothing."""
+        try:
+            self._just_started = threading.get_ident()
+            yield
+        finally:
+            self._just_started = 0
+
+    # Jobs and maps.
+
+    def scope_of(self, key: Any, fn: Any, names: frozenset[Name]) -> Scope:
+        """A scope for calls of `fn`, or of what their payloads name, that is guarded under the key."""
+        with self.mutex:
+            packed = None if fn is None else self.pack((fn, ()), INLINE)
+            if type(fn) is Recipe and modules.is_users(fn.module):
+                names |= names_in(fn.code, fn.module)
+            view, context = self._update(names | packed.names if packed else names, None)
+            name = fn.qualname if type(fn) is Recipe else naming.name_of(fn) if packed else ""
+            scope = self._store(view, context, packed, name, 0)
+            # A function that has lost its name is captured for each job.
+            is_lasting = type(fn) is not types.FunctionType or naming.is_named(fn)
+            self.guards.pop(key, None)
+            if is_lasting and (guard := self._guard(view, context)):
+                guard.scope, guard.is_inert = scope, _is_inert(fn)
+                self.guards[key] = guard
+            return scope
 
     def freeze(self, fn: Any) -> Scope:
         """A scope with a map's function and all that it reaches, as they are now. Raises `PicklingError`."""
         try:
             with self.mutex:
-                self.pacer.force()
-                self._settings.now(thorough=True)
+                self.pacer.epoch += 1
+                if self._follows:
+                    self.settings_now()
                 pickler = LastingPickler(self)
                 packed = self.pack_with(pickler, (fn, pickler.generators), INLINE)
+                guard = self.guards.get(key := ("map", packed.names))
+                if guard is not None and guard.holds(False):
+                    view, context, is_as_forked = guard.view, guard.context, False
+                else:
+                    view, context = self._update(packed.names, None)
+                    if guard := self._guard(view, context):
+                        self.guards[key] = guard
+                    is_as_forked = view.as_forked
                 self._maps += 1
-                self._open_maps.add(self._maps)
-                return self._new_scope(packed.names, packed, naming.name_of(fn), self._maps)[0]
+                scope = self._store(view, context, packed, naming.name_of(fn), self._maps)
+                scope.is_as_forked, self.open_maps[scope.map] = is_as_forked, scope
+                return scope
         except Exception as error:
             raise self.blame(fn, (), {}, error) from error
 
     def widen(self, scope: Scope, names: frozenset[Name]) -> Scope:
         """A map's scope, or one like it that has these names too."""
-        if names <= scope.names:
-            return scope
-        if names not in scope.wider:
-            with self.mutex:
-                reach = self._reach(scope.roots | names, scope.context, scope)
-                scope.wider[names] = self._store(reach, scope.context, scope.function, scope.name, scope.map)
-        return scope.wider[names]
+        widest = self.open_maps.get(scope.map, scope)
+        if names <= widest.view.names:
+            return widest
+        with self.mutex:
+            view, context = self._update(widest.view.roots | names, widest)
+            wider = self._store(view, context, scope.function, scope.name, scope.map)
+            wider.is_as_forked = view.as_forked
+            if scope.map in self.open_maps:
+                self.open_maps[scope.map] = wider
+            return wider
 
     def end_map(self, scope: Scope) -> None:
-        self._open_maps.discard(scope.map)
+        self.open_maps.pop(scope.map, None)
+
+    # Warnings.
 
     def warn(self, subject: str, text: str) -> None:
         if subject not in self._warned:
@@ -139,6 +192,8 @@ class CallerState(CallerCodec):
         while self.warnings:
             warnings.warn(self.warnings.pop(0), RuntimeWarning, stacklevel=level)
 
+    # Memory.
+
     def share(self, value: Any, shape: Any, dtype: Any) -> Any:
         shared = super().share(value, shape, dtype)
         self._shared.add(shared)
@@ -147,8 +202,7 @@ class CallerState(CallerCodec):
     def trim(self) -> None:
         if self.mutex.acquire(blocking=False):
             try:
-                self.guards = {}
-                self._variables.sweep(0)
+                self._sweep(0)
             finally:
                 self.mutex.release()
         super().trim()
@@ -156,10 +210,16 @@ class CallerState(CallerCodec):
     def close(self) -> None:
         super().close()
         self._shared.close()
-        if template := self._variables.versions.template:
-            template.close()
-        self.guards, self._rows = {}, {}
-        self._variables = Variables(self, self.pacer, self.warn)
+        if self._ledger and self._ledger.template:
+            self._ledger.template.close()
+        self.guards, self.open_maps, self._rows, self._ledger, self.restarter = {}, {}, {}, None, None
+        self.pacer.passed_over.clear()
+
+    def _sweep(self, recent_classes: int) -> None:
+        """Guards and records keep copies and classes that the program may have dropped."""
+        self.guards = {}
+        if self._ledger:
+            self._ledger.sweep(recent_classes)
 
     # What the pickler asks.
 
@@ -174,105 +234,69 @@ class CallerState(CallerCodec):
             pickler.names |= names_in(obj.__code__, naming.home_of(obj) or "")
 
     def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
-        if not self._following:
-            return super().refer_to_value(obj, variable, pickler)
-        with self.mutex:
-            if (watch := self._variables.watch_of(obj, variable)) is None:
-                return None
-        pickler.pins += obj, watch.pins
-        pickler.names |= {(variable[0], *variable[1].split("."))} | watch.names
-        return recall_value, (self.key, watch.version)
+        """It goes by its name, and the scope sees to it that the name has this value."""
+        path = (variable[0], *variable[1].split("."))
+        pickler.names |= {path}
+        is_ours = variable[0] == "__main__" or variable[0] in self.inherited_modules
+        if not self._follows and is_ours and callable(obj) and not self.is_inherited(value_of(path[:2])):
+            pickler.names |= {(GIVEN, *path)}
+        return super().refer_to_value(obj, variable, pickler)
 
     # Making scopes.
 
-    def _path_to(self, fn: Any) -> set[Name]:
-        variable = naming.variable_of(fn) if callable(fn) else None
-        return {(variable[0], *variable[1].split("."))} if variable else set()
-
-    def scope_of(self, fn: Any) -> Scope | None:
-        """A scope that includes the function, unless that has state which each job must capture."""
-        if type(fn) not in STATELESS or not (type(fn) is type or naming.is_named(fn)):
-            return None
-        with self.mutex:
-            packed = self.pack((fn, ()), INLINE)
-            return self._guarded(fn, packed.names, packed, naming.name_of(fn), Snapshot(fn).uses_libraries)
-
-    def recipe_of(
-        self, fn: types.FunctionType, args: tuple[Any, ...]
-    ) -> tuple[Scope | None, tuple[Any, ...]]:
-        """A scope with the function's `Recipe`, and the values that go with that."""
-        code, defaults = fn.__code__, fn.__defaults__ or ()
-        if fn.__dict__ or fn.__kwdefaults__:
-            return None, ()
+    def _update(self, names: frozenset[Name], base: Scope | None) -> tuple[View, Context]:
+        """`base` is an earlier scope of the same map. It may restart the pool."""
+        restarter, just_started = self.restarter, self._just_started == threading.get_ident()
         try:
-            values = (*[cell.cell_contents for cell in fn.__closure__ or ()], *defaults, *args)
-        except ValueError:  # an empty cell
-            return None, ()
-        key = id(code), id(fn.__globals__), fn.__qualname__, len(defaults)  # the scope keeps the code alive
-        if (guard := self.guards.get(key)) is not None and guard.holds():
-            return guard.scope, values
-        if (module := naming.home_of(fn)) is None:
-            return None, ()
-        with self.mutex:
-            packed = self.pack((functions.Recipe(code, module, fn.__qualname__, len(defaults)), ()), INLINE)
-            own = modules.is_users(module)
-            names = names_in(code, module) if own else _NOTHING
-            return self._guarded(key, names, packed, fn.__qualname__, bool(code.co_names) and not own), values
+            return self._view(
+                names,
+                base,
+                just_started,
+                lambda: restarter.why_not_restart(base) if restarter else "it was starting",
+            )
+        except Outdated as outdated:
+            assert restarter
+            label, began = outdated.args[0], perf_counter()
+        why = restarter.try_restart(label)
+        made = self._view(names, base if why else None, not why, lambda: why or "it has only just done so")
+        self.pacer.charge(label, perf_counter() - began, elsewhere=True)
+        return made
 
-    def scope_with(self, fn: Any, base: Scope | None, names: frozenset[Name]) -> Scope:
-        """For a job whose payload leads to variables too."""
-        if (guard := self.guards.get((fn, names))) is not None and guard.holds():
-            return guard.scope
-        with self.mutex:
-            if base is None:
-                return self._guarded((fn, names), names, None, "", True)
-            return self._guarded((fn, names), base.roots | names, base.function, base.name, True)
+    def _view(
+        self,
+        names: frozenset[Name],
+        base: Scope | None,
+        just_started: bool,
+        obstacle: Callable[[], str | None],
+    ) -> tuple[View, Context]:
+        context = base.context if base else self._context()
+        if self._ledger is None:
+            return View(names), context
+        as_forked = (
+            bool(self._ledger.template) and self._follows and (base.is_as_forked if base else just_started)
+        )
+        request = Request(
+            names,
+            self._always.union(*(row.names for row in context.rows.values())),
+            self._follows,
+            (lambda: "the job belongs to a map that has begun") if as_forked else obstacle,
+            base.view.records if base else {},
+            as_forked,
+            as_forked and just_started and not users_threads(),
+        )
+        return View.of(
+            bring_up_to_date(self, self._ledger, self.pacer, self.warn, request), self._ledger
+        ), context
 
-    def _guarded(
-        self, key: Any, names: frozenset[Name], function: Packed | None, name: str, uses_libraries: bool
-    ) -> Scope:
-        scope, reach = self._new_scope(names, function, name)
-        reach.uses_libraries |= uses_libraries
-        self.guards[key] = Guard(scope, reach, self.pacer, self.surroundings, self._settings.now)
-        return scope
-
-    def _new_scope(
-        self, names: frozenset[Name], function: Packed | None, name: str, map: int = 0
-    ) -> tuple[Scope, Reach]:
-        settings = self._settings.now()
-        context = Context(self.surroundings.now(), settings, self._changed_rows(settings))
-        reach = self._reach(names, context, None)
-        scope = self._store(reach, context, function, name, map)
-        self._sweep_if_due()
-        return scope, reach
-
-    def _sweep_if_due(self) -> None:
-        """Guards and bindings keep alive what the program has dropped, so a busy pool must let go of them too."""
-        self._scopes_since_sweep += 1
-        sent = self.catalog.defined_bytes + self._variables.versions.packed_bytes
-        if self._scopes_since_sweep >= _SWEEP_SCOPES or sent - self._sent_at_sweep >= _SWEEP_BYTES:
-            self._scopes_since_sweep, self._sent_at_sweep = 0, sent
-            self.guards = {}
-            self._variables.sweep(_RECENT_CLASSES)
-
-    def _reach(self, names: frozenset[Name], context: Context, base: Scope | None) -> Reach:
-        if not self._following:
-            return Reach(names)
-        possible = self._always.union(*(row.names for row in context.rows.values()))
-        reach = self._variables.reach(names, possible, base.bindings if base else {})
-        if replaced := self._variables.take_replaced():  # their guards would keep the old values alive
-            kept = self.guards.copy().items()
-            self.guards = {key: each for key, each in kept if replaced.isdisjoint(each.scope.bindings)}
-        return reach
-
-    def _changed_rows(self, settings: Values) -> dict[str, Packed]:
+    def _context(self) -> Context:
+        settings = self._settings.now() if self._fixed_settings is None else self._fixed_settings
         changed = {}
-        for name, row in settings.items() if self._following else ():
-            if row is not self.settings_at_start.get(name):
+        for name, row in settings.items() if self._ledger else ():
+            if row is not self._settings_at_start.get(name):
                 if name not in self._rows or self._rows[name][0] is not row:
                     self._rows[name] = row, self._pack_row(name, row)
                 changed[name] = self._rows[name][1]
-        return changed
+        return Context(self.surroundings.now(), settings, changed)
 
     def _pack_row(self, name: str, row: dict[Any, Any]) -> Packed:
         try:
@@ -291,37 +315,38 @@ class CallerState(CallerCodec):
             else:
                 yield key, value
 
-    def _store(self, reach: Reach, context: Context, function: Packed | None, name: str, map: int) -> Scope:
-        variables = list(reversed(reach.bindings))
-        assignments, caches = list[tuple[Any, ...]](), []
-        for variable in variables:
-            binding, grade = reach.bindings[variable]
-            on_failure = (
-                KEEP if (ASSIGNS, variable[1]) in reach.names else FAIL if grade == NAMED else FAIL_ON_USE
-            )
-            if binding.has_cache:
-                inputs = self._variables.reach(binding.names, (), reach.bindings).bindings
-                named = [
-                    index
-                    for index, each in enumerate(variables)
-                    if each in inputs and inputs[each][1] == NAMED
-                ]
-                caches.append((len(assignments), named))
-            owner, serial, first, version, *_ = binding
-            assignments.append(tuple(Assignment(owner, variable[1], serial, first, version, on_failure)))
+    def _guard(self, view: View, context: Context) -> Guard | None:
+        if not view.can_be_checked:
+            return None
+        return Guard(view, context, self.surroundings, self._settings.now if self._follows else None)
+
+    def _store(self, view: View, context: Context, function: Packed | None, name: str, map: int) -> Scope:
+        self._scopes_since_sweep += 1
+        sent = self.catalog.defined_bytes + (self._ledger.packed_bytes if self._ledger else 0)
+        if self._scopes_since_sweep >= _SWEEP_SCOPES or sent - self._sent_at_sweep >= _SWEEP_BYTES:
+            self._scopes_since_sweep, self._sent_at_sweep = 0, sent
+            self._sweep(_RECENT_CLASSES)
         description = Description(
             surroundings=context.surroundings,
             settings={row: packed.packet for row, packed in context.rows.items()},
-            assignments=assignments,
-            complete=list(reach.complete),
-            caches=caches,
+            variables=view.packet,
             function=function and function.packet,
             name=name,
             map=map,
-            open_maps=(self._maps, list(self._open_maps)),
+            open_maps=(self._maps, [*self.open_maps, map]),
             census=self.catalog.census(),
-            released=list(self._variables.released),
+            released=list(self._ledger.released) if self._ledger else [],
         )
         return Scope(
-            self.arena.store([marshal.dumps(tuple(description))]), reach, context, function, name, map
+            self.arena.store([marshal.dumps(tuple(description))]), view, context, function, name, map
         )
+
+
+def _is_inert(fn: Any) -> bool:
+    if type(fn) is types.FunctionType and not (fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__):
+        code = fn.__code__
+    elif type(fn) is Recipe:
+        code = fn.code
+    else:
+        return False
+    return not code.co_names and not any(type(each) is types.CodeType for each in code.co_consts)

@@ -1,4 +1,7 @@
-"""Finds the objects that the user's code holds, without pickling them."""
+"""A quick survey of what the program holds, for a fork: its files, threads, videos and random generators.
+
+Unlike a look, it goes inside handles, compares nothing, and is content with a sample.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from typing import Any
 
 from .._codec import modules
 from .._tuples import NamedTuple
+from .attributes import attributes_of
 
 _MOST_OBJECTS = 20_000
 _SAMPLE = 1_000  # of a large container, whose members are taken to be alike
@@ -30,18 +34,24 @@ class Held(NamedTuple):
 
 
 def globals_of(names: Iterable[str]) -> list[tuple[str, Any]]:
-    """The qualified names and the values of these modules' globals."""
+    """The qualified names and the values of these modules' globals, without the functions that hold nothing."""
     return [
         (f"{module}.{name}", value)
         for module in names
-        for name, value in getattr(sys.modules.get(module), "__dict__", {}).copy().items()
-        if name not in ("__loader__", "__spec__")
+        for name, value in attributes_of(sys.modules.get(module)).copy().items()
+        if _may_hold(value) and name not in ("__loader__", "__spec__")
     ]
+
+
+def _may_hold(obj: Any) -> bool:
+    if type(obj) is types.FunctionType:
+        return bool(obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__ or obj.__dict__)
+    return id(type(obj)) not in _ATOMS
 
 
 def held_by(roots: Iterable[tuple[str, Any]]) -> Iterator[Held]:
     """The named roots and what they hold, nearest first. The walk is bounded, so it can miss what lies deep."""
-    found = [Held(obj, name, False) for name, obj in roots if id(type(obj)) not in _ATOMS]
+    found = [(obj, name, False) for name, obj in roots]
     most = len(found) + _MOST_OBJECTS
     seen: set[int] = set()
     kinds: dict[int, tuple[bool, bool]] = {}
@@ -53,10 +63,9 @@ def held_by(roots: Iterable[tuple[str, Any]]) -> Iterator[Held]:
         cls = type(obj)
         opaque, librarys = kinds.get(id(cls)) or kinds.setdefault(id(cls), _kind_of(cls))
         if not opaque:
-            yield held
+            yield tuple.__new__(Held, held)
             if len(found) < most:
-                parts = (part for part in _parts_of(obj) if id(type(part)) not in _ATOMS)
-                found += [Held(part, name, by_library or librarys) for part in parts]
+                found += [(part, name, by_library or librarys) for part in _parts_of(obj) if _may_hold(part)]
 
 
 def _kind_of(cls: type) -> tuple[bool, bool]:
@@ -78,18 +87,3 @@ def _parts_of(obj: Any) -> Iterable[Any]:
     if cls is list or cls is tuple or cls is set:
         return list(itertools.islice(obj, _SAMPLE))
     return gc.get_referents(obj)[:_SAMPLE]
-
-
-def is_instance(obj: Any, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing, and wakes no lazy proxy."""
-    cls = getattr(sys.modules.get(module), name, None)
-    return isinstance(cls, type) and issubclass(type(obj), cls)
-
-
-def subclasses_of(cls: type) -> list[type]:
-    children: list[type] = type.__subclasses__(cls)
-    return [each for child in children for each in (child, *subclasses_of(child))]
-
-
-def is_being_imported(module: str) -> bool:
-    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)

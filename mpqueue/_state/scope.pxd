@@ -1,8 +1,7 @@
 cimport cython
 from .surroundings cimport Surroundings
 
-cdef object MISSING, perf_counter
-cdef double PAUSE
+cdef object MISSING, namespace_at
 
 @cython.final
 cdef class Scope:
@@ -13,11 +12,10 @@ cdef class Scope:
 cdef class Guard:
     cdef dict __dict__
     cdef public Scope scope
+    cdef public bint is_inert
     cdef Surroundings _surroundings
-    cdef object _pacer, _settings, _surroundings_then, _settings_then, _waits
-    cdef list _variables, _definitions, _always_definitions
-    cdef bint _has_data, _always_settings
-    cdef double _asked_at
+    cdef object _settings, _surroundings_then, _settings_then
+    cdef list _holders, _sizes
 
-    @cython.locals(now=double, namespace=object)
-    cpdef bint holds(self) except -1
+    @cython.locals(entries=list)
+    cpdef bint holds(self, bint only_atoms) except -1

@@ -1,4 +1,4 @@
-"""Carries process-wide settings from the caller to the workers. `settings_table.py` lists them."""
+"""Carries process-wide settings from the caller to the workers. `libraries/settings.py` lists them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from .._tuples import NamedTuple
-from .libraries import loaded, when_loaded
-from .settings_table import ABSENT, ROWS, Check, Row, always_holds
+from .libraries.loading import loaded, when_loaded
+from .libraries.settings import ABSENT, ROWS, Check, Row, always_holds
 
 Values = dict[str, dict[Any, Any]]
 """The value of each key of each row. It is never edited once it has been handed out."""

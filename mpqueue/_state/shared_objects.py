@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import math
 import sys
 import weakref
 from collections.abc import Iterator
@@ -22,85 +23,77 @@ from .._codec.caller import CallerCodec
 from .._codec.pickler import Pickler, Reduction
 from .._codec.values import ATOMS, codecs
 from .._codec.worker import WorkerCodec
-from .copying import LastingPickler
-from .digest import Digester
-from .kinds import Kind, attributes_of, kind_of
-from .pacing import Paced, Pacer
+from .attributes import attributes_of
+from .following.pacing import Paced, Pacer
+from .following.pickling import LastingPickler
+from .following.snapshot import are_alive, watch
+from .looking.kinds import Kind, kind_of
+from .looking.look import SMALL, Look
 from .wire import Warn
 
 _INLINE = 64
 _SWEEP_EVERY = 0.05
-_SMALL_BYTES = 64 << 10
+_REST = 20  # times as long as a worker's look has taken, before it takes the next
 _LATE = (
-    "a job edited {}, and later jobs in the same worker may have seen the edit: it is too large to be checked after "
-    "every job. It is checked after every job from now on"
+    "a job edited a shared {}, and later jobs in the same worker may have seen the edit: it is too large to be "
+    "checked after every job. It is checked after every job from now on"
 )
 
 
-class _Digest:
+class _Check:
     """Tells whether an object is as it was, without keeping it alive."""
 
-    def __init__(self, obj: Any, *, arrays: bool) -> None:
-        digester = Digester(by_address=True, arrays=arrays)
-        self._target, self._arrays, self._digest = weakref.ref(obj), arrays, digester.of(obj)
-        self.is_small = digester.size <= _SMALL_BYTES
-        # Nothing else may take the addresses that are in the digest.
-        self._kept = digester.frozen + [each for each in digester.met if each is not obj]
-
-    def holds(self) -> bool:
-        if (obj := self._target()) is None:
-            return True
-        return Digester(by_address=True, arrays=self._arrays).of(obj) == self._digest != b""
-
-
-class _Check:
-    """Looks at all of a small object each time. Of a large one it looks at the structure, and paces the rest."""
-
-    def __init__(self, obj: Any, pacer: Pacer, *, edited: bool) -> None:
-        start, whole = perf_counter(), _Digest(obj, arrays=True)
-        self._pacer, self._attributes = pacer, _addresses_in(obj)
-        self._paced, self._quick = None, whole
-        if not whole.is_small:
-            label = f"a shared {type(obj).__name__}"
-            # The pacer may remember this check for longer than the object and its memory should live.
-            self._whole, target = whole, weakref.ref(whole)
-            self._paced = Paced(
-                lambda: not (digest := target()) or digest.holds(),
-                label,
-                perf_counter() - start,
-                edited=edited,
-            )
-            self._quick = _Digest(obj, arrays=False)
-            pacer.adopt(self._paced)
+    def __init__(self, obj: Any) -> None:
+        began, look = perf_counter(), Look(obj)
+        self.is_small, self.cost = look.is_small, perf_counter() - began
+        self._digest, self._watched = look.digest, watch([*look.handles, *look.fixed])
+        self._outline = None if look.is_small else _outline_of(obj)
 
     def holds(self, obj: Any) -> bool:
-        same = self._quick.holds() if self._quick.is_small else _addresses_in(obj) == self._attributes
-        if self._paced and not same:
-            self._paced.stale = True  # The edit was found in time, so the pacer has nothing to warn of.
-        return same and (self._paced is None or self._pacer.holds(self._paced))
+        return Look(obj).digest == self._digest and are_alive(self._watched)
+
+    def has_its_outline(self, obj: Any) -> bool:
+        return _outline_of(obj) == self._outline
 
 
-def _check_of(obj: Any, pacer: Pacer, *, edited: bool) -> _Check | None:
-    """`None` for what cannot change. The only arrays that come here are frozen."""
-    constant = kind_of(type(obj)) is Kind.CONSTANT or _is_array(obj)
-    return None if constant else _Check(obj, pacer, edited=edited)
+def _outline_of(obj: Any) -> object:
+    """What is quick to compare of a large object."""
+    return Look(obj, SMALL._replace(nbytes=math.inf), hashing=False).digest, [
+        *map(id, attributes_of(obj).values())
+    ]
+
+
+def _check_of(obj: Any) -> _Check | None:
+    """`None` for what cannot change. The only arrays that come here are frozen, or Arrow's."""
+    return None if kind_of(type(obj)) is Kind.CONSTANT or _is_frozen(obj) else _Check(obj)
+
+
+def _is_frozen(obj: Any) -> bool:
+    return _is_array(obj) or type(obj).__module__ == "pyarrow.lib"
 
 
 def _is_array(obj: Any) -> bool:
     return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
-def _addresses_in(obj: Any) -> list[int]:
-    return [*map(id, attributes_of(obj).values())]
-
-
 class _Edition:
-    def __init__(self, codec: CallerCodec, obj: Any, check: _Check | None) -> None:
-        self.check = check
-        self.packed = codec.pack_with(LastingPickler(codec), obj, _INLINE)
+    def __init__(self, codec: CallerCodec, pacer: Pacer, obj: Any, sent: Any) -> None:
+        self._check, self._paced = (check := _check_of(obj)), None
+        if check and not check.is_small:
+            self._paced = Paced(pacer, check.holds, f"a shared {type(obj).__name__}", check.cost)
+            self._paced.fetch = weakref.ref(obj)
+        self.packed = codec.pack_with(LastingPickler(codec), sent, _INLINE)
         mapping, offset = codec.arrays.heap.allocate(1, b"\1")
         self.flag: tuple[Any, int] = tuple(mapping.source), offset  # type: ignore[arg-type]
         weakref.finalize(self, mapping.write, offset, b"\0").atexit = False
+
+    def holds(self, obj: Any) -> bool:
+        if self._check is None or self._paced is None:
+            return self._check is None or self._check.holds(obj)
+        self._paced.stale |= not self._check.has_its_outline(
+            obj
+        )  # An edit that is found in time needs no warning.
+        return self._paced.holds(obj)
 
 
 class Originals:
@@ -138,9 +131,8 @@ class Originals:
     def _refer(self, obj: Any, sent: Any, pickler: Pickler) -> Reduction:
         with self._codec.mutex:
             edition = self._editions.get(id(obj))
-            if edition is None or (edition.check and not edition.check.holds(obj)):
-                check = _check_of(obj, self._pacer, edited=edition is not None)
-                edition = self._editions[id(obj)] = _Edition(self._codec, sent, check)
+            if edition is None or not edition.holds(obj):
+                edition = self._editions[id(obj)] = _Edition(self._codec, self._pacer, obj, sent)
         pickler.pins.append(edition)
         pickler.names |= edition.packed.names
         return _recall, (self._codec.key, edition.flag, edition.packed.packet)
@@ -154,10 +146,25 @@ class Originals:
 
 
 class _Copy:
-    def __init__(
-        self, obj: Any, check: _Check | None, flag: ctypes.c_bool, mappings: dict[Any, Mapping]
-    ) -> None:
-        self.obj, self.check, self.flag, self.mappings = obj, check, flag, mappings
+    def __init__(self, obj: Any, flag: ctypes.c_bool, mappings: dict[Any, Mapping], *, edited: bool) -> None:
+        self.obj, self.flag, self.mappings = obj, flag, mappings
+        self._check, self._edited = _check_of(obj), edited
+        self._due, self._passed_over = 0.0, False
+
+    def holds(self, warn: Warn) -> bool:
+        """Jobs should not edit it, so until one does, a large one is looked through only now and then."""
+        if (check := self._check) is None or check.is_small or self._edited:
+            return check is None or check.holds(self.obj)
+        if not check.has_its_outline(self.obj):
+            return False
+        if perf_counter() < self._due:
+            self._passed_over = True
+            return True
+        same, late = check.holds(self.obj), self._passed_over
+        self._due, self._passed_over = perf_counter() + _REST * check.cost, False
+        if late and not same:
+            warn(f"edit of a shared {(name := type(self.obj).__name__)}", _LATE.format(name))
+        return same
 
 
 class Copies:
@@ -165,14 +172,12 @@ class Copies:
 
     def __init__(self, codec: WorkerCodec, warn: Warn) -> None:
         self.loaded: dict[Any, _Copy] = {}
-        self._codec = codec
-        self._pacer = Pacer(warn, late=_LATE)
+        self._codec, self._warn = codec, warn
         self._sweep_at = 0.0
 
     def get(self, flag: tuple[Any, int], packet: bytes) -> Any:
-        self._pacer.note_wait()  # Any job may have made an edit, however short it was.
         copy = self.loaded.get(flag)
-        if copy is None or (copy.check and not copy.check.holds(copy.obj)):
+        if copy is None or not copy.holds(self._warn):
             copy = self.loaded[flag] = self._load(flag, packet, edited=copy is not None)
         self._codec.arrays.borrowed.update(copy.mappings)  # so that a result can refer to them
         return copy.obj
@@ -193,7 +198,7 @@ class Copies:
         try:
             obj = self._codec.unpack(self._codec.detach(packet))
             byte = ctypes.c_bool.from_address(arrays.mapping(flag[0]).address + flag[1])
-            return _Copy(obj, _check_of(obj, self._pacer, edited=edited), byte, arrays.borrowed)
+            return _Copy(obj, byte, arrays.borrowed, edited=edited)
         finally:
             arrays.borrowed = outer
 

@@ -12,17 +12,22 @@ from .._codec import modules
 class Surroundings:
     def __init__(self, inherited_modules: Collection[str]) -> None:
         self._inherited = inherited_modules
-        self._cwd = Directory()
+        self._cwd: Directory | None = Directory()
+        self._fixed_cwd: bytes | None = None
         self._module_count = -1
         self._path: list[str] = []
         self._known: tuple[bytes | None, list[str], dict[str, str]] = (None, [], {})
+
+    def fix_directory(self, cwd: bytes | None) -> None:
+        """For a pool that does not follow. With `None`, a worker stays wherever its jobs have moved it."""
+        self._cwd, self._fixed_cwd = None, cwd
 
     def now(self) -> tuple[bytes | None, list[str], dict[str, str]]:
         """The working directory, `sys.path`, and the files of the user's modules that workers must import.
 
         It is the same object for as long as they are the same.
         """
-        cwd = self._cwd.now()
+        cwd = self._fixed_cwd if self._cwd is None else self._cwd.now()
         known = self._known
         if cwd != known[0] or len(sys.modules) != self._module_count or sys.path != self._path:
             count, path = len(sys.modules), list(sys.path)

@@ -2,19 +2,13 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable
 from typing import Any
 
 from .._tuples import NamedTuple
 
-MISSING: Any = object()
-"""The value of a variable that does not exist."""
-
-Owner = str | bytes
-"""What has variables: a module by its name, or a class by its packet."""
-Origin = int | tuple[Owner, str]
-"""Where a worker has an object of its own: at that address by fork, or in that variable by import."""
+Route = tuple[Any, ...]
+"""The path of a variable, with the packet of a class in place of the class."""
 
 Warn = Callable[[str, str], None]
 """Takes a subject, about which there is only ever one warning, and the text."""
@@ -24,43 +18,59 @@ FAIL = 0  # the job's code names it
 FAIL_ON_USE = 1  # the job only may reach it
 KEEP = 2  # the job's code assigns it, as it does a model that it loads on first use
 
-_LABELS = {
-    "__cached__",
-    "__doc__",
-    "__file__",
-    "__module__",
-    "__name__",
-    "__package__",
-    "__qualname__",
-    "__slots__",
-}
+# What stands in a copy's pickle in place of a part, before the details.
+VARIABLE = 0  # the part is the value of another variable
+LOAN = 1  # it is a handle that the worker has had from its start
+ABSENT = 2  # it works only in the caller
 
 
-class Version(NamedTuple):
-    """An object of the caller's, with the contents that it had at one time."""
+class Copy(NamedTuple):
+    """The values of one variable, or of several that share a part, as they were at one time."""
 
-    token: int
-    label: str
-    origin: Origin | None
-    digest: bytes | None
-    """If the worker's own object has this digest, it serves."""
-    packet: bytes | str | None
-    """A copy; or why there is none; or `None` if the worker's own object is known to serve."""
-    linked: tuple[Any, ...]
-    """The versions of its parts that are globals too. The packet has their indexes in place of copies."""
-    class_name: str
-    has_generators: bool
-
-
-class Assignment(NamedTuple):
-    owner: Owner
-    name: str
     serial: int
-    first: bool
-    """Whether the caller has known no other value of this variable."""
-    version: tuple[Any, ...] | bool
-    """Or False if there is no such variable, or True if the worker's own value serves."""
+    label: str
+    routes: tuple[Route, ...]
+    packet: bytes | str
+    """Their pickle, or why there is none."""
+    offer: tuple[Any, ...] | None = None
+    """An `Offer`."""
+    has_hooks: bool = False
+    """Whether it holds a random generator or an object with a `__del__`, which a worker has to see to."""
+
+
+class Offer(NamedTuple):
+    """For variables that a worker makes itself, as it imports a module. If its own are equal, they serve."""
+
+    digest: bytes
+    links: tuple[Route, ...]
+    """The variables whose values count in the digest by their places in this tuple."""
+    is_opened: bool
+    class_name: str
+    warning: str
+    """For a worker that has to use the copy, or cannot."""
+
+
+class Binding(NamedTuple):
+    number: int
+    holder: int
+    """These stand for the variable and for its holder."""
+    copy: tuple[Any, ...]
+    place: int
+    """Which of the copy's variables it is."""
     on_failure: int
+
+
+class Variables(NamedTuple):
+    """How the variables that a job reaches differ from those that workers started with."""
+
+    bindings: list[tuple[Any, ...]]
+    """Each comes after those that it links to."""
+    reached: list[int] | None
+    """The numbers of the variables that the job reaches, and of the holders that it reaches whole; `None` for all."""
+    generators: list[Route]
+    """The variables that hold random generators."""
+    caches: list[tuple[int, Route, tuple[int, ...]]]
+    """Those that hold caches, each with a stamp. When that changes, the caches are out of date."""
 
 
 class Description(NamedTuple):
@@ -69,12 +79,8 @@ class Description(NamedTuple):
     surroundings: tuple[bytes | None, list[str], dict[str, str]]
     settings: dict[str, bytes]
     """The rows that differ from what the template started with."""
-    assignments: list[tuple[Any, ...]]
-    """Each after those that loading it is likely to need."""
-    complete: list[Owner]
-    """The owners all of whose variables are listed, so that any other has been deleted."""
-    caches: list[tuple[int, list[int]]]
-    """For each assignment with a cached function in it, the assignments that its results may depend on."""
+    variables: bytes
+    """The `Variables`, which many scopes have in common."""
     function: bytes | None
     name: str
     map: int
@@ -83,24 +89,5 @@ class Description(NamedTuple):
     """How many maps there have been, and which of them have not ended."""
     census: tuple[int, list[int]]
     """Which of the classes and code objects that were sent the caller still has."""
-    released: list[tuple[Owner, str, int]]
-    """The variables that have lately lost the value which workers were given, each with the serial of that."""
-
-
-def is_variable(name: object, value: object) -> bool:
-    """Whether an entry of a module or class is the user's, and not Python's bookkeeping."""
-    if type(name) is not str or name.startswith(("_abc_", "__annotate")):
-        return False
-    if name.startswith("_") and name.endswith("_") and name != "_":
-        if type(value) is str:
-            return name not in _LABELS
-        return type(value) in (types.FunctionType, classmethod, staticmethod, property)
-    return True
-
-
-def unsent(label: str, why: str) -> tuple[str, str]:
-    """The arguments of a `Warn`."""
-    return (
-        f"edit of {label}",
-        f"jobs do not see the caller's edits of {label}, which cannot be pickled: {why}",
-    )
+    released: list[int]
+    """The serials of the copies whose originals the caller has lately dropped."""

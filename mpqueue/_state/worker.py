@@ -16,11 +16,11 @@ from .._codec.catalog import Holder
 from .._codec.exceptions import describe, untravelled
 from .._codec.worker import WorkerCodec
 from .._tuples import NamedTuple
-from .mirror import Mirror
-from .randomness import Streams
+from .following.mirror import Mirror
+from .randomness.streams import Streams
 from .settings import Values, Writer
 from .shared_objects import Copies
-from .wire import Assignment, Description, Warn
+from .wire import Description, Variables, Warn
 
 _MOST_SCOPES = 256
 
@@ -49,14 +49,14 @@ class WorkerState(WorkerCodec):
         self._streams, self._warn = streams, warn
         self._settings_at_start, self._settings = settings, Writer(settings)
         self._rows: dict[str, bytes] = {}
-        self._scopes: dict[bytes, tuple[Description, list[Assignment]]] = {}
+        self._scopes: dict[bytes, tuple[Description, Variables]] = {}
         self._functions: dict[bytes, Any] = {}  # by scope
         self._map_functions: dict[int, Any] = {}
 
     def enter(self, key: bytes) -> Entered:
         """Make the user's variables and the settings what they were for this scope, and load its function."""
-        scope, assignments = self._scopes.get(key) or self._read(key)
-        self.mirror.assign(assignments, scope.complete, scope.caches)
+        scope, variables = self._scopes.get(key) or self._read(key)
+        self.mirror.enter(variables)
         if scope.settings != self._rows:
             self._settings.apply(self._settings_at_start | dict(self._load_rows(scope.settings)))
             self._rows = scope.settings
@@ -77,10 +77,7 @@ class WorkerState(WorkerCodec):
     def recall_shared(self, flag: tuple[Any, int], packet: bytes) -> Any:
         return self.shared.get(flag, packet)
 
-    def recall_value(self, version: tuple[Any, ...]) -> Any:
-        return self.mirror.value_of(version)
-
-    def _read(self, key: bytes) -> tuple[Description, list[Assignment]]:
+    def _read(self, key: bytes) -> tuple[Description, Variables]:
         scope = Description(*marshal.loads(self.arena.load(key)[0]))
         _, path, files = scope.surroundings
         for place, entry in enumerate(path):
@@ -91,7 +88,7 @@ class WorkerState(WorkerCodec):
             modules.adopt(files)
             importlib.invalidate_caches()
         self._let_go(scope)
-        self._scopes[key] = scope, [Assignment(*each) for each in scope.assignments]
+        self._scopes[key] = scope, Variables(*marshal.loads(scope.variables))
         return self._scopes[key]
 
     def _let_go(self, scope: Description) -> None:
@@ -102,9 +99,9 @@ class WorkerState(WorkerCodec):
         last, still_open = scope.open_maps
         for number in [each for each in self._map_functions if each <= last and each not in still_open]:
             del self._map_functions[number]
-        self.mirror.release(scope.released)
-        if classes := self.twins.drop_others(scope.census):
-            self.mirror.forget(classes)
+        classes = self.twins.drop_others(scope.census)
+        self.mirror.release(scope.released, classes)
+        if classes:
             classes.clear()
             gc.collect()  # Every class is part of a cycle.
 

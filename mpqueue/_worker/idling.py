@@ -23,11 +23,13 @@ class Idler:
         self._last_look = (0, 0)
 
     def await_job(self) -> Claim | None:
-        """Returns `None` once the worker is dismissed."""
+        """Returns `None` once the worker is dismissed or retired."""
         ring = self._ring
         while self._linger() or ring.sleep(self._shared.sweep if self._shared.loaded else None):
             if claim := ring.exchange(0, 0, b""):
                 return claim
+            if ring.is_retired():
+                break
         return None
 
     def _linger(self) -> bool:

@@ -5,37 +5,40 @@ from __future__ import annotations
 import importlib.machinery
 import importlib.util
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
 from . import relay
 
 
-def install(files: Mapping[str, str]) -> None:
-    """`files` may grow afterwards."""
-    sys.meta_path.insert(0, _Finder(files))
+def install(files: Mapping[str, str], on_import: Callable[[str], object]) -> None:
+    """`files` may grow afterwards. `on_import` gets the name of each of those modules, as its import ends."""
+    sys.meta_path.insert(0, _Finder(files, on_import))
     sys.meta_path.append(_Parents(files))
 
 
 class _Finder:
     """Finds a module in the file that the caller took it from, which `sys.path` may not lead to."""
 
-    def __init__(self, files: Mapping[str, str]) -> None:
-        self._files = files
+    def __init__(self, files: Mapping[str, str], on_import: Callable[[str], object]) -> None:
+        self._files, self._on_import = files, on_import
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        file = self._files.get(name)
-        return (
-            importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file)) if file else None
-        )
+        if not (file := self._files.get(name)):
+            return None
+        (loader := _Loader(name, file)).on_import = self._on_import
+        return importlib.util.spec_from_file_location(name, file, loader=loader)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    on_import: Callable[[str], object]
+
     def exec_module(self, module: ModuleType) -> None:
         with relay.logging_kept():
             super().exec_module(module)
+        self.on_import(self.name)
 
 
 class _Parents:

@@ -15,8 +15,9 @@ from multiprocessing import connection, resource_tracker
 from typing import Any
 
 from .._channel.segment import LINUX, occupy_closed_streams, open_unusable
-from .._state import files
-from .._state.holdings import held_by, subclasses_of
+from .._state.attributes import subclasses_of
+from .._state.forking import files
+from .._state.holdings import held_by
 from ..events import logger
 from . import locks
 from .plan import Forked, Setup

@@ -16,8 +16,10 @@ from .._channel.scoreboard import INITIALIZING, LEAVING, READY
 from .._channel.segment import LINUX
 from .._codec.exceptions import pack_error
 from .._codec.naming import script_globals
-from .._state import files
-from .._state.randomness import Streams
+from .._state.forking import files
+from .._state.holdings import globals_of, held_by
+from .._state.libraries.generators import generators_among
+from .._state.randomness.streams import Streams
 from .._state.worker import WorkerState
 from ..errors import Interrupted
 from . import imports, inheritance, process, relay, stacks, threads
@@ -30,7 +32,7 @@ from .serving import Results, serve
 def main(
     plan: Plan, index: int, serial: int, template: int, limiter: threads.Limiter, stack_file: int | None
 ) -> None:
-    ring = WorkerEnd(plan.layout, plan.fds, index)
+    ring = WorkerEnd(plan.layout, plan.fds, index, plan.generation)
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
     if stack_file is not None:
         stacks.write_to(stack_file)
@@ -38,11 +40,12 @@ def main(
     sender = Sender(plan.fds.messages_write, ring.row)
     streams = Streams(plan.seed, plan.serial, serial)
     streams.seed_modules()
+    streams.derive(plan.forked.generators if plan.forked else ())
     codec = WorkerState(plan.key, arena, plan.inherited, plan.settings, streams, partial(relay.warn, sender))
     writers = plan.forked.writers if plan.forked else []
     try:
         try:
-            setup = _get_ready(plan, ring, sender, codec, limiter)
+            setup = _get_ready(plan, ring, sender, codec, limiter, streams)
         except BaseException as error:
             packed = pack_error(codec, error, INLINE)
             ring.exchange(NO_JOB, START_FAILED, packed.packet, claim=False)
@@ -71,7 +74,12 @@ def main(
 
 
 def _get_ready(
-    plan: Plan, ring: WorkerEnd, sender: Sender, codec: WorkerState, limiter: threads.Limiter
+    plan: Plan,
+    ring: WorkerEnd,
+    sender: Sender,
+    codec: WorkerState,
+    limiter: threads.Limiter,
+    streams: Streams,
 ) -> Setup:
     if plan.forked and LINUX:
         inheritance.own_positions(plan.forked.positions)
@@ -80,7 +88,9 @@ def _get_ready(
     relay.relay_logs(sender, plan)
     relay.relay_tracker(sender)
     limiter.apply()
-    imports.install(codec.files)
+    imports.install(
+        codec.files, lambda module: streams.derive(generators_among(held_by(globals_of([module]))))
+    )
     state.loading = True
     if plan.scope:
         codec.enter(plan.scope)

@@ -12,10 +12,10 @@ from typing import Any
 from .._channel.layout import Descriptors, Layout
 from .._codec.catalog import Holder
 from .._policy.middleware import Middleware
-from .._state.files import Position
-from .._state.randomness import Seed
+from .._state.forking.files import Position
+from .._state.forking.signals import Handler
+from .._state.randomness.streams import Seed
 from .._state.settings import Values
-from .._state.signals import Handler
 from .._tuples import NamedTuple
 
 REQUEST = struct.Struct("ii")
@@ -50,10 +50,14 @@ class Setup(NamedTuple):
 
 
 class Forked(NamedTuple):
-    """The caller's open files, as they were just before the fork."""
+    """What the caller had just before the fork."""
 
     positions: list[Position]
     writers: list[Any]
+    generators: list[Any]
+    """The random ones that the user's code holds."""
+    arrays: list[Any]
+    """They are kept, since a view of one goes by its address."""
     questions: socket.socket
     """On which the caller asks what an object was at the fork."""
 
@@ -93,10 +97,12 @@ class Plan(NamedTuple):
     settings: Values
     """Those of the caller's settings that the template has without being told."""
     scope: bytes | None
-    """What the setup needs."""
+    """What the setup needs in a fresh template."""
     seed: Seed
     serial: int
-    """Counts the pools that the caller has started."""
+    """Counts the templates that the caller has started."""
+    generation: int
+    """Counts the restarts of this pool."""
     setup: Setup | Fresh
 
 

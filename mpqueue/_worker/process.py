@@ -11,7 +11,7 @@ import threading
 
 from .._channel.ring import WorkerEnd
 from .._channel.segment import LINUX, die_with_parent, libc
-from .._state import signals
+from .._state.forking import signals
 from ..errors import Interrupted
 from . import context, stacks
 
@@ -64,7 +64,11 @@ def _on_interrupt(signum: int, frame: object) -> None:
         state.ring.row.terminate = False
         if signal.getsignal(signal.SIGTERM) is ignore:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        os.kill(os.getpid(), signal.SIGTERM)
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except BaseException:  # The user's handler has raised, and that is no outcome of the job.
+            state.leaving = True
+            raise
     elif not state.leaving:
         stacks.write()
         context.on_interrupt(signum, frame)

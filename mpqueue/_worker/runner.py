@@ -38,7 +38,7 @@ from .._codec.values import MARSHAL_VERSION, NUMBERS, PICKLE, Codec, Detached, P
 from .._policy.middleware import Middleware, call_through
 from .._resume.errands import Errand, open_parcel, run_errand
 from .._resume.stamps import working_folder
-from .._state.seeding import Seeder, job_seed
+from .._state.randomness.seeding import Seeder, job_seed
 from .._state.worker import Entered
 from .._tuples import NamedTuple
 from ..errors import Interrupted

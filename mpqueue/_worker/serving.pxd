@@ -5,7 +5,7 @@ from .._channel.ring cimport WorkerEnd
 from .idling cimport Idler
 from .runner cimport Runner
 
-cdef int64_t DONE, NOT_YET, STARTED
+cdef int64_t DONE, FIRST_JOB, NOT_YET, STARTED
 
 @cython.locals(idler=Idler, claim=tuple)
 cpdef serve(WorkerEnd ring, Runner runner, results, sender, codec, plan, writers)

@@ -14,7 +14,7 @@ from .._channel import primitives
 from .._channel.layout import REPORT_HEAD
 from .._channel.messages import Sender
 from .._channel.ring import WorkerEnd
-from .._channel.scoreboard import DONE, NOT_YET, STARTED
+from .._channel.scoreboard import DONE, FIRST_JOB, NOT_YET, STARTED
 from .._channel.segment import LINUX
 from .._codec.values import Packed
 from .._state.worker import WorkerState
@@ -63,7 +63,10 @@ def serve(
     arrays, shared, max_memory = codec.arrays, codec.shared, plan.max_memory
     idler, claim = Idler(ring, shared, plan.cpus), None
     while claim := claim or idler.await_job():
+        began = 0 if row[FIRST_JOB] else time.monotonic_ns()
         kind, payload = runner.run(claim)
+        if began:
+            row[FIRST_JOB] = time.monotonic_ns() - began
         if arrays.borrowed:
             arrays.borrowed.clear()
         if shared.loaded:

@@ -26,7 +26,7 @@ from multiprocessing.context import ForkProcess
 from typing import NoReturn
 
 from .._channel.scoreboard import any_running
-from .._state import baseline
+from .._state.following import baseline
 from . import inheritance, loop, measuring, process, stacks, threads, tree
 from .oom_guard import OomGuard
 from .pausing import Pause

@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from .._channel.segment import LINUX
-from .._state.libraries import loaded, when_loaded
+from .._state.libraries.loading import loaded, when_loaded
 
 # The variable that each library reads when it loads, or when it starts its threads.
 _OPENMP = "OMP_NUM_THREADS"

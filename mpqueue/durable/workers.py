@@ -15,7 +15,6 @@ from .._engine.job import JobOptions
 from .._engine.lifecycle import State
 from .._engine.process_engine import ProcessEngine
 from .._pool.pool import settings_of
-from .._state.scope import Scope
 from .._worker.runner import Identity
 from ..events import Event
 from .execution import execute, install
@@ -61,7 +60,7 @@ class Workers:
         self._settings = settings = settings_of(max_workers, grace=grace, on_event=listener, **pool_settings)
         self._crews = [self._new_crew()]
         self._newest_basis: str | None = None
-        self._pins: list[tuple[str, tuple[_Crew, Scope]]] = []
+        self._pins: list[tuple[str, _Crew]] = []
         self._changing = threading.RLock()
         self._options = cache(lambda limit: JobOptions(settings, {"time_limit": limit} if limit else {}))
         self.count = settings.workers
@@ -72,7 +71,9 @@ class Workers:
         setup = given._replace(
             initializer=install, initargs=(calls, self._work.initializer, given.initializer, *given.initargs)
         )
-        return _Crew(ProcessEngine(self._settings._replace(setup=setup, endless=True)), handlers)
+        return _Crew(
+            ProcessEngine(self._settings._replace(setup=setup, follow=False, endless=True)), handlers
+        )
 
     @property
     def _engine(self) -> ProcessEngine:
@@ -96,12 +97,12 @@ class Workers:
                 (crew := self._new_crew()).engine.start()
                 self._crews = [*(each for each in self._crews if not each.engine.closed), crew]
             crew, self._newest_basis = self._crews[-1], basis
-            self._pins.append(pin := (basis, (crew, scope := crew.engine.freeze(execute))))
+            crew.engine.start()
+            self._pins.append(pin := (basis, crew))
         try:
             yield
         finally:
             self._pins.remove(pin)
-            crew.engine.thaw(scope)
 
     def stop(self, grace: float | None = None) -> None:
         """Interrupt the running jobs. Those inside a critical section get the grace."""
@@ -136,14 +137,13 @@ class Workers:
     def submit(self, records: Sequence[Record], handlers: Mapping[str, Handler]) -> Iterator[Submission]:
         """Yield each job as it is handed over. The rest are left out once a stop has begun."""
         with self._changing:
-            pins, crews = dict[str | None, tuple[_Crew, Scope | None]](self._pins[:]), self._crews
+            pins, crews = dict[str | None, _Crew](self._pins[:]), self._crews
         for old in crews[:-1]:
-            if all(old is not crew for crew, _ in pins.values()):
+            if all(old is not crew for crew in pins.values()):
                 old.engine.advance(State.DRAINING)
-        # The jobs of one claim share a check of the program's state, which saves a fifth of a short job's time.
-        newest, now = (crews[-1], crews[-1].engine.unchanged_scope(execute)), time.monotonic()
+        now = time.monotonic()
         for record in records:
-            (crew, scope), handler = pins.get(record.basis, newest), handlers[record.name]
+            crew, handler = pins.get(record.basis, crews[-1]), handlers[record.name]
             # Workers got the handlers that existed at their start. A newer one travels with each job.
             is_installed = record.basis in pins or crew.handlers.get(record.name) is handler
             call = None if is_installed else handler.call
@@ -151,9 +151,7 @@ class Workers:
             submission = self._by_id[identity.shown_id] = Submission(record, handler, now)
             options = self._options(handler.time_limit)
             try:
-                submission.future = crew.engine.submit(
-                    execute, (record.payload, call), {}, options, identity, None if call else scope
-                )
+                submission.future = crew.engine.submit(execute, (record.payload, call), {}, options, identity)
             except RuntimeError:
                 if self.stopping:
                     return

@@ -92,7 +92,7 @@ class AsyncResult(Generic[T]):
 
     def _fail(self, error: BaseException, label: str) -> bool:
         """As `_load` does. Work that `terminate` has ended has no outcome."""
-        if isinstance(error, JobKilled | SystemExit) and self._engine.terminated:
+        if isinstance(error, JobKilled) and self._engine.terminated:
             return False
         stored = StoredError(lambda: error)
         if vars(self).setdefault("_outcome", stored) is stored:  # several threads may be waiting

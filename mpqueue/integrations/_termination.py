@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 
-from mpqueue._engine.job import FAILED
 from mpqueue._engine.lifecycle import State
 from mpqueue._engine.process_engine import ProcessEngine
 
@@ -19,7 +18,6 @@ class TerminableEngine(ProcessEngine):
         first, self.terminated = not self.terminated, True
         if not (first and self._processes) or self.lifecycle.inherited:
             return super().stop(grace)
-        unfinished = list(self.channel.jobs.values())
         self._processes.end_all(signal.SIGTERM)  # first, or idle workers would be dismissed without it
         self.advance(State.STOPPING)
         if self.may_await_closing(feeding=True):
@@ -27,6 +25,3 @@ class TerminableEngine(ProcessEngine):
                 self.await_closed(_HANDLER_TIME)
             finally:
                 super().stop(grace)
-        for job in unfinished:  # What a handler raises is no failure of the job.
-            if job.status == FAILED:
-                job.value.dismiss()

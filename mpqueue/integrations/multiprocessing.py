@@ -56,7 +56,13 @@ class Pool(multiprocessing.pool.Pool):
         if maxtasksperchild is not None and not (isinstance(maxtasksperchild, int) and maxtasksperchild > 0):
             raise ValueError(f"maxtasksperchild must be a positive int or None, got {maxtasksperchild!r}")
         settings = settings_of(
-            processes, context, initializer, initargs, max_tasks_per_child=maxtasksperchild, grace=0
+            processes,
+            context,
+            initializer,
+            initargs,
+            max_tasks_per_child=maxtasksperchild,
+            grace=0,
+            follow=False,
         )
         # As in `multiprocessing`, the end of the program terminates a pool that was not joined.
         self._engine = TerminableEngine(settings._replace(endless=True))

@@ -157,7 +157,7 @@ def test_a_shared_global_is_followed_without_its_buffers(make_pool, monkeypatch)
     assert pool.submit(lambda: DATA["text"].iloc[1]).result() == "bc"  # noqa: F821
     globals()["DATA"].columns = list("abcdefg")
     assert pool.submit(lambda: DATA["c"].iloc[1]).result() == "bc"  # noqa: F821
-    assert pool._engine.codec._variables.versions.packed_bytes < 50_000
+    assert pool._engine.codec._ledger.packed_bytes < 50_000
 
 
 def test_a_hundred_thousand_small_arrays_can_be_shared():

@@ -413,10 +413,10 @@ def test_an_idle_runner_that_is_stopped_does_not_wait_twice_for_a_silent_store(m
     assert len(waits) == 1
 
 
-def test_each_claim_sees_the_programs_state_as_it_is_then(jobs, monkeypatch):
+def test_jobs_see_the_program_as_it_was_when_the_runner_started(jobs, monkeypatch):
     read = jobs.register("read", os.getenv)
+    monkeypatch.setenv("COLOUR", "a")
     jobs.start(1)
-    for value in "abc":
+    for value in "ab":
         monkeypatch.setenv("COLOUR", value)
-        for _ in range(2):  # the second claim finds the state unchanged
-            assert {job.result(20) for job in read.push_many([("COLOUR",)] * 20)} == {value}
+        assert read.push("COLOUR").result(20) == "a"

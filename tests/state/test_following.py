@@ -119,42 +119,19 @@ def test_a_loop_that_edits_a_large_array_between_submits_needs_no_wait(programs)
     """)
 
 
-def test_past_the_budget_an_edit_is_found_by_a_map_or_the_drain_and_then_at_once(programs):
-    programs.run(
-        CAUGHT
-        + """
-        import numpy as np
-        mpqueue._state.pacing.BUDGET = mpqueue._state.pacing._CHEAP = 0
-        ONE, OTHER = np.zeros(1 << 20), np.zeros(1 << 20)
-        def look(_=None): return ONE[0], OTHER[0]
-        with Pool(1) as pool:
-            pool.submit(look).result(), pool.submit(look).result()
-            ONE[0] = 1
-            with warned("'ONE'"):
-                assert list(pool.map(look, [0])) == [(1, 0)]
-            ONE[0] = OTHER[0] = 2
-            assert pool.submit(look).result() == (2, 0)
-            with warned("'OTHER'"):
-                pool.drain()
-            assert pool.submit(look).result() == (2, 2)
-    """
-    )
-
-
 @forked_only
 @pytest.mark.parametrize("reached_first", [True, False])
-def test_an_edit_that_cannot_be_sent_gets_one_warning(programs, reached_first):
+def test_an_edit_that_can_neither_be_sent_nor_restart_the_pool_gets_one_warning(programs, reached_first):
     programs.run(
         CAUGHT
         + f"""
-        import http.cookiejar
-        JAR = http.cookiejar.CookieJar()  # a library's object with a lock inside
-        JAR.mark = 0
-        with Pool(2) as pool:
-            pool.submit((lambda: JAR.mark) if {reached_first} else os.getpid).result()
-            with warned("'JAR'", "cannot be pickled"):
-                for JAR.mark in 1, 2:
-                    assert set(pool.map(lambda _: JAR.mark, range(9))) == {{0}}
+        STATE = {{"mark": 0}}
+        with Pool(2, initializer=int) as pool:
+            pool.submit((lambda: STATE["mark"]) if {reached_first} else os.getpid).result()
+            STATE["rows"] = (row for row in ())
+            with warned("'STATE'", "cannot be pickled", "initializer"):
+                for STATE["mark"] in 1, 2:
+                    assert set(pool.map(lambda _: STATE["mark"], range(9))) == {{0}}
     """
     )
 
@@ -170,7 +147,7 @@ def test_a_model_that_the_job_loads_itself_need_not_be_picklable(programs):
             Lazy.model = Lazy.model or threading.Lock()
             return MODEL.locked(), Lazy.model.locked()
         for caller_first in False, True:
-            with Pool(1) as pool:
+            with Pool(1, initializer=int) as pool:
                 assert pool.submit(predict).result() == predict() == pool.submit(predict).result()
             Lazy.model = None
     """)
@@ -181,7 +158,7 @@ def test_a_value_that_cannot_be_sent_fails_only_the_jobs_that_use_it(programs):
         class Tool:
             def idle(self): return "fine"
             def busy(self): return len(SOURCE)
-        with Pool(1) as pool:
+        with Pool(1, initializer=int) as pool:
             pool.start()
             SOURCE = [threading.Lock()]
             assert pool.submit(Tool().idle).result() == "fine"
@@ -313,12 +290,12 @@ def test_a_list_of_futures_beside_a_job_that_uses_globals_is_harmless(programs):
         def job(name, n): return globals()[name](n)
         futures, results = [], []
         with Pool(1) as pool:
-            for n in range(1500):
+            for n in range(2500):
                 futures.append(pool.submit(job, "double", n))
                 results.append(futures[-1].result())
             assert "'results'" in str(pool.submit(lambda: len(globals()["results"])).exception())
-            assert pool.submit(lambda: len(results)).result() == 1500
-        assert results == list(range(0, 3000, 2))
+            assert pool.submit(lambda: len(results)).result() == 2500
+        assert results == list(range(0, 5000, 2))
     """)
 
 
@@ -397,25 +374,24 @@ def test_the_model_of_a_map_that_has_ended_is_let_go(programs):
     """)
 
 
-def test_a_service_and_a_durable_runner_follow_the_same_rules(programs):
-    (programs.folder / "config.py").write_text("TABLE = {}\n")
+def test_a_service_and_a_durable_runner_see_the_program_as_it_was_at_their_start(programs):
     programs.run("""
-        import config
-        config.TABLE.update(dict.fromkeys(range(5000), 1))
-        def total(): return sum(config.TABLE.values())
+        TABLE = dict.fromkeys(range(5000), 1)
+        def total(): return sum(TABLE.values())
         def serve(worker):
             jobs.note("totals", total())
             raise ValueError
         mpqueue.events.logger.disabled = True
         with mpqueue.Service(serve, 1, restart_delay=0.01):
             jobs.eventually(lambda: "5000" in jobs.notes("totals"))
-            config.TABLE[0] = 2
-            jobs.eventually(lambda: "5001" in jobs.notes("totals"))
+            TABLE[0], before = 2, len(jobs.notes("totals"))
+            jobs.eventually(lambda: len(jobs.notes("totals")) > before + 2)
+        assert set(jobs.notes("totals")) == {"5000"}
         with mpqueue.JobQueue(":memory:") as queue:
             task = queue.register("total", total)
             queue.start(1)
-            for config.TABLE[0] in 3, 4:
-                assert task.push().result(20) == total()
+            for TABLE[0] in 2, 3:
+                assert task.push().result(20) == 5001
     """)
 
 
@@ -512,7 +488,7 @@ def test_new_rows_are_reported_only_for_a_database_in_memory(programs):
             return [each.execute("select count(*) from t").fetchone()[0] for each in (MEMORY, FILE)]
         for each in MEMORY, FILE:
             each.executescript("create table t(x); insert into t values (1)")
-        with Pool(1) as pool:
+        with Pool(1, initializer=int) as pool:
             assert pool.submit(count).result() == [1, 1]
             FILE.executescript("insert into t values (2)")
             assert pool.submit(count).result() == [1, 2]

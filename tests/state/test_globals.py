@@ -131,7 +131,7 @@ def test_a_global_that_cannot_be_sent_is_named_with_what_ruled_out_a_fork(progra
         LOCK = threading.Lock()
         def job():
             with LOCK: return "locked"
-        with Pool(1) as pool:
+        with Pool(1, initializer=int) as pool:
             assert pool.submit(job).result() == "locked"
             LOCK = threading.Lock()
             assert "'LOCK'" in (message := str(pool.submit(job).exception())) and "after the pool" in message

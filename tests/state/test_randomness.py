@@ -12,13 +12,14 @@ import weakref
 import numpy as np
 import pytest
 
-from mpqueue._state import randomness
-from mpqueue._state.randomness import Seed, Streams, is_generator
+from mpqueue._state.libraries.generators import is_generator
+from mpqueue._state.randomness import streams as randomness
+from mpqueue._state.randomness.streams import Seed, Streams
 from tests.programs import ROOT
 
 PRELUDE = """
 import os, pickle, random, sys
-from mpqueue._state.randomness import Streams, caller_seed
+from mpqueue._state.randomness.streams import Streams, caller_seed
 def in_worker(job, seed, pool, worker):
     return in_child(lambda: (Streams(seed, pool, worker).seed_modules(), job())[1])
 def in_child(job):

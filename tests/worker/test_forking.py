@@ -260,7 +260,7 @@ def test_jobs_read_archives_that_the_caller_opened(run):
 def test_jobs_read_videos_that_the_caller_opened_and_began_to_decode(run):
     run("""
         import cv2, numpy as np, shutil, zlib
-        from mpqueue._state.threads import needs_callers_thread
+        from mpqueue._state.libraries.threaded import needs_callers_thread
         def film(path, codec):
             writer = cv2.VideoWriter(path, cv2.VideoWriter_fourcc(*codec), 25, (128, 96))
             for _ in range(40):

@@ -8,8 +8,8 @@ import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
-from mpqueue._state.files import shares_position
-from mpqueue._state.threads import needs_callers_thread
+from mpqueue._state.forking.files import shares_position
+from mpqueue._state.libraries.threaded import needs_callers_thread
 
 
 def test_an_executor_and_a_thread_need_the_caller_only_while_they_live():

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import collections
 import io
 import pickle
 import socket
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .._codec import sharing
-from .._codec.arrays import goes_by_reference
-from .._codec.pickler import End, Pickler
-from .._codec.values import Codec, Packed
-from .kinds import is_back_reference, is_shared_memory
-from .randomness import is_generator
+from ..._codec import sharing, tensors
+from ..._codec.arrays import goes_by_reference
+from ..._codec.caller import CallerCodec
+from ..._codec.pickler import End, Pickler, Reduction
+from ..._codec.values import Codec, Packed
+from ..forking.threads import others_held_up
+from ..libraries.generators import is_generator
+from ..libraries.objects import is_shared_memory
+
+_INLINE = 256
 
 
 class LastingPickler(Pickler):
@@ -39,25 +42,25 @@ class LastingPickler(Pickler):
 
 
 class _VariablePickler(LastingPickler):
-    def __init__(self, codec: Codec) -> None:
+    def __init__(self, codec: CallerCodec, own: Container[int]) -> None:
         super().__init__(codec)
-        self.whole = True
+        self.whole, self._own, self._is_inherited = True, own, codec.is_inherited
 
     def reducer_override(self, obj: Any) -> Any:
         if is_shared_memory(obj) and not is_sent_by_reference(obj, self.codec):
             raise pickle.PicklingError(
                 "it lies in shared memory, and a copy would lose the writes; use pool.share() or a numpy.memmap"
             )
-        if is_back_reference(obj) and (target := obj()) is not None:
+        if type(obj) is weakref.ref and obj.__callback__ is None and (target := obj()) is not None:
             return _LastingReference, (target,)
         return super().reducer_override(obj)
 
-
-class _LastingReference(weakref.ref[Any]):
-    """A copy of a weak reference. It keeps its target, whose owner in the caller may not have been sent."""
-
-    def __init__(self, target: Any) -> None:
-        self._target = target
+    def _refer_to_value(self, obj: Any) -> Reduction | None:
+        """A function of the script that is neither linked nor inherited may not have its name in a worker yet."""
+        is_new = callable(obj) and not self._is_inherited(obj)
+        if id(obj) in self._own or (is_new and getattr(obj, "__module__", None) == "__main__"):
+            return None
+        return super()._refer_to_value(obj)
 
 
 class _LinkingPickler(_VariablePickler):
@@ -69,16 +72,46 @@ class _LinkingPickler(_VariablePickler):
         return self.links.get(id(obj))
 
 
+class _LastingReference(weakref.ref[Any]):
+    """A copy of a weak reference. It keeps its target, whose owner in the caller may not have been sent."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = target
+
+
+class Blank:
+    """Loads as an instance with no attributes. Those that a job reaches are variables of their own."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+
+    def __reduce__(self) -> Reduction:
+        return _blank, (self._cls,)
+
+
+def _blank(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
 def is_sent_by_reference(obj: Any, codec: End) -> bool:
-    return hasattr(type(obj), "__array_finalize__") and goes_by_reference(obj, codec)
+    return tensors.goes_by_reference(obj) or (
+        hasattr(type(obj), "__array_finalize__") and goes_by_reference(obj, codec)
+    )
 
 
-def pack(codec: Codec, value: Any, links: Mapping[int, Any], inline: int) -> Packed:
+def pack(codec: CallerCodec, values: dict[int, Any], links: Mapping[int, Any]) -> Packed:
     """`links` has what to send in place of the objects at some addresses."""
-    pickler = _LinkingPickler(codec) if links else _VariablePickler(codec)
-    if isinstance(pickler, _LinkingPickler):
+
+    def attempt() -> Packed:
+        pickler = (_LinkingPickler if links else _VariablePickler)(codec, {*map(id, values.values())})
         pickler.links = links
-    return codec.pack_with(pickler, value, inline)
+        return codec.pack_with(pickler, values, _INLINE)
+
+    try:
+        return attempt()
+    except RuntimeError:  # Another thread may have changed the size of a dict.
+        with others_held_up():
+            return attempt()
 
 
 def unpack(codec: Codec, packet: bytes, follow: Callable[[Any], Any]) -> Any:
@@ -94,11 +127,3 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, link: Any) -> Any:
         return self._follow(link)
-
-
-def places(handles: Iterable[Any], *, by_address: bool) -> Iterator[tuple[Any, Any]]:
-    """Each handle of an object, with how to tell it in a worker's own twin of that object."""
-    counts: collections.Counter[str] = collections.Counter()
-    for handle in handles:
-        counts[name := type(handle).__qualname__] += 1
-        yield handle, id(handle) if by_address else (name, counts[name])

@@ -8,18 +8,17 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
-from .._codec import modules, naming
-from .._codec.values import ATOMS
-from . import randomness
-from .libraries import loaded, when_loaded
-from .names import ANY_MODULE, Name
-from .owners import Variable, namespace_of
-from .snapshot import Snapshot
-from .wire import is_variable
+from ..._codec.values import ATOMS
+from ..libraries import generators
+from ..libraries.loading import loaded, when_loaded
+from ..looking.look import Look
+from ..looking.names import Name
+from ..reaching.reach import Reach
+from ..reaching.variables import Variable, is_librarys
 
 Placed = list[tuple[str, Any]]
 """Generators, each after the name of its place."""
@@ -41,7 +40,7 @@ class Seeder:
 
     def __init__(self) -> None:
         self._reached: dict[frozenset[Name], Placed] = {}
-        self._contents: dict[Variable, tuple[list[Any], set[Name]]] = {}
+        self._contents: dict[Variable, tuple[list[Any], frozenset[Name]]] = {}
         self._function: tuple[Any, Placed, frozenset[Name]] = None, [], frozenset()
         self._undo: dict[Any, Callable[[], object]] = {}
 
@@ -59,24 +58,24 @@ class Seeder:
     def seed(self, seed: int, number: int, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         """Call it inside `restoring`. A generator among the arguments stays as it is."""
         Seeder._seed_late = seed_module = partial(self._seed_module, seed, number)
-        for name in randomness.MODULES:
+        for name in generators.MODULES:
             if module := loaded(name):
                 seed_module(name, module)
             elif name not in self._awaited:
                 self._awaited.add(name)
                 when_loaded(name, partial(self._on_import, name))
         if self._function[0] is not fn:
-            held = Snapshot(fn)
-            self._function = fn, _placed("function", held.generators), frozenset(held.names)
+            look = Look(fn, hashing=False)
+            self._function = fn, _placed("function", look.generators), look.names()
         _, own, names = self._function
         if kwargs or not ATOMS.issuperset(map(type, args)):
-            names |= Snapshot((*args, *kwargs.values())).names
+            names |= Look((*args, *kwargs.values()), hashing=False).names()
         if names not in self._reached:
             self._reached[names] = self._reach(names)
         for place, generator in own + self._reached[names]:
             if id(generator) not in self._undo:
-                self._undo[id(generator)] = randomness.saved(generator)
-            randomness.fix(generator, _stream(seed, number, place))
+                self._undo[id(generator)] = generators.saved(generator)
+            generators.fix(generator, _stream(seed, number, place))
 
     @classmethod
     def _on_import(cls, name: str, module: Any) -> None:
@@ -85,57 +84,37 @@ class Seeder:
             cls._seed_late(name, module)
 
     def _seed_module(self, seed: int, number: int, name: str, module: Any) -> None:
-        row = randomness.MODULES[name]
+        row = generators.MODULES[name]
         if name not in self._undo:
             self._undo[name] = partial(row.restore, module, row.state(module))
         row.seed(module, _stream(seed, number, name))
 
     def _reach(self, names: frozenset[Name]) -> Placed:
         """In the order of their places, which decides for a generator that has two."""
-        seen, pending, found = set(names), list(names), dict[str, Any]()
-        while pending:
-            for variable in _variables(pending.pop()):
-                owner, name = variable
-                if variable not in self._contents:
-                    held = Snapshot(namespace_of(owner).get(name))
-                    self._contents[variable] = held.generators, held.names
-                generators, further = self._contents[variable]
-                home = owner if isinstance(owner, str) else f"{owner.__module__}.{owner.__qualname__}"
-                found.update(_placed(f"{home}.{name}", generators))
-                pending += further - seen
-                seen |= further
-        return sorted(found.items())
+        (reach := _Generators(self._contents)).follow(names)
+        return sorted(reach.found.items())
 
 
-def _variables(name: Name) -> Iterator[Variable]:
-    """The user's variables that a name stands for."""
-    if isinstance(name, type):
-        for cls in name.__mro__:
-            if modules.is_users(cls.__module__):
-                yield from _all_of(cls)
-        return
-    if name == ANY_MODULE:
-        for each in modules.own_files():
-            yield from _all_of(each)
-        return
-    owner, *attributes = name
-    for attribute in attributes:
-        if not modules.is_users(owner):
-            return
-        if (module := naming.name_of_module(namespace_of(owner).get(attribute))) is None:
-            yield from _all_of(owner) if attribute == "__dict__" else [(owner, attribute)]
-            return
-        owner = module
-    if modules.is_users(owner):
-        yield from _all_of(owner)
+class _Generators(Reach):
+    def __init__(self, contents: dict[Variable, tuple[list[Any], frozenset[Name]]]) -> None:
+        super().__init__()
+        self.found: dict[str, Any] = {}
+        self._contents = contents
+
+    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+        if is_librarys(variable):
+            return ()
+        if variable not in self._contents:
+            look = Look(value, hashing=False)
+            self._contents[variable] = look.generators, look.names()
+        (owner, name), (found, names) = variable, self._contents[variable]
+        home = owner if isinstance(owner, str) else f"{owner.__module__}.{owner.__qualname__}"
+        self.found.update(_placed(f"{home}.{name}", found))
+        return names
 
 
-def _all_of(owner: str | type) -> list[Variable]:
-    return [(owner, name) for name, value in list(namespace_of(owner).items()) if is_variable(name, value)]
-
-
-def _placed(holder: str, generators: list[Any]) -> Placed:
-    return [(f"{holder} {index}", generator) for index, generator in enumerate(generators)]
+def _placed(holder: str, found: list[Any]) -> Placed:
+    return [(f"{holder} {index}", generator) for index, generator in enumerate(found)]
 
 
 def _stream(seed: int, number: int, place: str) -> int:

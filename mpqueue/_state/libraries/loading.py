@@ -20,6 +20,10 @@ def loaded(name: str) -> Any:
     return None
 
 
+def is_being_imported(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
+
+
 def when_loaded(name: str, callback: Callable[[Any], None]) -> None:
     """Call back with the module: at once, or as the last step of its import, before the importer can use it."""
     if module := loaded(name):

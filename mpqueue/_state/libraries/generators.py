@@ -1,31 +1,15 @@
-"""Gives each worker random streams of its own, which a seeded script gets again in every run.
-
-A stream is derived from a generator's state, without drawing from it, and from serial numbers. Nothing that varies
-between runs, such as a process ID, an address or a hash, goes into it.
-"""
+"""The random generators of Python, NumPy and PyTorch: how to tell one, and how to read and set its state."""
 
 from __future__ import annotations
 
 import functools
-import os
 import random
-import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._tuples import NamedTuple
-from .libraries import loaded, when_loaded
-
-_lineage: tuple[int, ...] = ()  # In a worker, these are the serials of each pool and worker that led to it.
-
-
-class Seed(NamedTuple):
-    """What the workers of one pool derive their streams from."""
-
-    lineage: tuple[int, ...]
-    """Tells apart the pools that jobs make in different workers, whose own serials may be equal."""
-    modules: dict[str, int]
-    """A digest of each module's generator. They are kept apart because a script may seed only one."""
+from ..._tuples import NamedTuple
+from ..holdings import Held
+from .loading import loaded
 
 
 class _Module(NamedTuple):
@@ -54,12 +38,6 @@ MODULES = {
 """The modules whose functions draw from a generator of their own."""
 
 
-def caller_seed() -> Seed:
-    """Taken in the caller when a pool starts."""
-    modules = {name: _digest(row.state(module)) for name, row in MODULES.items() if (module := loaded(name))}
-    return Seed(_lineage, modules)
-
-
 def is_generator_class(cls: type) -> bool:
     """Whether objects of the class may be generators. The answer for a class never changes, so it can be cached."""
     if issubclass(cls, random.Random):
@@ -78,74 +56,32 @@ def is_generator(obj: object) -> bool:
     """Whether it is a generator with a state of its own, and not the one behind a module's functions."""
     if not is_generator_class(type(obj)):
         return False
-    source, numpy, torch = _source(obj), loaded("numpy.random"), loaded("torch")
+    source, numpy, torch = source_of(obj), loaded("numpy.random"), loaded("torch")
     if _is_seed_sequence(obj):  # Its children are each meant for one job, which must get exactly that seed.
         return not source.spawn_key
     return not (
         source is vars(random)["_inst"]
-        or (numpy and source is _source(numpy.mtrand._rand))  # noqa: SLF001
+        or (numpy and source is source_of(numpy.mtrand._rand))  # noqa: SLF001
         or (torch and source is torch.default_generator)
     )
 
 
-class Streams:
-    """The streams of one worker. It is made in that worker, with the serials of its pool and of its process."""
-
-    def __init__(self, seed: Seed, pool: int, worker: int) -> None:
-        global _lineage
-        self._serials = _lineage = (*seed.lineage, pool, worker)
-        self._modules = seed.modules
-        self._pid = os.getpid()
-        self._arrivals = 0
-        self._derived: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._kept: dict[int, Any] = {}  # These were derived too, but allow no weak reference.
-
-    def seed_modules(self) -> None:
-        """Seed the generator of each module that the caller had: now, or when this worker imports it."""
-        for name in MODULES:
-            if name in self._modules:
-                when_loaded(name, functools.partial(self._seed_module, name))
-            elif module := loaded(name):  # The template imported it, so all workers have the same state.
-                MODULES[name].seed(module, int.from_bytes(os.urandom(32), "little"))
-
-    def _seed_module(self, name: str, module: Any) -> None:
-        # Children that a job forks before the import must not all get this seed.
-        if os.getpid() == self._pid:
-            MODULES[name].seed(module, _digest(self._modules[name], self._serials))
-
-    def derive(self, generators: Iterable[Any]) -> None:
-        """Seed, in place, the generators that have arrived together, unless this worker has done so before."""
-        new = [generator for generator in generators if not self._is_derived(_source(generator))]
-        # Only calls that bring something new count, because the number of the others may depend on timing.
-        self._arrivals += bool(new)
-        for generator in new:
-            source = _source(generator)
-            if not self._is_derived(source):
-                _reseed(source, (*self._serials, self._arrivals))
-                self._remember(source)
-            _drop_gaussian(generator)
-
-    def _is_derived(self, source: Any) -> bool:
-        key = id(_token(source))
-        return key in self._derived or key in self._kept
-
-    def _remember(self, source: Any) -> None:
-        token = _token(source)
-        try:
-            self._derived[id(token)] = token
-        except TypeError:
-            self._kept[id(token)] = token
+def generators_among(held: Iterable[Held]) -> list[Any]:
+    objects = [each.obj for each in held]
+    classes = {id(type(each)): type(each) for each in objects}
+    wanted = {address for address, cls in classes.items() if is_generator_class(cls)}
+    return [each for each in objects if id(type(each)) in wanted and is_generator(each)] if wanted else []
 
 
 def fix(generator: Any, seed: int) -> None:
     """Give it, in place, the stream of that seed."""
-    _seed(_source(generator), seed)
-    _drop_gaussian(generator)
+    _seed(source_of(generator), seed)
+    drop_gaussian(generator)
 
 
 def saved(generator: Any) -> Callable[[], object]:
     """A function that gives it back the state that it has now."""
-    source = _source(generator)
+    source = source_of(generator)
     if isinstance(source, random.Random):
         return functools.partial(_restore, source, source.getstate(), dict(vars(source)))
     if _is_seed_sequence(source):
@@ -164,13 +100,13 @@ def _restore(generator: random.Random, state: Any, attributes: dict[str, Any]) -
     vars(generator).update(attributes)
 
 
-def _drop_gaussian(generator: Any) -> None:
+def drop_gaussian(generator: Any) -> None:
     """A `RandomState` caches one, apart from its source."""
-    if (source := _source(generator)) is not generator and hasattr(generator, "set_state"):
+    if (source := source_of(generator)) is not generator and hasattr(generator, "set_state"):
         generator.set_state(source.state)
 
 
-def _source(generator: Any) -> Any:
+def source_of(generator: Any) -> Any:
     """The object that holds the state, which several of NumPy's generators can share."""
     numpy = loaded("numpy.random")
     if numpy and isinstance(generator, numpy.Generator | numpy.RandomState):
@@ -188,23 +124,23 @@ def _is_seed_sequence(source: Any) -> bool:
     return bool(numpy and isinstance(source, numpy.SeedSequence))
 
 
-def _token(source: Any) -> Any:
+def token_of(source: Any) -> Any:
     """An object that lives as long as the source. NumPy's allow no weak reference, but their parts do."""
     if _is_seed_sequence(source):
         return source.pool
     return source.lock if _is_bit_generator(source) else source
 
 
-def _reseed(source: Any, serials: tuple[int, ...]) -> None:
+def reseed(source: Any, serials: tuple[int, ...]) -> None:
     if isinstance(source, random.Random):
         # A subclass with an algorithm of its own may keep its state in attributes that `getstate` leaves out.
         own = {name: value for name, value in vars(source).items() if type(value) in (int, float, str, bytes)}
-        _seed(source, _digest(source.getstate(), own, serials))
+        _seed(source, digest_of(source.getstate(), own, serials))
     elif _is_seed_sequence(source):
         # It gives the same seed as before, and only numbers its children from elsewhere.
-        source.__init__(**source.state | {"n_children_spawned": _digest(source.state, serials) % 2**31})
+        source.__init__(**source.state | {"n_children_spawned": digest_of(source.state, serials) % 2**31})
     else:
-        _seed(source, _digest(source.state if _is_bit_generator(source) else source.get_state(), serials))
+        _seed(source, digest_of(source.state if _is_bit_generator(source) else source.get_state(), serials))
 
 
 def _seed(source: Any, seed: int) -> None:
@@ -231,7 +167,7 @@ def _seed_numpy(module: Any, seed: int) -> None:
         hidden.set_state(hidden._bit_generator.state)  # noqa: SLF001
 
 
-def _digest(*parts: Any) -> int:
+def digest_of(*parts: Any) -> int:
     """256 bits that depend on all of the parts. `Random` puts a seed that is text through SHA-512."""
     return random.Random(repr([_plain(part) for part in parts])).getrandbits(256)
 

@@ -8,9 +8,10 @@ import os
 import sys
 from typing import Any
 
-from .._codec.modules import own_files
-from .files import read_positions
-from .holdings import globals_of, held_by, is_instance
+from ..._codec.modules import own_files
+from ..attributes import is_instance
+from ..forking.files import read_positions
+from ..holdings import globals_of, held_by
 
 _SUFFIXES = (
     *(".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4"),

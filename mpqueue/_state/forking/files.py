@@ -9,17 +9,28 @@ import io
 import os
 import stat
 import sys
-from collections.abc import Collection, Iterable, Iterator
+import weakref
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .._codec.modules import own_files
-from .._tuples import NamedTuple
-from .holdings import globals_of, held_by, is_instance
+from ..._tuples import NamedTuple
+from ..attributes import is_instance
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _WRAPPED = ("file", "_file", "fp", "_fp", "fileobj")
 """Where temporary files, archives and compressed files keep the file that they wrap."""
+
+closed_in_forks: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+"""Files that mpqueue locks. A child would share the lock, and may outlive a killed caller."""
+
+
+def _close_in_child() -> None:
+    for file in list(closed_in_forks):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Position(NamedTuple):
@@ -52,12 +63,19 @@ def read_positions() -> list[Position]:
     return found
 
 
-def held_writers(ours: Collection[int], also: Any = None) -> list[Any]:
-    """The buffered writers that the user's code holds, or `also` does. The descriptors `ours` have none."""
-    if all(access == os.O_RDONLY or fd in ours for fd, _, access in descriptors()):
-        return []
-    roots = [("", also), *globals_of(["__main__", *own_files()])]
-    return [held.obj for held in held_by(roots) if buffer_of(held.obj)]
+def locked() -> dict[tuple[int, int], str]:
+    """The paths of the files that this process has locked, apart from mpqueue's own. A pool's have no name."""
+    found, own = {}, {file.fileno() for file in list(closed_in_forks) if not file.closed}
+    for fd, status, _ in descriptors():
+        if (
+            fd not in own
+            and status.st_nlink
+            and (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
+        ):
+            with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{fd}", "rb") as info:
+                if b"\nlock:" in info.read():
+                    found[status.st_dev, status.st_ino] = os.readlink(f"/proc/self/fd/{fd}")
+    return found
 
 
 def writers_made_here() -> list[Any]:

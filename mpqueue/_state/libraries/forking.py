@@ -11,10 +11,11 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._tuples import NamedTuple
+from ..._tuples import NamedTuple
+from ..attributes import subclasses_of
+from ..forking.threads import other_threads
 from . import videos
-from .holdings import is_being_imported, subclasses_of
-from .threads import other_threads
+from .loading import is_being_imported
 
 
 class Library(NamedTuple):

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from .._codec import modules, naming
+from ..._codec import modules, naming
 
 Handler = Callable[[int, Any], object]
 

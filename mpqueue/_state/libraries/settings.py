@@ -15,8 +15,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from .._tuples import NamedTuple
-from .libraries import loaded
+from ..._tuples import NamedTuple
+from .loading import loaded
 
 Check = Callable[[], bool]
 

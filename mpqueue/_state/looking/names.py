@@ -6,18 +6,21 @@ import contextlib
 import dis
 import functools
 import importlib.util
+import itertools
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType
+from typing import Any
 
-Path = tuple[str, ...]
-"""A module and the attributes that follow: `config.RATE` in the script is `("__main__", "config", "RATE")`.
+Path = tuple[Any, ...]
+"""A module's name or a class, and the attributes that follow: `config.RATE` in the script is
+`("__main__", "config", "RATE")`.
 
-A path that ends at a module stands for all of its variables, since the code may then get at any of them.
+A path that ends at a module, a class or an instance stands for all of its variables, since the code may then get at
+any of them.
 """
 Name = Path | type
-"""A class stands for all of its attributes."""
 
 ANY_MODULE: Path = ("*",)
 """The code picks a module at run time."""
@@ -27,8 +30,9 @@ ASSIGNS = "="
 """In place of a module: the code assigns to a variable or attribute of the name that follows."""
 
 _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
-_ATTRIBUTES = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"}
+_LOADS, _STORES = {"LOAD_ATTR", "LOAD_METHOD"}, {"STORE_ATTR", "DELETE_ATTR"}
 _OPEN_NAMESPACE = {"globals", "eval", "exec"}
+_OPEN_LOCALS = {"super", "locals", "vars", "eval", "exec"}
 _PICK_MODULE = {"import_module", "__import__"}
 _READ_FRAMES = {"query", "eval", "evaluate", "sql"}
 """pandas, numexpr, polars and DuckDB look the words of a formula up in the code that calls them."""
@@ -41,23 +45,48 @@ def names_in(code: CodeType, module: str, package: str | None = None) -> frozens
     return frozenset[Name](_paths(code, module, package) if code.co_names else ()).union(*inner)
 
 
-def _paths(code: CodeType, module: str, package: str | None) -> Iterator[Path]:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    path: Path = ()
+@functools.lru_cache(maxsize=8192)
+def uses_of(code: CodeType, local: str) -> frozenset[tuple[str, ...]]:
+    """The chains of attributes that the code takes of a local variable, such as `self`. An empty one is for all."""
+    steps = _steps_of(code)
+    uses: set[tuple[str, ...]] = {()} if _OPEN_LOCALS.intersection(code.co_names) else set()
+    is_cell = local in code.co_cellvars + code.co_freevars
     for index, step in enumerate(steps):
-        if step.opname in ("STORE_GLOBAL", "STORE_ATTR"):
+        if ("_DEREF" if is_cell else "_FAST") in step.opname:
+            *before, last = step.argval if type(step.argval) is tuple else [step.argval]
+            if local in before or local == last:
+                uses.add(() if local in before else _attributes_after(steps, index))
+    inner = (each for each in code.co_consts if isinstance(each, CodeType) and local in each.co_freevars)
+    return frozenset(uses).union(*(uses_of(each, local) for each in inner))
+
+
+def _steps_of(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+def _attributes_after(steps: list[dis.Instruction], index: int) -> tuple[str, ...]:
+    attributes: tuple[str, ...] = ()
+    for step in itertools.islice(steps, index + 1, None):
+        if step.opname in _LOADS or step.opname in _STORES:
+            attributes += (step.argval,)
+        # `app.calls += 1` first copies `app` on the stack.
+        if step.opname not in _LOADS and step.opname != "DUP_TOP" and (step.opname, step.arg) != ("COPY", 1):
+            break
+    return attributes
+
+
+def _paths(code: CodeType, module: str, package: str | None) -> Iterator[Path]:
+    steps = _steps_of(code)
+    for index, step in enumerate(steps):
+        if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_ATTR" and code.co_name != "__init__"):
             yield ASSIGNS, step.argval
-        if path and step.opname in _ATTRIBUTES:
-            path += (step.argval,)
-            continue
-        if path:
-            yield path
-            if path[1:] == ("sys", "modules"):
+        if step.opname in _GLOBALS:
+            yield (path := (module, step.argval, *_attributes_after(steps, index)))
+            if path[1:3] == ("sys", "modules"):
                 yield from (ANY_MODULE, (module,))
             elif path[1] in _OPEN_NAMESPACE:
                 yield (module,)
-        path = (module, step.argval) if step.opname in _GLOBALS else ()
-        if step.opname == "IMPORT_NAME":
+        elif step.opname == "IMPORT_NAME":
             level, members = steps[index - 2].argval, steps[index - 1].argval
             with contextlib.suppress(ImportError):  # a relative import outside a package fails in the job too
                 package = getattr(sys.modules.get(module), "__package__", package)
@@ -85,6 +114,11 @@ def _imported(module: str, members: tuple[str, ...] | None, code: CodeType) -> I
         yield from ((module, name) for name in code.co_names if f"{module}.{name}" not in sys.modules)
 
 
-def in_order(names: Iterable[Name]) -> tuple[Name, ...]:
+def in_order(names: Iterable[Name]) -> list[Name]:
     """The same in every run, so that a seeded script's random generators arrive in the same order."""
-    return tuple(sorted(names, key=lambda name: (name.__qualname__,) if isinstance(name, type) else name))
+    return sorted(names, key=_text_of)
+
+
+def _text_of(name: Name) -> tuple[str, ...]:
+    owner, *rest = (name,) if isinstance(name, type) else name
+    return owner.__qualname__ if isinstance(owner, type) else owner, *rest

@@ -1,0 +1,1 @@
+"""Keeping the workers' variables the same as the caller's. Only `mirror.py` runs in workers."""

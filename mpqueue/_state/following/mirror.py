@@ -1,0 +1,263 @@
+"""A worker's end of following. It writes only what the caller has changed, so the worker's own work stays."""
+
+from __future__ import annotations
+
+import importlib
+import pickle
+import sys
+import types
+import weakref
+from functools import partial
+from typing import Any, NoReturn
+
+from ..._codec.exceptions import untravelled
+from ..._codec.worker import WorkerCodec
+from ..attributes import MISSING, attributes_of, slots_of
+from ..looking.look import Look
+from ..randomness.streams import Streams
+from ..reaching.variables import namespace_of
+from ..wire import ABSENT, FAIL, KEEP, VARIABLE, Binding, Copy, Offer, Route, Variables, Warn
+from . import pickling
+from .parcel import digest_of_offer
+from .snapshot import places
+
+
+class _Loaded:
+    """The values of a copy. They stay for as long as a variable has one, or a value that links to one."""
+
+    def __init__(self) -> None:
+        self.values: dict[int, Any] | None = None
+        """`None` if the worker's own serve."""
+        self.links: list[_Loaded] = []
+
+
+class _Slot:
+    """A variable for which the caller has sent a copy."""
+
+    def __init__(self, holder: Any, route: Route, binding: Binding) -> None:
+        self.holder, self.name, self.is_attribute = holder, route[-1], len(route) > 2
+        self.numbers = binding.number, binding.holder
+        self.serial, self.loaded = 0, _Loaded()
+        self.is_bound = False
+        self.other: Any = MISSING
+        """The worker's own value while the copy is bound, and otherwise the copy, or what a job has made of it."""
+
+    def read(self) -> Any:
+        return namespace_of(self.holder).get(self.name, MISSING)
+
+    def own(self) -> Any:
+        return self.other if self.is_bound else self.read()
+
+    def bind(self, bound: bool) -> None:
+        if bound != self.is_bound and self.loaded.values is not None:
+            now, self.is_bound = self.read(), bound
+            _write(self.holder, self.name, self.other)
+            self.other = now
+
+
+class Mirror:
+    def __init__(self, codec: WorkerCodec, streams: Streams, warn: Warn) -> None:
+        self.initialized: set[str] = set()
+        """The script's globals that the initializer made. A later one of that name in the caller is another thing."""
+        self._codec, self._streams, self._warn = codec, streams, warn
+        self._slots: dict[int, _Slot] = {}
+        self._loaded: weakref.WeakValueDictionary[int, _Loaded] = weakref.WeakValueDictionary()
+        self._stamps: dict[int, tuple[int, ...]] = {}
+        self._with_streams: set[Route] = set()
+
+    def enter(self, variables: Variables) -> None:
+        """Raises if a variable that the job names cannot be had."""
+        pending = [Binding(*each) for each in variables.bindings]
+        self._restore_others({each.number for each in pending}, variables.reached)
+        while failed := [(each, error) for each in pending if (error := self._try(each))]:
+            if len(failed) == len(pending):
+                break
+            pending = [each for each, _ in failed]  # loading one may need a variable that came after it
+        for each, error in failed:
+            self._do_without(each, error)
+        for route in set(variables.generators) - self._with_streams and variables.generators:
+            if type(value := self._value_at(route)) is not _Unavailable:
+                self._streams.derive(Look(value, hashing=False).generators)
+                self._with_streams.add(route)
+        for number, route, stamp in variables.caches:
+            if (
+                self._stamps.get(number, ()) != stamp
+                and type(value := self._value_at(route)) is not _Unavailable
+            ):
+                self._stamps[number] = stamp
+                for cached in Look(value, hashing=False).caches:
+                    cached.cache_clear()
+
+    def release(self, serials: list[int], classes: list[type]) -> None:
+        """Let go of the copies and the classes that the caller has dropped. A job that needs one loads it again."""
+        dropped = {*map(id, classes)}
+        for number, slot in list(self._slots.items()):
+            if slot.serial in serials or id(slot.holder) in dropped:
+                self._slots.pop(number).bind(False)
+
+    def _restore_others(self, bound: set[int], reached: list[int] | None) -> None:
+        """Jobs come in any order. An attribute may be reached by another path too, so none stays bound."""
+        others = [slot for number, slot in self._slots.items() if slot.is_bound and number not in bound]
+        numbers = set(reached if others and reached else ())
+        for slot in reversed(others):
+            if (
+                slot.is_attribute
+                or not numbers.isdisjoint(slot.numbers)
+                or (reached is None and slot.other is not MISSING)
+            ):
+                slot.bind(False)
+
+    def _try(self, binding: Binding) -> Exception | None:
+        copy = Copy(*binding.copy)
+        route = copy.routes[binding.place]
+        try:
+            if route[0] != "__main__" or route[1] not in self.initialized:
+                slot = self._slot(binding, route)
+                if slot.serial != copy.serial:
+                    slot.bind(False)
+                    loaded = self._loaded.get(copy.serial) or self._loaded.setdefault(
+                        copy.serial, self._load(copy)
+                    )
+                    slot.serial, slot.loaded = copy.serial, loaded
+                    slot.other = (loaded.values or {}).get(binding.place, MISSING)
+                slot.bind(True)
+        except Exception as error:
+            return error
+        return None
+
+    def _slot(self, binding: Binding, route: Route) -> _Slot:
+        slot = self._slots.get(binding.number)
+        holder = self._value_at(route[:-1]) if slot is None or slot.is_attribute else slot.holder
+        if slot is None or slot.holder is not holder:
+            if slot:
+                slot.bind(False)
+            slot = self._slots[binding.number] = _Slot(holder, route, binding)
+        return slot
+
+    def _do_without(self, binding: Binding, error: Exception) -> None:
+        if binding.on_failure == FAIL:
+            raise error
+        if slot := self._slots.get(binding.number):
+            slot.bind(False)
+            slot.serial, slot.loaded = 0, _Loaded()
+            if binding.on_failure != KEEP:
+                slot.loaded.values, slot.other = {}, _Unavailable(error)
+                slot.bind(True)
+            elif slot.read() is MISSING:
+                _write(slot.holder, slot.name, None)  # as it is before a first use
+
+    def _load(self, copy: Copy) -> _Loaded:
+        loaded, offer = _Loaded(), Offer(*copy.offer) if copy.offer else None
+        own = [self._own_at(route) for route in copy.routes] if offer else []
+        if offer and offer.digest == digest_of_offer(
+            own, [id(self._value_at(each)) for each in offer.links], is_blank=offer.is_opened
+        ):
+            return loaded
+        if isinstance(copy.packet, str) and not (offer and type(own[0]).__qualname__ == offer.class_name):
+            raise pickle.PicklingError(f"the job uses {copy.label}, which cannot be pickled: {copy.packet}")
+        if isinstance(copy.packet, bytes):
+            try:
+                loaded.values = pickling.unpack(
+                    self._codec, copy.packet, partial(self._follow, copy.label, loaded)
+                )
+            except pickle.PicklingError:
+                raise
+            except Exception as error:
+                raise untravelled(pickle.UnpicklingError, copy.label, error) from error
+            if copy.has_hooks:
+                look = Look(loaded.values, hashing=False)
+                self._streams.derive(look.generators)
+                never_finalise(look.finalised)
+        if offer and offer.warning:
+            self._warn(copy.label, offer.warning)
+        return loaded
+
+    def _follow(self, label: str, loaded: _Loaded, link: tuple[Any, ...]) -> Any:
+        kind, route, *place = link
+        if kind == ABSENT:
+            return _Unavailable(pickle.PicklingError(f"the job uses a part of {label} that is {route}"))
+        if kind == VARIABLE:
+            loaded.links += [slot.loaded] if (slot := self._slot_at(route)) else []
+            return self._value_at(route)
+        handles = Look(self._own_at(route), hashing=False).handles
+        for handle, at in places(handles, by_address=type(place[0]) is int):
+            if at == place[0]:
+                return handle
+        raise LookupError("it holds a lock, a file or the like that this worker no longer has")
+
+    def _value_at(self, route: Route) -> Any:
+        owner, *names = route
+        if isinstance(owner, bytes):
+            value = self._codec.unpack(owner)
+        else:
+            value = sys.modules.get(owner) or importlib.import_module(owner)
+        for name in names:
+            if type(value) is _Unavailable:
+                _fail(value)
+            value = namespace_of(value).get(name, MISSING)
+        return value
+
+    def _slot_at(self, route: Route) -> _Slot | None:
+        holder = self._value_at(route[:-1])
+        return next(
+            (each for each in self._slots.values() if each.name == route[-1] and each.holder is holder), None
+        )
+
+    def _own_at(self, route: Route) -> Any:
+        return slot.own() if (slot := self._slot_at(route)) else self._value_at(route)
+
+
+def _write(holder: Any, name: str, value: Any) -> None:
+    """The holder's own hooks do not run, since they have run in the caller."""
+    if value is MISSING and name not in namespace_of(holder):
+        return
+    if issubclass(type(holder), type):
+        type.__delattr__(holder, name) if value is MISSING else type.__setattr__(holder, name, value)
+    elif slot := slots_of(type(holder)).get(name):
+        slot.__delete__(holder) if value is MISSING else slot.__set__(holder, value)
+    elif value is MISSING:
+        del attributes_of(holder)[name]
+    else:
+        attributes_of(holder)[name] = value
+
+
+_copies: set[int] = set()
+"""The addresses of the objects whose originals the caller finalises."""
+_guarded: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def never_finalise(copies: list[Any]) -> None:
+    """A `__del__` may remove a folder, for example, that the caller still uses."""
+    for obj in copies:
+        _copies.add(id(obj))
+        if type(finalise := type(obj).__del__) is types.FunctionType and finalise not in _guarded:
+
+            def unless_copy(self: Any, finalise: Any = finalise) -> None:
+                _copies.remove(id(self)) if id(self) in _copies else finalise(self)
+
+            _guarded.add(unless_copy)
+            type.__setattr__(type(obj), "__del__", unless_copy)
+
+
+class _Unavailable:
+    """Stands in for a value that could not be sent, and fails the job that uses it."""
+
+    __slots__ = ("error",)
+
+    def __init__(self, error: Exception) -> None:
+        object.__setattr__(self, "error", error)
+
+    def __getattribute__(self, name: str) -> Any:
+        return _Unavailable if name == "__class__" else _fail(self)
+
+
+def _fail(unavailable: _Unavailable, *args: Any, **kwargs: Any) -> NoReturn:
+    raise object.__getattribute__(unavailable, "error").with_traceback(None)
+
+
+for _operation in (
+    *("setattr", "call", "bool", "len", "iter", "next", "contains", "getitem", "setitem", "enter", "exit"),
+    *("repr", "str", "format", "eq", "ne", "lt", "le", "gt", "ge", "index", "float", "fspath"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "rtruediv", "matmul", "rmatmul"),
+):
+    setattr(_Unavailable, f"__{_operation}__", _fail)

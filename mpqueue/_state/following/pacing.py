@@ -1,0 +1,97 @@
+"""When to look at values that are too large to look at for every `submit`, and what following has cost.
+
+As with threads, large data is edited between jobs: after a wait for results, or in a pause between two submits. A
+burst of submits therefore pays for one look. An edit that a job of the burst may have missed gets a warning.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from ..wire import Warn
+
+PAUSE = 0.01
+"""A longer gap between two submits ends a burst."""
+
+_MOST_SECONDS, _MOST_SHARE = 2.0, 0.5
+_LATE = (
+    "{} was edited in place, and jobs that were submitted just before may not have seen the edit: it is too large to "
+    "be checked at every submit. It is checked after each wait for results, and by each map"
+)
+_COSTLY = (
+    "following your program's state has taken {:.1f} s, which is over half of the time, mostly for {}. If jobs need "
+    "not see changes, make the pool with follow=False, and call pool.restart() where they must"
+)
+
+
+class Paced:
+    """One large value's check, and its history."""
+
+    def __init__(self, pacer: Pacer, look: Callable[[Any], bool] | None, label: str, cost: float) -> None:
+        """With no `look`, the value is too much to look through, and counts as changed whenever one is due."""
+        self.look, self.label, self.cost = look, label, cost
+        self.fetch: Callable[[], Any] | None = None
+        """Gives the variable's value, or `None` if it has been rebound."""
+        self.stale = False
+        self.epoch, self.asked_at = pacer.epoch, pacer.now()
+        self.doubts = 2 if look else 0
+        """How many looks must yet find it unchanged. Until then, each submit may be a round of a loop that edits it."""
+        self._pacer = pacer
+
+    def holds(self, value: Any) -> bool:
+        """Whether the value is unchanged, or has to be taken as that for now."""
+        pacer = self._pacer
+        now = pacer.now()
+        gap, self.asked_at = now - self.asked_at, now
+        # To edit all of a value takes about as long as to look at it, so a shorter gap had no such edit.
+        if self.stale or self.doubts or self.epoch != pacer.epoch or gap > PAUSE or gap > self.cost / 4:
+            return pacer.look(self, value)
+        if self.look:
+            pacer.passed_over[self] = threading.get_ident()
+        return True
+
+
+class Pacer:
+    def __init__(self, warn: Warn, clock: Callable[[], float] = perf_counter) -> None:
+        self.epoch = 0
+        """It grows whenever a look is due at everything."""
+        self.passed_over: dict[Paced, int] = {}
+        """The values that a burst has not looked at, each with the thread that submits."""
+        self._warn, self._clock = warn, clock
+        self._began, self._own_time = clock(), 0.0
+        self._costs: collections.Counter[str] = collections.Counter()
+
+    def now(self) -> float:
+        """The program's own time, in which the time that following takes cannot pass for a pause."""
+        return self._clock() - self._own_time
+
+    def note_wait(self) -> None:
+        """The caller waits for results. If that ends a burst, see whether the burst has passed over an edit."""
+        if self.passed_over:
+            for paced, thread in list(self.passed_over.items()):
+                if thread == threading.get_ident():
+                    value = paced.fetch and paced.fetch()
+                    self.passed_over.pop(paced, None) if value is None else self.look(paced, value)
+        self.epoch += 1
+
+    def look(self, paced: Paced, value: Any) -> bool:
+        start, epoch = self._clock(), self.epoch
+        passed_over = self.passed_over.pop(paced, None) and paced.epoch == epoch
+        if not paced.stale and not (paced.look and paced.look(value)):
+            paced.stale = True
+            if passed_over:
+                self._warn(f"late edit of {paced.label}", _LATE.format(paced.label))
+        paced.epoch, paced.doubts = epoch, max(0, paced.doubts - 1)
+        self.charge(paced.label, self._clock() - start)
+        return not paced.stale
+
+    def charge(self, label: str, seconds: float, *, elsewhere: bool = False) -> None:
+        """Count time that following has cost, in the caller or `elsewhere`, against a variable."""
+        self._own_time += 0 if elsewhere else seconds
+        self._costs[label] += seconds  # type: ignore[assignment]
+        if (total := self._costs.total()) > max(_MOST_SECONDS, _MOST_SHARE * (self._clock() - self._began)):
+            self._warn("cost", _COSTLY.format(total, self._costs.most_common(1)[0][0]))

@@ -1,0 +1,128 @@
+"""One copy: the values of some variables in one pickle, and whether that is sure to equal them.
+
+A part that is the value of another variable is linked to it, and a handle that workers have had from their start is
+lent by them. Neither is copied.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Mapping
+from typing import Any
+
+from ..._codec.caller import CallerCodec
+from ..._tuples import NamedTuple
+from ..attributes import MISSING
+from ..libraries.objects import joins_processes, owner_of_memory
+from ..looking.kinds import Kind, kind_of, reader_of
+from ..looking.look import Look
+from ..reaching.variables import Variable, is_librarys, label_of
+from ..wire import ABSENT, LOAN, VARIABLE, Copy, Offer
+from . import pickling
+from .ledger import Ledger, Record, Sent, Start, serials
+from .snapshot import mark_of
+
+
+class Change(NamedTuple):
+    """A variable that needs a new copy."""
+
+    variable: Variable
+    value: Any
+    record: Record
+    earlier: Record | None
+    start: Start
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it is an opened instance, whose attributes travel by themselves."""
+        return self.record.snapshot.is_shallow and kind_of(type(self.value)) is Kind.INSTANCE
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether it is copied only for the sake of another variable."""
+        return self.earlier is not None and self.earlier.snapshot is self.record.snapshot
+
+    @property
+    def may_be_imported(self) -> bool:
+        """Only the first value that the caller has seen can be the one that a worker makes itself."""
+        sent = self.earlier and self.earlier.sent
+        was_offered = bool(self.is_unchanged and sent and sent.copy.offer)
+        return self.start.state.digest is None and (self.earlier is None or was_offered)
+
+
+class Parcel:
+    def __init__(
+        self, codec: CallerCodec, ledger: Ledger, changes: list[Change], linkable: Mapping[int, Variable]
+    ) -> None:
+        """`linkable` has the variables that workers have already, by the addresses of their values."""
+        self.changes, self.label = changes, " and ".join(label_of(each.variable) for each in changes)
+        self._codec, self._ledger = codec, ledger
+        self._values = [each.value for each in changes]
+        self._is_blank = changes[0].is_blank and id(self._values[0]) not in linkable
+        seen = () if self._is_blank else tuple(self._values)
+        self._look = look = Look(seen, hashing=False, links=dict.fromkeys(linkable, 0))
+        self.parts = {id(self._values[0])} if self._is_blank else look.parts
+        self.linked = {address: linkable[address] for address in sorted(look.linked)}
+        self._links: dict[int, Any] = {
+            address: (VARIABLE, ledger.route_of(each)[0]) for address, each in self.linked.items()
+        }
+        self._unlinked = [type(handle) for handle in look.handles if not self._link(handle)]
+        self.is_offer = all(each.may_be_imported for each in changes) and not any(
+            map(joins_processes, look.handles)
+        )
+
+    def _link(self, handle: Any) -> bool:
+        """Returns whether a job gets all of the handle that it could have."""
+        if issubclass(type(handle), concurrent.futures.Future):
+            self._links[id(handle)] = ABSENT, "a future, which works only in the caller's process"
+        elif pickling.is_sent_by_reference(handle, self._codec):
+            return True
+        elif not reader_of(type(handle)).is_users:
+            mark = mark_of(handle)
+            for variable, _, _, _, (state, watched) in self.changes:
+                if mark in state.handles and (id(handle) not in watched or watched[id(handle)]() is handle):
+                    self._links[id(handle)] = LOAN, self._ledger.route_of(variable)[0], state.handles[mark]
+        return id(handle) in self._links
+
+    def flaw(self) -> str | None:
+        """Why the copy may differ from the values, to follow "it"; `None` if they are plain."""
+        if cls := self._look.impure or next(iter(self._unlinked), None):
+            return f"is or holds an object of class {cls.__qualname__!r}"
+        # The copy would replace what workers have made of the other variable, or part an array from its view.
+        replaces = any(each.is_unchanged and each.earlier and not each.earlier.sent for each in self.changes)
+        has_views = len({id(owner_of_memory(each)) for each in self._values}) < len({*map(id, self._values)})
+        if replaces or has_views:
+            return "shares a part with another variable"
+        # Such a value goes by a name, which in a worker may lead to a patch that has ended since.
+        named = (each.value for each in self.changes if is_librarys(each.variable) and callable(each.value))
+        return "belongs to a library" if list(named) and not self._look.functions else None
+
+    def offer(self, warning: str) -> tuple[Any, ...] | None:
+        if not self.is_offer:
+            return None
+        digest = digest_of_offer(self._values, [*self.linked], is_blank=self._is_blank)
+        routes = tuple(self._links[address][1] for address in self.linked)
+        return tuple(Offer(digest, routes, self._is_blank, type(self._values[0]).__qualname__, warning))
+
+    def pack(self, records: Mapping[Variable, Record], warning: str) -> Sent:
+        """`records` has those of the linked variables. Raises what pickling raises."""
+        values = [pickling.Blank(type(self._values[0]))] if self._is_blank else self._values
+        packed = pickling.pack(
+            self._codec, {at: each for at, each in enumerate(values) if each is not MISSING}, self._links
+        )
+        self._ledger.packed_bytes += packed.size
+        variables = tuple(each.variable for each in self.changes)
+        routes, pins = zip(*map(self._ledger.route_of, (*variables, *self.linked.values())), strict=True)
+        has_hooks = bool(self._look.generators or self._look.finalised)
+        copy = Copy(
+            next(serials), self.label, routes[: len(variables)], packed.packet, self.offer(warning), has_hooks
+        )
+        links = {each: records[each].serial for each in self.linked.values()}
+        names = frozenset(each for each in packed.names if not isinstance(each, type)).union(links)
+        return Sent(copy, variables, (packed.pins, pins), frozenset(self.parts), links, names)
+
+
+def digest_of_offer(values: list[Any], linked: list[int], *, is_blank: bool) -> bytes:
+    """`linked` has the addresses of the values of other variables."""
+    seen = (type(values[0]),) if is_blank else tuple(values)
+    return Look(seen, by_address=False, links={address: place for place, address in enumerate(linked)}).digest

@@ -1,0 +1,158 @@
+"""What is remembered of a look at a variable. It keeps nothing of the value alive that could be missed."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import starmap
+from time import perf_counter
+from typing import Any
+
+from ..._tuples import NamedTuple
+from ..attributes import MISSING
+from ..forking import files
+from ..libraries.objects import describe_handle
+from ..libraries.threaded import needs_callers_thread
+from ..looking.kinds import Kind, kind_of
+from ..looking.look import AFFORDABLE, UNLIMITED, Look, Size
+from ..looking.names import Name, names_in
+from ..looking.probe import Check, check_of, is_inert
+from ..reaching.variables import Variable, label_of, value_of
+from .pacing import Paced, Pacer
+
+Mark = tuple[int, int, str]
+"""Tells one handle from all others, in this process and its forks."""
+
+_ARCHIVE = "a compressed file or archive that is open for writing, which a job's writes would corrupt"
+_SHARED_POSITION = (
+    "a file that is open for both reading and writing, so all workers share one position in it. "
+    "Open the file in the job or the initializer"
+)
+
+
+class State(NamedTuple):
+    """What a value was, in a form that the template can send too."""
+
+    digest: bytes | None
+    """`None` if it is not known."""
+    entries: dict[int, tuple[bool, bytes]]
+    handles: dict[Mark, Any]
+    """Each with its place, by which a worker finds its own."""
+    address: int
+    is_empty: bool
+    """Whether there was no value, or `None`."""
+
+
+def state_of(value: Any, look: Look | None) -> State:
+    """With no `look`, only the value's identity counts."""
+    is_empty = value is MISSING or value is None
+    if look is None:
+        return State(b"%d %d" % (id(value), id(type(value))), {}, {}, id(value), is_empty)
+    handles = {mark_of(handle): id(handle) for handle in look.handles}
+    return State(look.digest if look.is_complete else None, look.entries, handles, id(value), is_empty)
+
+
+def mark_of(handle: Any) -> Mark:
+    return id(handle), id(type(handle)), describe_handle(handle)
+
+
+def places(handles: Iterable[Any], *, by_address: bool) -> Iterator[tuple[Any, Any]]:
+    """Each handle of an object, with how to tell it in a worker's own twin of that object."""
+    counts: collections.Counter[str] = collections.Counter()
+    for handle in handles:
+        counts[name := type(handle).__qualname__] += 1
+        yield handle, id(handle) if by_address else (name, counts[name])
+
+
+class Snapshot:
+    def __init__(
+        self, variable: Variable, value: Any, limit: Size | None, pacer: Pacer, edits: int = 0
+    ) -> None:
+        """With no `limit`, the value is not looked into: it is opened, or a module, or a library's own."""
+        began = perf_counter()
+        look = Look(value if limit else None, limit or UNLIMITED)
+        self.address, self.is_shallow, self.edits = id(value), limit is None, edits
+        self.state = state_of(value, limit and look)
+        self.weight, self.nbytes = look.weight, look.nbytes
+        self.is_plain = look.impure is None and not look.handles
+        self.has_generators, self.has_caches = bool(look.generators), bool(look.caches)
+        self.parts = look.parts | {id(each) for each in look.handles if type(each) is object}
+        """The addresses of what it may have in common with another variable."""
+        self.functions = {*map(id, look.functions)}
+        self.named, self._code = look.named(), look.code()
+        self.watched = watch([*look.handles, *look.fixed] if limit else [value])
+        """What counts by its address, which proves something only while it lives."""
+        self.refusal, self.caution = _troubles(value, look.handles)
+        self.check: Check | None
+        self.is_large = not look.is_small
+        if limit is None:
+            self.parts |= {id(value)} if kind_of(type(value)) is Kind.INSTANCE else set()
+            self.named |= (
+                {value if issubclass(type(value), type) else type(value)} if _is_opened(value) else set()
+            )
+            self.check = functools.partial(_is_same, type(value), self.watched.get(id(value)))
+        elif not self.is_large:
+            self._kept = value if is_inert(value) else None
+            self.check = None if self._kept is value else check_of(value)
+        else:
+            is_affordable = (
+                look.is_complete and look.weight <= AFFORDABLE.weight and look.nbytes <= AFFORDABLE.nbytes
+            )
+            again = functools.partial(_looks_the_same, self.state, self.watched) if is_affordable else None
+            paced = Paced(pacer, again, label_of(variable), perf_counter() - began if again else math.inf)
+            paced.fetch, self.check = functools.partial(_fetch, variable, id(value)), paced.holds
+
+    @functools.cached_property
+    def names(self) -> frozenset[Name]:
+        """All that the user's code in the value can reach directly."""
+        return self.named.union(*starmap(names_in, self._code))
+
+    def holds(self, value: Any) -> bool:
+        return id(value) == self.address and (self.check is None or self.check(value))
+
+    def spoil(self) -> None:
+        """Another thread has edited the value meanwhile, so workers may have something that was never looked at."""
+        self.state, self.check = self.state._replace(digest=b""), lambda _: False
+
+
+def watch(objects: Iterable[Any]) -> dict[int, weakref.ref[Any]]:
+    return {id(each): weakref.ref(each) for each in objects if type(each).__weakrefoffset__}
+
+
+def are_alive(watched: dict[int, weakref.ref[Any]]) -> bool:
+    return all(each() is not None for each in watched.values())
+
+
+def _is_opened(value: Any) -> bool:
+    return kind_of(type(value)) in (Kind.CLASS, Kind.INSTANCE)
+
+
+def _is_same(cls: type, watched: weakref.ref[Any] | None, value: Any) -> bool:
+    return type(value) is cls and (watched is None or watched() is value)
+
+
+def _looks_the_same(state: State, watched: dict[int, weakref.ref[Any]], value: Any) -> bool:
+    look = Look(value, AFFORDABLE)
+    return look.is_complete and (look.digest, look.entries) == state[:2] and are_alive(watched)
+
+
+def _fetch(variable: Variable, address: int) -> Any:
+    return value if id(value := value_of(variable)) == address else None
+
+
+def _troubles(value: Any, handles: list[Any]) -> tuple[str | None, str | None]:
+    """Why a worker's inherited copy of the value would hang or do harm; and what it holds that is worth a warning."""
+    caution = None
+    for handle in handles:
+        if what := needs_callers_thread(handle):
+            return f"it is or holds {what}, which works only in the caller's process", None
+        if files.writes_archive(handle):
+            if handle is value:
+                return f"it is {_ARCHIVE}", None
+            caution = f"{_ARCHIVE}. Return the data, and write it in the caller"
+        elif files.shares_position(handle):
+            caution = caution or _SHARED_POSITION
+    return None, caution

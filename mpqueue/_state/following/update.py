@@ -1,0 +1,309 @@
+"""Brings what some names reach up to date: finds the variables that have changed, and sees to it that workers follow.
+
+reach and look ─▶ ask the template ─▶ compare ─▶ plain: copies (`copies.py`)
+                                                 anything else, or too much: new workers, if that is harmless
+"""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Iterable, Mapping
+from time import perf_counter
+from typing import Any
+
+from ..._codec import modules, naming
+from ..._codec.caller import CallerCodec
+from ..._tuples import NamedTuple
+from ..attributes import package_of
+from ..forking.threads import users_threads
+from ..looking.kinds import Kind, reader_of
+from ..looking.look import AFFORDABLE, ATOM_TYPES, SMALL, UNLIMITED, Look, Size
+from ..looking.names import ANY_MODULE, Name, Path
+from ..reaching.reach import GUESSED, POSSIBLE, Reach
+from ..reaching.variables import Variable, is_librarys, label_of
+from ..wire import Warn
+from .copies import Copier, Incomplete
+from .ledger import Ledger, Record, Sent, Start, serials
+from .pacing import Pacer
+from .parcel import Change
+from .snapshot import Snapshot, State, are_alive
+
+GIVEN = "!"
+"""In place of a module, before the path of a function that a pool which does not follow has been given."""
+
+_MOST_VARIABLES = 2000
+_MOST_GUESSED_EDITS = 3
+_TOO_COSTLY = "it is large and keeps changing, so it is sent only to jobs whose code spells out its name"
+
+
+class Outdated(Exception):
+    """The workers should be replaced, and can be. Its argument is the label of the variable that calls for it."""
+
+
+class Request(NamedTuple):
+    names: frozenset[Name]
+    possible: frozenset[Name]
+    """Those that any job may reach, such as the initializer's."""
+    follows: bool
+    """If not, only what workers lack is sent."""
+    obstacle: Callable[[], str | None]
+    """Why the pool cannot restart now, as a clause."""
+    known: Mapping[Variable, Record] = {}
+    """What an earlier scope of the same map has fixed."""
+    as_forked: bool = False
+    """Whether jobs are to see the program as it was when the workers started."""
+    just_forked: bool = False
+    """Whether the program is also as it was then, so that a look now is as good as asking the template."""
+
+
+class Update(Reach):
+    """One pass. `bring_up_to_date` makes as many as it takes."""
+
+    def __init__(
+        self, codec: CallerCodec, ledger: Ledger, pacer: Pacer, warn: Warn, request: Request
+    ) -> None:
+        super().__init__()
+        self.request = request
+        self.records: dict[Variable, Record] = {}
+        self.values: dict[Variable, Any] = {}
+        self.unwatched: set[Variable] = set()
+        """Those whose records stand, whatever their values are now."""
+        self.is_partial = False
+        """Whether there were too many variables to reach them all."""
+        self._codec, self._ledger, self._pacer, self._warn = codec, ledger, pacer, warn
+        self._snapshots: dict[Variable, Snapshot] = {}
+        self._new: set[Variable] = set()
+        self._count = self._weight = self._nbytes = 0
+        self._given = {name[1:3] for name in request.names if type(name) is tuple and name[0] == GIVEN}
+        self._unlimited = False
+
+    def run(self) -> None:
+        """Raises `Outdated`, or `Incomplete` once the ledger knows what the next pass has to do otherwise."""
+        self.follow(self.request.names)
+        self.follow(self.request.possible, POSSIBLE)
+        self._learn_starts()
+        copier = Copier(self._codec, self._ledger, self.values, self._excuse, self._warn)
+        for variable in sorted(self._snapshots, key=len):  # An instance comes before its attributes.
+            self._compare(variable, copier)
+        copier.finish()
+        self.records |= copier.records
+        if self._new and users_threads():
+            self._spoil_if_edited()
+        if any(each.sent and not each.sent.names <= self.names for each in self.records.values()):
+            raise Incomplete
+
+    # The walk.
+
+    def wants(self, path: Path) -> bool:
+        if path[0] == "sys":  # Some of its variables are settings, and the others belong to each process.
+            return False
+        if not (self.request.follows or self._ledger.is_lacking(path) or path[:2] in self._given):
+            return False
+        if isinstance(path[0], type) and not (
+            self._ledger.existed(path) or self._ledger.route_of(path)[0][0]
+        ):
+            return False
+        if max(self._count, len(self.grades)) > _MOST_VARIABLES and path not in self.grades:
+            self.is_partial = self.is_partial or not self._exceed("the many variables that jobs can reach")
+            return not self.is_partial or not self._ledger.is_inherited(path)
+        return True
+
+    def members(self, holder: Path) -> Iterable[str]:
+        self._count += len(members := list(self._ledger.members_of(holder)))
+        return members
+
+    def opens(self, variable: Variable, value: Any) -> bool:
+        # Only an instance's own hooks can make a copy of it, so it is opened only where workers have inherited it.
+        can_be_blank = reader_of(type(value)).plain or self._ledger.is_inherited(variable)
+        return can_be_blank and self._ledger.unopened.get(variable) != id(value)
+
+    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+        self.values[variable] = value
+        old = self._ledger.records.get(variable)
+        if standing := self.request.known.get(variable) or (old and self._stands(variable, value, old)):
+            self.records[variable] = standing
+            self.unwatched.add(variable)
+            return _names_of(standing.snapshot, standing)
+        shallow = opened or naming.name_of_module(value) is not None or self._is_stock(variable, value)
+        if old and old.snapshot.is_shallow == shallow and old.snapshot.holds(value):
+            snapshot = old.snapshot
+        else:
+            edits = old.snapshot.edits + 1 if old and old.snapshot.address == id(value) else 0
+            snapshot = self._look(variable, value, None if shallow else self._limit(), edits)
+            if snapshot.state.digest is None and self._exceed(label_of(variable), variable):
+                snapshot = self._look(variable, value, UNLIMITED, edits)
+            self._new.add(variable)
+        self._snapshots[variable] = snapshot
+        self._weight, self._nbytes = self._weight + snapshot.weight, self._nbytes + snapshot.nbytes
+        if self.grades[variable] == GUESSED and ANY_MODULE in self.names:  # Its code can name nothing else.
+            return snapshot.named
+        return () if shallow else _names_of(snapshot, old if old and old.snapshot is snapshot else None)
+
+    def _stands(self, variable: Variable, value: Any, old: Record) -> Record | None:
+        if not self.request.follows and variable[:2] not in self._given and not self._ledger.template:
+            return old if isinstance(variable[0], type) or self._ledger.existed(variable) else None
+        seen = old.snapshot
+        # To send a growing list of results anew with each job would take quadratic time.
+        if self.grades[variable] == GUESSED and seen.is_large and seen.edits >= _MOST_GUESSED_EDITS:
+            return (
+                old._replace(sent=self._ledger.failure(variable, _TOO_COSTLY))
+                if seen.address == id(value)
+                else None
+            )
+        return None
+
+    def _is_stock(self, variable: Variable, value: Any) -> bool:
+        """Whether it is a library's own data, of which only the identity counts."""
+        return is_librarys(variable) and variable not in self._ledger.unopened and not _may_be_users(value)
+
+    def _limit(self) -> Size:
+        if self._unlimited:
+            return UNLIMITED
+        left = AFFORDABLE.weight - self._weight, AFFORDABLE.nbytes - self._nbytes
+        return Size(max(left[0], SMALL.weight), max(left[1], SMALL.nbytes))
+
+    def _look(self, variable: Variable, value: Any, limit: Size | None, edits: int) -> Snapshot:
+        began = perf_counter()
+        snapshot = Snapshot(variable, value, limit, self._pacer, edits)
+        if snapshot.is_large:
+            self._pacer.charge(label_of(variable), perf_counter() - began)
+        return snapshot
+
+    def _exceed(self, label: str, variable: Variable | None = None) -> bool:
+        """There is too much to look through. Returns whether it has to be done all the same."""
+        if self.request.as_forked and (variable is None or self._ledger.is_inherited(variable)):
+            return False
+        if not self._unlimited:
+            self._excuse(label)
+        self._unlimited = True
+        return True
+
+    def _excuse(self, label: str) -> str | None:
+        """New workers would be best. Raises `Outdated`, or returns why they cannot be had if the user is to know."""
+        if not (self.request.follows and self._ledger.template):
+            return None
+        if why := self.request.obstacle():
+            return why
+        raise Outdated(label)
+
+    # Comparing.
+
+    def _learn_starts(self) -> None:
+        ledger, request = self._ledger, self.request
+        unknown = {
+            variable: snapshot
+            for variable, snapshot in self._snapshots.items()
+            if snapshot.state.digest is not None and not ledger.known_start(variable, snapshot, 0)
+        }
+        holders = [each for each in self.listed if each not in ledger.members]
+        asked = [each for each in holders if ledger.is_inherited(each)]
+        if request.just_forked:
+            for variable, snapshot in unknown.items():
+                ledger.starts[variable, snapshot.is_shallow, 0] = Start(snapshot.state, snapshot.watched)
+        elif request.as_forked:
+            holders = [each for each in holders if each not in asked]
+        elif unknown or asked:
+            began, costliest = (
+                perf_counter(),
+                max(unknown, key=lambda each: unknown[each].weight, default=None),
+            )
+            ledger.ask(unknown, asked, patience=5 + 1e-5 * self._weight + 1e-8 * self._nbytes)
+            self._pacer.charge(label_of(costliest) if costliest else "new functions", perf_counter() - began)
+        for holder in holders:
+            ledger.members.setdefault(holder, set())
+            if any((*holder, name) not in self.names for name in ledger.members_of(holder)):
+                raise Incomplete
+
+    def _compare(self, variable: Variable, copier: Copier) -> None:
+        ledger, snapshot, value = self._ledger, self._snapshots[variable], self.values[variable]
+        holder = (
+            (copier.records.get(variable[:-1]) or self.records[variable[:-1]]).serial if variable[2:] else 0
+        )
+        old = ledger.records.get(variable)
+        old = old if old and old.holder == holder else None
+        if old and old.snapshot is snapshot:
+            copier.records[variable] = old
+            return
+        start = ledger.known_start(variable, snapshot, holder)
+        if start is None or (self.request.as_forked and not holder and ledger.is_inherited(variable)):
+            copier.records[variable] = record = Record(snapshot, self._refusal(variable), holder, 0)
+            if self.request.just_forked or snapshot.state.digest is None:
+                ledger.records[variable] = record
+            return
+        if is_librarys(variable) and start.state.is_empty and not _may_be_users(value):
+            start = ledger.starts[variable, snapshot.is_shallow, holder] = Start(
+                snapshot.state, snapshot.watched
+            )
+        elif start.state.digest is None and old is None:
+            start = ledger.expect_import(variable, value, snapshot, holder)
+        before = old.snapshot.state if old and old.snapshot.state.digest is not None else start.state
+        record = Record(snapshot, None, holder, self._clears(variable, before, old.clears if old else 0))
+        if old and old.sent and self._equals(Start(before, old.snapshot.watched), snapshot, inherited=False):
+            record = record._replace(sent=old.sent)
+        elif self._equals(start, snapshot, inherited=ledger.is_inherited(variable)):
+            record = record._replace(sent=self._refusal(variable))
+        else:
+            return copier.add(Change(variable, value, record, old, start))
+        copier.records[variable] = ledger.records[variable] = record
+
+    def _refusal(self, variable: Variable) -> Sent | None:
+        """For a value that workers have inherited, and that may be of no use to them."""
+        snapshot = self._snapshots[variable]
+        if snapshot.caution:
+            self._warn(label_of(variable), f"{label_of(variable)} holds {snapshot.caution}")
+        return self._ledger.failure(variable, snapshot.refusal) if snapshot.refusal else None
+
+    def _equals(self, then: Start, now: Snapshot, *, inherited: bool) -> bool:
+        classes = (each for each in now.named if isinstance(each, type)) if inherited else ()
+        # A class that is new since the fork may have the address of an older one.
+        is_known = all(map(self._codec.is_inherited, classes))
+        return then.state.digest == now.state.digest and are_alive(then.watched) and is_known
+
+    def _clears(self, variable: Variable, state: State, clears: int) -> int:
+        """That a cache grows is no change, unless a new result can be edited, for then it may have been."""
+        before, now = state.entries, self._snapshots[variable].state.entries
+        if editable := [key for key, entry in now.items() if entry[0] and before.get(key) != entry]:
+            label = f"a result that is cached in {label_of(variable)}"
+            why = self._excuse(label)
+            if self.request.follows and any(key in before for key in editable):
+                excuse = f"The pool could not restart, because {why}. " if why else ""
+                self._warn(
+                    label, f"jobs do not see the caller's edits of {label}. {excuse}Call pool.restart()"
+                )
+        return next(serials) if any(now.get(key) != entry for key, entry in before.items()) else clears
+
+    def _spoil_if_edited(self) -> None:
+        for variable in self._new:
+            seen = self._snapshots[variable]
+            can_change = not seen.is_shallow and seen.check and seen.state.digest
+            if can_change and Look(self.values[variable]).digest != seen.state.digest:
+                seen.spoil()
+
+
+def bring_up_to_date(
+    codec: CallerCodec, ledger: Ledger, pacer: Pacer, warn: Warn, request: Request
+) -> Update:
+    """Raises `Outdated`."""
+    while True:
+        try:
+            (update := Update(codec, ledger, pacer, warn, request)).run()
+        except Incomplete:
+            # Even if another thread keeps editing a value, the next pass must get further.
+            sent = (each.sent.names for each in update.records.values() if each.sent)
+            request = request._replace(possible=request.possible.union(*sent))
+        else:
+            return update
+
+
+def _names_of(snapshot: Snapshot, record: Record | None) -> frozenset[Name]:
+    return snapshot.names | record.sent.names if record and record.sent else snapshot.names
+
+
+def _may_be_users(value: Any) -> bool:
+    """Whether the value of a library's variable may be a setting, a patch, or a module that the user has imported."""
+    if naming.name_of_module(value):
+        return True
+    if type(value) is types.FunctionType:
+        return modules.is_users(value.__globals__.get("__name__", ""))
+    is_instance = reader_of(type(value)).kind is not Kind.CLASS
+    return id(type(value)) in ATOM_TYPES or (is_instance and package_of(type(value)) in ("", "unittest"))

@@ -1,0 +1,107 @@
+"""The outcome of an update: what workers are told, and what the caller checks before it tells them the same again."""
+
+from __future__ import annotations
+
+import marshal
+from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import partial
+from typing import Any
+
+from ..looking.names import ASSIGNS, Name, Path
+from ..looking.probe import Check
+from ..reaching.reach import NAMED, Reach
+from ..reaching.variables import Variable, namespace_at
+from ..wire import FAIL, FAIL_ON_USE, KEEP, Binding, Variables
+from .ledger import Ledger, Record
+from .update import Update
+
+Entry = tuple[str, int, Check | None]
+"""The name of a variable, the address of its value, and the check of what that holds."""
+
+
+class View:
+    """It keeps none of the caller's values alive."""
+
+    def __init__(self, names: frozenset[Name]) -> None:
+        """With no variables, as for an inline pool."""
+        self.roots = self.names = names
+        self.records: Mapping[Variable, Record] = {}
+        self.as_forked, self.can_be_checked = False, True
+        self.packet = b""
+        """The `Variables`."""
+        self.holders: list[tuple[Mapping[str, Any] | None, Path, list[Entry]]] = []
+        """Each with its namespace, unless that is an instance's, which would keep its attributes alive."""
+        self.sizes: list[tuple[Callable[[], Sized], int]] = []
+        """Of the namespaces and lists of subclasses that are reached whole."""
+        self.pins: object = None
+
+    @classmethod
+    def of(cls, update: Update, ledger: Ledger) -> View:
+        request, records = update.request, update.records
+        view = cls(request.names)
+        view.names, view.records, view.as_forked = frozenset(update.names), records, request.as_forked
+        view.can_be_checked = not update.is_partial and (request.just_forked or not request.as_forked)
+        sent = sorted((each for each in records if records[each].sent), key=lambda each: records[each].serial)
+        with_caches = [each for each in records if records[each].snapshot.has_caches]
+        with_generators = [each for each in update.grades if records[each].snapshot.has_generators]
+        view.pins = routes = {each: ledger.route_of(each) for each in (*with_caches, *with_generators)}
+        variables = Variables(
+            bindings=[tuple(_binding(each, update, ledger)) for each in sent],
+            reached=[*map(ledger.number_of, [*records, *update.listed])]
+            if request.follows and not update.is_partial
+            else None,
+            generators=[routes[each][0] for each in with_generators],
+            caches=[(ledger.number_of(each), routes[each][0], _stamp(each, records)) for each in with_caches],
+        )
+        view.packet = marshal.dumps(tuple(variables))
+        entries: dict[Path, list[Entry]] = {}
+        for variable in update.grades:  # An instance comes before its attributes.
+            if request.follows or variable not in update.unwatched:
+                seen = records[variable].snapshot
+                check = None if variable in update.unwatched else seen.check
+                entries.setdefault(variable[:-1], []).append((variable[-1], seen.address, check))
+        view.holders = [
+            (namespace_at(path) if len(path) == 1 else None, path, each) for path, each in entries.items()
+        ]
+        listings: list[Callable[[], Sized]] = [partial(namespace_at, each) for each in update.listed]
+        listings += [partial(type.__subclasses__, each) for each in update.parents]
+        view.sizes = [(listing, len(listing())) for listing in listings]
+        return view
+
+
+def _binding(variable: Variable, update: Update, ledger: Ledger) -> Binding:
+    sent = update.records[variable].sent
+    assert sent
+    if sent.may_be_made and (ASSIGNS, variable[-1]) in update.names:
+        on_failure = KEEP
+    else:
+        on_failure = FAIL if update.grades[variable] == NAMED else FAIL_ON_USE
+    return Binding(
+        ledger.number_of(variable),
+        ledger.number_of(variable[:-1]),
+        tuple(sent.copy),
+        sent.variables.index(variable),
+        on_failure,
+    )
+
+
+def _stamp(variable: Variable, records: Mapping[Variable, Record]) -> tuple[int, ...]:
+    """A result that was cached before the caller changed what the function names is not what a call gives now."""
+    (inputs := _Inputs(records)).follow([variable])
+    serials = (records[each].serial for each, grade in inputs.grades.items() if grade == NAMED)
+    return tuple(sorted({records[variable].clears, *serials} - {0}))
+
+
+class _Inputs(Reach):
+    def __init__(self, records: Mapping[Variable, Record]) -> None:
+        super().__init__()
+        self._records = records
+
+    def wants(self, path: Path) -> bool:
+        return path in self._records
+
+    def opens(self, variable: Variable, value: Any) -> bool:
+        return self._records[variable].snapshot.is_shallow
+
+    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+        return self._records[variable].snapshot.names

@@ -1,0 +1,1 @@
+"""What a fork of the caller has to mind: open files, threads and signal handlers."""

@@ -1,0 +1,1 @@
+"""All that this layer knows of particular libraries. It never imports one."""

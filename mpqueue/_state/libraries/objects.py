@@ -1,0 +1,233 @@
+"""Where the objects of particular libraries keep their state, and which parts of it change by mere use.
+
+A class is named as `package.Class`, whichever module of the package defines it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from ..._codec.memory import bases_of, is_shared
+from ..._tuples import NamedTuple
+from ..attributes import attributes_of, package_of
+
+Parts = Callable[[Any], Iterable[Any]]
+
+_STRIDE = 1 << 16
+_SAMPLE = 256
+
+
+class Contents(NamedTuple):
+    """Bytes that are a part of an object. They are fetched only if the look can afford them."""
+
+    size: int
+    pieces: Callable[[], Iterable[Any]]
+    fixed_by: Any = None
+    """An object for as long as which they cannot change, so that it can stand for them."""
+
+
+# Arrays.
+
+
+def is_shared_memory(obj: Any) -> bool:
+    """Whether it is an array that other processes write to, so that a copy would lose their writes."""
+    cls = type(obj)
+    if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.ndarray):
+        return is_shared(_as_ndarray(obj))
+    if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
+        return bool(obj.is_cpu and obj.layout == torch.strided and obj.is_shared())
+    return hasattr(cls, "from_buffer") and "_wrapper" in attributes_of(obj)  # multiprocessing's `RawArray`
+
+
+def owner_of_memory(obj: Any) -> Any:
+    """The array of which this one is a view, or else the object itself."""
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while issubclass(type(obj), ndarray) and issubclass(type(base := ndarray.base.__get__(obj)), ndarray):  # type: ignore[union-attr]
+        obj = base
+    return obj
+
+
+def _as_ndarray(array: Any) -> Any:
+    """Without its subclass, whose methods may be the user's."""
+    ndarray = sys.modules["numpy"].ndarray
+    return array if type(array) is ndarray else ndarray.view(array, ndarray)
+
+
+def _array(original: Any) -> list[Any]:
+    array, owner = _as_ndarray(original), owner_of_memory(original)
+    layout = [repr(array.dtype) if array.dtype.names else array.dtype.str, repr(array.shape)]
+    if is_shared(array):
+        return [*layout, array.__array_interface__["data"][0], repr(array.strides)]
+    fixed = not _as_ndarray(owner).flags.writeable and type(bases_of(owner)[-1]) is not bytearray
+    if array.dtype.hasobject and not (fixed and _holds_constants(original)):
+        return [*layout, array.flat]
+    if not fixed or array.nbytes <= _STRIDE:
+        return [*layout, Contents(array.nbytes, lambda: _pieces_of(array))]
+    # The sample tells it from an array that had the same address before the caller first looked.
+    sample = array.flat[:: max(1, array.size // _SAMPLE)].tobytes()
+    return [*layout, sample, Contents(array.nbytes, lambda: _pieces_of(array), owner)]
+
+
+def _holds_constants(array: Any) -> bool:
+    from ..._codec.sharing import is_frozen
+
+    return bool(array.nbytes > _STRIDE and is_frozen(array))
+
+
+def _pieces_of(array: Any) -> Iterator[Any]:
+    numpy = sys.modules["numpy"]
+    if array.dtype.hasobject:
+        yield repr(array.tolist()).encode()
+    elif array.nbytes and array.flags.forc:
+        yield b"C" if array.flags.c_contiguous else b"F"
+        yield array.ravel("K").view("u1")
+    elif array.nbytes:
+        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        for part in numpy.nditer(distinct, ["external_loop", "buffered"], buffersize=_STRIDE, order="C"):
+            yield numpy.ascontiguousarray(part).view("u1")
+
+
+def _tensor(tensor: Any) -> list[Any]:
+    torch = sys.modules["torch"]
+    with torch._C.DisableTorchFunction():  # noqa: SLF001
+        layout = [repr(tensor.shape), str(tensor.dtype), tensor.requires_grad, tensor.is_leaf and tensor.grad]
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_quantized:
+            return [*layout, tensor._version]  # It counts the edits.  # noqa: SLF001
+        if tensor.is_shared():
+            return [*layout, tensor.data_ptr()]
+        values = torch.Tensor.as_subclass(tensor.detach(), torch.Tensor).resolve_conj().resolve_neg()
+    pieces = lambda: [values.contiguous().view(-1).view(torch.uint8).numpy()]  # noqa: E731
+    return [*layout, Contents(values.numel() * values.element_size(), pieces if values.numel() else list)]
+
+
+def _buffer(obj: Any) -> list[Any]:
+    with memoryview(obj) as view:
+        layout, size = [view.format, repr(view.shape)], view.nbytes
+    if is_shared_memory(obj):
+        return layout
+    return [*layout, Contents(size, lambda: [obj if memoryview(obj).c_contiguous else bytes(obj)])]
+
+
+def _pixels(core: Any) -> list[Any]:
+    """Only an image that has been loaded has a core."""
+    image = sys.modules["PIL.Image"].Image()._new(core)  # noqa: SLF001
+    return [Contents(4 * image.width * image.height, lambda: [image.tobytes()])]
+
+
+def _arrow(data: Any) -> list[Any]:
+    columns = getattr(data, "columns", [data])
+    chunks = [chunk for column in columns for chunk in getattr(column, "chunks", [column])]
+    buffers = [buffer for chunk in chunks for buffer in chunk.buffers() if buffer]
+    layout = (
+        str(getattr(data, "schema", None) or data.type),
+        repr([(each.offset, len(each)) for each in chunks]),
+    )
+    sample = bytes(memoryview(buffers[-1])[:_SAMPLE]) if buffers else b""
+    return [*layout, sample, Contents(sum(map(len, buffers)), lambda: buffers, data)]
+
+
+ARRAYS: dict[str, Parts] = {
+    "numpy.ndarray": _array,
+    "torch.Tensor": _tensor,
+    "builtins.ImagingCore": _pixels,
+    **dict.fromkeys(("builtins.bytearray", "array.array", "_ctypes.Array"), _buffer),
+    **dict.fromkeys(("pyarrow._Tabular", "pyarrow.Array", "pyarrow.ChunkedArray"), _arrow),
+}
+"""Objects that are mostly `Contents`."""
+
+# Other objects.
+
+CONSTANTS: dict[str, Parts] = {
+    "pathlib.PurePath": lambda path: [sys.modules["pathlib"].PurePath.__str__(path)],
+    "re.Pattern": lambda pattern: [pattern.pattern, pattern.flags],
+    "enum.Enum": lambda member: [attributes_of(member).get("_name_") or attributes_of(member).get("_value_")],
+    "logging.Logger": lambda logger: [logger.name],
+    "uuid.UUID": lambda uuid: [uuid.int],
+    "fractions.Fraction": lambda fraction: [fraction.numerator, fraction.denominator],
+    "numpy.ufunc": lambda ufunc: [ufunc.__name__],
+    "typing._Final": lambda hint: [],
+    **dict.fromkeys(("numpy.number", "numpy.bool", "numpy.bool_"), lambda number: [number.tobytes()]),
+    **dict.fromkeys(("pandas.NAType", "pandas.NaTType"), lambda _: []),
+}
+"""Values that never change. A copy of one is equal to it."""
+CONSTANTS_BY_PICKLE = frozenset(
+    {
+        *("builtins.range", "builtins.ellipsis", "builtins.NotImplementedType", "decimal.Decimal"),
+        *("datetime.date", "datetime.time", "datetime.timedelta", "datetime.timezone", "zoneinfo.ZoneInfo"),
+        *("numpy.dtype", "numpy.datetime64", "numpy.timedelta64", "types.GenericAlias", "types.UnionType"),
+    }
+)
+
+READERS: dict[str, Parts] = {
+    "pandas.BlockManager": lambda manager: [*manager.axes, *manager.blocks],
+    "pandas.Block": lambda block: [block.values, block.mgr_locs.as_array.tobytes()],
+    "numba.Dispatcher": lambda dispatcher: [dispatcher.py_func],
+    "_contextvars.ContextVar": lambda variable: [variable.get(None)],
+    "_thread._local": lambda local: [*threading.local.__getattribute__(local, "__dict__").items()],
+    "threading.Event": lambda event: [threading.Event.is_set(event)],
+    "os._Environ": lambda _: [],  # It is followed as a setting.
+}
+"""Objects whose attributes or pickles hold more, or less, than their state."""
+
+PLAIN = frozenset({"numpy.ndarray", "torch.Tensor", "builtins.bytearray", "array.array", "os._Environ"})
+PLAIN_PACKAGES = frozenset({"pandas", "pyarrow", "dateutil", "pytz"})
+"""With `PLAIN`, the objects of libraries that a copy is sure to equal."""
+
+_LEFT_BY_USE = frozenset(
+    {
+        *("_references", "_id", "_is_copy", "_flags"),  # pandas
+        *("_has_sorted_indices", "_has_canonical_format"),  # SciPy
+        *("_mmap", "flush", "_optinfo", "_basedict", "_fill_value"),  # NumPy
+    }
+)
+
+
+def is_state(name: Any) -> bool:
+    """Whether an attribute of a library's object is more than a trace of its use."""
+    return type(name) is not str or not (name in _LEFT_BY_USE or (name[:1] == "_" and "cache" in name))
+
+
+def is_pointer(obj: Any) -> bool:
+    """Whatever holds one keeps its state in C, as an XGBoost model does."""
+    cls = type(obj)
+    return cls.__name__ in ("PyCapsule", "SwigPyObject", "c_void_p") or cls.__module__ == "_cffi_backend"
+
+
+# Handles: objects that stand for something outside the program's data. Only their identity counts.
+
+HANDLE_PACKAGES = frozenset(
+    {
+        *("_asyncio", "_queue", "_socket", "_thread", "asyncio", "concurrent", "mmap", "mpqueue", "queue"),
+        *("multiprocessing", "subprocess", "tempfile", "threading"),
+        *("IPython", "ipykernel", "loguru", "rich", "tqdm"),
+    }
+)
+HANDLES = frozenset(
+    {
+        *("_io._IOBase", "builtins.memoryview", "logging.Handler", "sqlite3.Connection"),
+        *("tarfile.TarFile", "zipfile.ZipFile"),
+        # Each use of a client changes its caches and its pool of connections, which is no edit of the user's.
+        *("botocore.BaseClient", "redis.Redis", "sqlalchemy.Engine", "urllib3.PoolManager"),
+    }
+)
+NOT_HANDLES = frozenset({"_io.BytesIO", "_io.StringIO"})
+
+
+def describe_handle(handle: Any) -> str:
+    """What tells it from another handle that has had the same address."""
+    if (sqlite3 := sys.modules.get("sqlite3")) and issubclass(type(handle), sqlite3.Connection):
+        with contextlib.suppress(sqlite3.Error):  # It is closed, or belongs to another thread.
+            file = sqlite3.Cursor(handle).execute("PRAGMA database_list").fetchall()[0]
+            # Workers see the changes to a file by themselves.
+            return os.fsdecode(file[2]) or f"{handle.total_changes} changes"
+    return ""
+
+
+def joins_processes(handle: Any) -> bool:
+    """Whether another that was made in the same way would be cut off from the caller's."""
+    return package_of(type(handle)) in ("multiprocessing", "mmap") or is_shared_memory(handle)

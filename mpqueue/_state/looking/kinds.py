@@ -1,0 +1,312 @@
+"""How to read an object, and whether a copy would equal it, by its class."""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import ctypes
+import enum
+import functools
+import gc
+import marshal
+import operator
+import pickle
+import types
+import weakref
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
+
+from ..._codec import naming
+from ..._codec.modules import is_users
+from ..._codec.pickler import CACHED_FUNCTION
+from ..._tuples import NamedTuple
+from ..attributes import MISSING, attributes_of, fields_of, find_in, package_of, slots_of
+from ..libraries import objects
+from ..libraries.generators import is_generator_class
+from ..libraries.objects import Parts
+
+
+class Kind(enum.Enum):
+    CLASS = enum.auto()
+    MODULE = enum.auto()
+    FUNCTION = enum.auto()
+    CACHE = enum.auto()
+    """A function under `functools.lru_cache`."""
+    CONSTANT = enum.auto()
+    FROZEN = enum.auto()
+    """It never changes, but what it holds may."""
+    CONTAINER = enum.auto()
+    INSTANCE = enum.auto()
+    """It is nothing but its attributes, and no library has a say in them."""
+    ARRAY = enum.auto()
+    GENERATOR = enum.auto()
+    """A random generator. Its state does not count, since each worker has a stream of its own."""
+    LIBRARY = enum.auto()
+    NATIVE = enum.auto()
+    """It keeps its state in C, so its parts are those of its pickle."""
+    HANDLE = enum.auto()
+    """It stands for something outside the program's data, such as a lock or a file. Only its identity counts."""
+
+
+class Reader(NamedTuple):
+    kind: Kind
+    parts: Parts
+    """What an object holds. For a `NATIVE` one, it raises if there is no telling."""
+    plain: bool
+    """Whether a copy is sure to equal the object, if that is so for its parts."""
+    length: Callable[[Any], int] | None = None
+    """For what may have too many parts to list."""
+    is_users: bool = False
+
+
+def _nothing(_: Any) -> Iterable[Any]:
+    return ()
+
+
+def _items(mapping: dict[Any, Any]) -> Iterable[Any]:
+    return chain(dict.values(mapping), dict.keys(mapping))
+
+
+def _ordered_items(mapping: Any) -> Iterable[Any]:
+    """Its own iterator would hash the keys, which may run the user's code. The collector has them in order."""
+    attributes = attributes_of(mapping)
+    return [each for each in gc.get_referents(mapping) if each is not attributes]
+
+
+def _function(function: types.FunctionType) -> Iterable[Any]:
+    if naming.is_dispatcher(function):
+        return [vars(function)["registry"]]
+    carried = {} if naming.home_of(function) else naming.globals_of(function)
+    return *_definition(function), *_items(vars(function)), *_items(carried)
+
+
+_definition = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__closure__")
+
+
+def _module(module: types.ModuleType) -> Iterable[Any]:
+    """One that was loaded by its path travels as data."""
+    variables = {} if naming.name_of_module(module) else attributes_of(module).copy()
+    return _items({name: value for name, value in variables.items() if not name.startswith("__")})
+
+
+def entries_of(cached: Any) -> list[Any]:
+    """The key and the result of each entry of an `lru_cache`, in turn."""
+    _, _, most, size = cached.cache_info()
+    held = [each for each in gc.get_referents(cached) if not _is_machinery(each)]
+    if most is not None:
+        return held[: 2 * size]
+    table = next(each for each in held if type(each) is dict and each is not vars(cached))
+    return [*chain.from_iterable(table.items())]
+
+
+def _is_machinery(obj: Any) -> bool:
+    return type(obj) is type and obj.__name__.startswith("_lru_")
+
+
+_CONTAINERS: dict[type, Reader] = {
+    collections.OrderedDict: Reader(Kind.CONTAINER, _ordered_items, True, dict.__len__),
+    collections.defaultdict: Reader(
+        Kind.CONTAINER, lambda each: chain(_items(each), [each.default_factory]), True, dict.__len__
+    ),
+    dict: Reader(Kind.CONTAINER, _items, True, dict.__len__),
+    **{
+        cls: Reader(Kind.CONTAINER, cls.__iter__, True, cls.__len__) for cls in (list, set, collections.deque)
+    },
+    **{cls: Reader(Kind.FROZEN, cls.__iter__, True, cls.__len__) for cls in (tuple, frozenset)},
+    **{
+        cls: Reader(Kind.FROZEN, vars(cls)["__getnewargs__"], True)
+        for cls in (int, float, complex, str, bytes)
+    },
+    type(functools.partial(id)): Reader(
+        Kind.CONTAINER, operator.attrgetter("func", "args", "keywords"), True
+    ),
+    property: Reader(Kind.FROZEN, operator.attrgetter("fget", "fset", "fdel"), True),
+}
+"""Python's own, as they are read in their subclasses too."""
+_HOLDERS: tuple[type, ...] = (
+    *(types.MethodType, types.MappingProxyType, slice, type({}.keys()), type({}.values()), type({}.items())),
+    *(types.MethodWrapperType, operator.attrgetter, operator.itemgetter),
+)
+_EXACT: dict[type, Reader] = {
+    **_CONTAINERS,
+    **dict.fromkeys(_HOLDERS, Reader(Kind.FROZEN, gc.get_referents, True)),
+    **dict.fromkeys((staticmethod, classmethod), Reader(Kind.FROZEN, lambda each: [each.__func__], True)),
+    **dict.fromkeys(
+        (types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
+        Reader(Kind.CONSTANT, lambda each: [each.__name__], True),
+    ),
+    types.BuiltinFunctionType: Reader(Kind.FROZEN, lambda each: [each.__name__, each.__self__], True),
+    types.CellType: Reader(Kind.CONTAINER, gc.get_referents, True),
+    types.CodeType: Reader(Kind.CONSTANT, lambda code: [marshal.dumps(code, 2)], True),
+    types.FunctionType: Reader(Kind.FUNCTION, _function, True),
+    functools.cached_property: Reader(Kind.FROZEN, lambda each: [each.func], False),
+    CACHED_FUNCTION: Reader(Kind.CACHE, lambda cached: [cached.__wrapped__], True),
+    object: Reader(Kind.HANDLE, _nothing, False),
+    type(getattr(collections.namedtuple("Pair", "a"), "a")): Reader(Kind.CONSTANT, _nothing, True),  # noqa: B009
+}
+_BARE_PACKAGES = {"", "abc", "argparse", "collections", "functools", "typing"}
+"""Those whose classes keep nothing in an instance that its user does not know of. The first is the user's."""
+_HOOKS = {
+    *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__new__", "__del__"),
+    *("__getattr__", "__getattribute__"),
+}
+_CONTAINER_HOOKS = {"__setitem__", "__iter__", "append", "extend", "items"}
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+
+# These are by address, since a metaclass can make its classes unhashable.
+readers: dict[int, Reader] = {id(cls): reader for cls, reader in _EXACT.items()}
+_watched: dict[int, weakref.ref[type]] = {}
+
+
+def reader_of(cls: type) -> Reader:
+    if (reader := readers.get(id(cls))) is None:
+        address = id(cls)
+        _watched[address] = weakref.ref(
+            cls, lambda _: (readers.pop(address, None), _watched.pop(address, None))
+        )
+        reader = readers[address] = _classify(cls)._replace(is_users=is_users(str(cls.__module__)))
+    return reader
+
+
+def kind_of(cls: type) -> Kind:
+    return reader_of(cls).kind
+
+
+def _classify(cls: type) -> Reader:
+    if issubclass(cls, type):
+        return Reader(Kind.CLASS, _nothing, True)
+    if issubclass(cls, types.ModuleType):
+        return Reader(Kind.MODULE, _module, True)
+    if issubclass(cls, weakref.ref):
+        return Reader(Kind.LIBRARY, lambda each: [weakref.ref.__call__(each)], False)
+    if cls.__name__ == "flatiter" and package_of(cls) == "numpy":  # the members of an array of objects
+        return Reader(Kind.FROZEN, iter, True, len)
+    packages = [package_of(base) for base in cls.__mro__]
+    names = [f"{package}.{base.__name__}" for package, base in zip(packages, cls.__mro__, strict=True)]
+    hookless = not _has_hooks(cls)
+    plain = hookless and (
+        packages[0] in objects.PLAIN_PACKAGES
+        or (packages[0] in ("numpy", "torch") and not objects.PLAIN.isdisjoint(names))
+        or next(name for name in names if name[0] != ".") in objects.PLAIN - {"numpy.ndarray"}
+    )
+    for name in names:
+        if name in objects.CONSTANTS or name in objects.CONSTANTS_BY_PICKLE:
+            return Reader(Kind.CONSTANT, objects.CONSTANTS.get(name) or _pickled(cls), True)
+        if name in objects.ARRAYS:
+            return Reader(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), plain)
+        if name in objects.READERS:
+            return Reader(Kind.LIBRARY, objects.READERS[name], plain)
+    if is_generator_class(cls):
+        return Reader(Kind.GENERATOR, _users_fields(cls), hookless)
+    if objects.NOT_HANDLES.isdisjoint(names) and (
+        objects.HANDLES & {*names} or objects.HANDLE_PACKAGES & {*packages}
+    ):
+        return Reader(Kind.HANDLE, _users_fields(cls), False)
+    base = next((each for each in _CONTAINERS if issubclass(cls, each)), types.SimpleNamespace)
+    others = [each for each in cls.__mro__ if not any(each is known for known in base.__mro__)]
+    bare = all(package_of(each) in _BARE_PACKAGES for each in others)
+    if issubclass(cls, BaseException):
+        return Reader(
+            Kind.LIBRARY,
+            _joined(lambda error: [vars(BaseException)["args"].__get__(error)], _fields(cls)),
+            False,
+        )
+    if any(map(_is_native, others)):
+        return Reader(Kind.NATIVE, _joined(_pickled(cls), _users_fields(cls)), plain)
+    if base not in _CONTAINERS:
+        return (
+            Reader(Kind.INSTANCE, _fields(cls), hookless)
+            if bare
+            else Reader(Kind.LIBRARY, _state_of(cls), plain)
+        )
+    members = _CONTAINERS[base]
+    parts = _joined(members.parts, _fields(cls) if bare else _state_of(cls))
+    return Reader(
+        Kind.CONTAINER if bare else Kind.LIBRARY, parts, hookless if bare else plain, members.length
+    )
+
+
+def _has_hooks(cls: type) -> bool:
+    """Whether the user's code has a say in how an instance is copied or dropped."""
+    hooks = _HOOKS | _CONTAINER_HOOKS if issubclass(cls, (list, dict, set, collections.deque)) else _HOOKS
+    if hasattr(cls, "_fields"):  # The `__new__` of a named tuple is not the user's work.
+        hooks = hooks - {"__new__"}
+    found = (
+        vars(base)[name] for base in cls.__mro__ if not package_of(base) for name in hooks & vars(base).keys()
+    )
+    registered = not package_of(cls) and any(cls is each for each in copyreg.dispatch_table)
+    return registered or any(getattr(hook, "__module__", None) != "dataclasses" for hook in found)
+
+
+def _is_native(cls: type) -> bool:
+    """Whether it gives its instances more room than their attributes and weak references take."""
+    base: Any = cls.__base__
+    added = (cls.__dictoffset__ > 0 == base.__dictoffset__) + (
+        cls.__weakrefoffset__ > 0 == base.__weakrefoffset__
+    )
+    if "__slots__" in vars(cls) or not package_of(cls):
+        return False
+    return bool(
+        cls.__basicsize__ > base.__basicsize__ + added * _POINTER or cls.__itemsize__ != base.__itemsize__
+    )
+
+
+def _joined(first: Parts, second: Parts) -> Parts:
+    return lambda obj: chain(first(obj), second(obj))
+
+
+def _fields(cls: type, wanted: Callable[[Any], bool] | None = None) -> Parts:
+    slots = bool(slots_of(cls))  # The slots themselves would keep the class alive.
+
+    def read(obj: Any) -> Iterable[Any]:
+        fields = fields_of(obj, slots_of(type(obj))) if slots else attributes_of(obj)
+        if wanted:
+            fields = {name: value for name, value in fields.copy().items() if wanted(name)}
+        return _items(fields)
+
+    return read
+
+
+def _state_of(cls: type) -> Parts:
+    """The attributes of a library's object, without those that it works out on first use."""
+    lazy = {
+        name
+        for base in cls.__mro__
+        for name, value in vars(base).items()
+        if package_of(base) and "cache" in type(value).__name__.lower()
+    }
+    return _fields(cls, lambda name: objects.is_state(name) and name not in lazy)
+
+
+def _users_fields(cls: type) -> Parts:
+    """A subclass of `Thread` may hold settings, for example."""
+    if package_of(cls):
+        return _fields(cls, lambda name: name == "__wrapped__") if cls.__dictoffset__ else _nothing
+    return _fields(cls, lambda name: type(name) is str and name[:1] != "_")
+
+
+def _pickled(cls: type) -> Parts:
+    return functools.partial(pickled_state, hook=_pickling_hook(cls))
+
+
+def _pickling_hook(cls: type) -> tuple[int, str] | None:
+    """The place among the bases, and the name, of the library's own way to pickle an instance."""
+    if find_in(cls, "__class__") is not vars(object)["__class__"] or package_of(cls) == "itertools":
+        return None  # A proxy's pickle would wake it, and that of an iterator is deprecated.
+    for place, base in enumerate(cls.__mro__[:-1]):
+        for name in "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__":
+            if package_of(base) and vars(base).get(name) is not None:
+                return place, name
+    return None
+
+
+def pickled_state(obj: Any, hook: Any = MISSING) -> Iterable[Any]:
+    """What a library would pickle of the object. Raises if it has no way to."""
+    cls = type(obj)
+    if package_of(cls) and (reduce := copyreg.dispatch_table.get(cls)):
+        return [reduce(obj)]
+    if (hook := _pickling_hook(cls) if hook is MISSING else hook) is None:
+        raise pickle.PicklingError(f"a {cls.__name__} has no pickle")
+    method = getattr(cls.__mro__[hook[0]], hook[1])
+    return [method(obj, 4) if hook[1] == "__reduce_ex__" else method(obj)]

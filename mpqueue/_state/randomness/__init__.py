@@ -1,0 +1,1 @@
+"""Random streams for workers, and for seeded jobs."""

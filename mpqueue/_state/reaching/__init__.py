@@ -1,0 +1,1 @@
+"""From code to the variables that it can reach."""
