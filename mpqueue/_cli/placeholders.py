@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -130,7 +131,11 @@ class Template:
                 f"there is no column for {text}, since a job has {self._width}; split each line with --colsep SEP or "
                 f"--csv, or give more lists after :::"
             )
-        if self.names and _NAME.fullmatch(name) and (has_part or is_word) and text not in _AWK:
+        is_unknown = self.names and _NAME.fullmatch(name) and (has_part or is_word) and text not in _AWK
+        is_misspelt = difflib.get_close_matches(
+            name.lower(), [each.lower() for each in self.names], cutoff=0.75
+        )
+        if is_unknown or (is_misspelt and (is_word or _is_in_path(found))):
             raise click.UsageError(
                 f"there is no column for {text}; the header has {', '.join(map(repr, self.names))}"
             )

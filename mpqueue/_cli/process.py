@@ -14,8 +14,8 @@ from typing import NamedTuple
 from .._channel.segment import LINUX, libc
 from .._policy.redaction import digest
 from .._resume.outputs import Staging
-from .._resume.rule import Receipt
-from .._resume.stamps import stamps_of_job
+from .._resume.rule import Receipt, new_run
+from .._resume.stamps import pack_stamps, possible_paths, stamps_of, stamps_of_job, unpack_stamps
 from .._worker import tree
 from .._worker.context import current_worker
 from ..errors import Interrupted
@@ -51,7 +51,7 @@ class Command:
         self._program = program
         self._store = store
         self._spool = spool
-        self._basis = basis_of(template).digest
+        self._basis, self._run_id = basis_of(template).digest, new_run()
         self._locale = _locale_at_start()
 
     def spool_file(self, job_id: str, attempt: int, stream: int) -> str:
@@ -67,6 +67,8 @@ class Command:
 
     def __call__(self, job: JobInfo) -> Ended:
         worker, output = current_worker() or 0, job.kwargs.get("output")
+        texts = self._template.filled_texts(job.args, job.kwargs, worker) if self._store else []
+        before = {*unpack_stamps(stamps_of(possible_paths(texts)))}
         with Staging(output, "") if output else nullcontext() as staging:
             extras = {**job.kwargs, "output": staging.path} if staging else job.kwargs
             completed = self._run(self._template.expand(job.args, extras, worker), job)
@@ -76,9 +78,12 @@ class Command:
                 return Ended(completed, problem=f"{output}: {error.strerror}")
         if self._store is None:
             return Ended(completed)
-        item, texts = item_of(job.args, job.kwargs), self._template.filled_texts(job.args, job.kwargs, worker)
-        stamps = stamps_of_job(item.paths, texts + written, "")
-        return Ended(completed, Receipt(self._basis, *stamps, b"", item.place).to_json())
+        item = item_of(job.args, job.kwargs)
+        inputs, outputs = stamps_of_job(item.paths, texts + written, "")
+        read = pack_stamps([stamp for stamp in unpack_stamps(outputs) if stamp in before])
+        return Ended(
+            completed, Receipt(self._basis, inputs, outputs, b"", self._run_id, item.place, read).to_json()
+        )
 
     def _run(self, words: list[str], job: JobInfo) -> Completed:
         capture = Capture(partial(self.spool_file, job.id, job.attempt))

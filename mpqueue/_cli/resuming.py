@@ -64,7 +64,7 @@ class Resumption:
             return False
         item, receipt = item_of(arguments, extras), Receipt.from_json(record.receipt)
         if not record.receipt and self._fits_format_1(record, arguments, extras):
-            receipt = Receipt(self._rule.basis.digest, stamps_of(item.paths), None, b"", item.place)
+            receipt = Receipt(self._rule.basis.digest, stamps_of(item.paths), None, place=item.place)
         if not (
             why := self._rule.judge(receipt, item, partial(self._template.filled_texts, arguments, extras))
         ):

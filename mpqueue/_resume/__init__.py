@@ -1,7 +1,7 @@
 """Resuming a batch, and the files that its jobs write. `map`, `task.map` and the shell all use this.
 
     freshness.py ── the basis ──┐
-    items.py ── an item ────────┼─▶ rule.py: is a kept result up to date?
+    an item ────────────────────┼─▶ rule.py: is a kept result up to date?
     a receipt ──────────────────┘
         ▲ from a checkpoint, or from a store
     errands.py, in a worker: runs a job, moves its output into place, and stamps its files

@@ -29,7 +29,7 @@ from .checkpoint_file import CheckpointFile, InUse, Record
 from .fingerprint import SCALARS, Fingerprinter, hash_scalar
 from .freshness import Program
 from .memmaps import Memmaps
-from .rule import Basis, Item, Receipt, Rule, announce_discards
+from .rule import Basis, Item, Receipt, Rule, announce_discards, new_run
 from .stamps import possible_paths
 from .table import Table
 
@@ -38,7 +38,7 @@ _BASIS, _MEMMAPS = bytes(16), b"\1" * 16
 _NO_BASIS, _PLAIN_ITEM = Basis({}), Item()
 _FORMAT_2 = b"\xff"
 """Ends the notes of a result, as it ended none in format 1."""
-_NO_FILES = marshal.dumps((b"", b"", b""), 2) + _FORMAT_2
+_NO_FILES = marshal.dumps((b"", b"", b"", ""), 2) + _FORMAT_2
 _PATIENCE = 2.0
 """Seconds for which a map waits for an earlier one of this process to let go of the file."""
 _WRITE_SIZE = 1 << 20
@@ -89,7 +89,7 @@ class Checkpoint:
         self._bases: dict[bytes, Basis] = {}  # Those that are in the file.
         self._errors: list[StoreError] = []
         self._warned: set[str] = set()
-        self._keeping = True
+        self._keeping, self._run = True, new_run()
         self._mutex, self._closed = Mutex(), threading.Event()
         place = os.path.realpath(path)
         # These lie beside the checkpoint, since the folder for temporary files may be in memory.
@@ -168,13 +168,13 @@ class Checkpoint:
     def _receipt(self, record: Record) -> Receipt:
         """A record's notes are the item's place, if that counts, and a tuple. In format 1 it was the inputs alone."""
         if record.notes == _NO_FILES:
-            return tuple.__new__(Receipt, (record.basis, b"", b"", b"", b""))
+            return tuple.__new__(Receipt, (record.basis, b"", b"", b"", "", b"", b""))
         is_old = not record.notes.endswith(_FORMAT_2)
         if record.basis != self._rule.basis.digest:  # It is not known whether the place counted.
             return Receipt(record.basis, b"", None if is_old else b"")
         place, rest = record.notes[: self._place_size], record.notes[self._place_size :]
-        files = (rest, None, b"") if is_old else marshal.loads(rest)
-        return tuple.__new__(Receipt, (record.basis, *files, place))
+        files = (rest, None, b"", "") if is_old else marshal.loads(rest)
+        return tuple.__new__(Receipt, (record.basis, *files, place, b""))
 
     def _judge_alone(self, record: Record) -> str | None:
         if record.key == _MEMMAPS or (record.notes == _NO_FILES and record.basis == self._rule.basis.digest):
@@ -281,7 +281,8 @@ class Checkpoint:
                 if each.digest not in self._bases:
                     self._bases[each.digest] = each
                     pieces += encode(_BASIS, each.digest, b"", b"", each.text)
-            notes = item.place + marshal.dumps((inputs, outputs, item.order), 2) + _FORMAT_2
+            files = inputs, outputs, item.order, self._run if outputs else ""
+            notes = item.place + marshal.dumps(files, 2) + _FORMAT_2
             pieces += encode(key, basis.digest, item_basis.digest, notes, data)
             if (size := size + len(data)) > _WRITE_SIZE:
                 self._file.append(pieces)

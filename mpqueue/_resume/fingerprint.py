@@ -31,7 +31,7 @@ from .._codec.memory import without_mapping
 from .._codec.modules import is_users
 from .._codec.paths import text_of_path
 from .._codec.values import ATOMS, MARSHAL_VERSION
-from .._state.attributes import attributes_of, is_instance, package_of
+from .._state.attributes import attributes_of, fields_of, is_instance, package_of, slots_of
 from .._state.libraries.generators import is_generator
 from .._state.libraries.objects import is_shared_memory
 from .._state.looking.kinds import Kind, kind_of
@@ -368,11 +368,9 @@ def _hidden(notes: Fingerprinter, obj: Any, state: Any) -> tuple[Any, ...]:
         if not (notes.thorough and _has_own_pickle(cls)):
             return ()
         shown = state if type(state) is dict else {}
-        slots = [each for base in cls.__mro__ for each in vars(base).values() if type(each) is _SLOT]
-        left = {name: each for name, each in attributes_of(obj).items() if shown.get(name) is not each}
-        for slot in slots:
-            with contextlib.suppress(AttributeError):  # It is empty.
-                left[slot.__name__] = slot.__get__(obj)
+        left = {
+            name: each for name, each in fields_of(obj, slots_of(cls)).items() if shown.get(name) is not each
+        }
         return (_attributes(left),) if left else ()
     if not callable(obj) or package_of(cls) in sys.stdlib_module_names or not _has_own_pickle(cls):
         return ()
@@ -400,7 +398,7 @@ def _validator(_: Fingerprinter, validator: Any) -> tuple[Any, ...]:
 
 
 _SHARED_MEMORY = ("ctypes", "Array"), ("mmap", "mmap"), ("multiprocessing.shared_memory", "SharedMemory")
-_SLOT, _HEAP_TYPE = types.MemberDescriptorType, 1 << 9
+_HEAP_TYPE = 1 << 9
 _NEW = vars(copyreg)["__newobj__"]
 Parts = Callable[[Fingerprinter, Any], Collection[Any]]
 

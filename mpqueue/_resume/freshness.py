@@ -12,16 +12,17 @@ from typing import Any
 
 from xxhash import xxh3_64_digest
 
-from .._codec import modules
+from .._codec import modules, naming
 from .._codec.exceptions import describe
-from .._state.attributes import is_instance
-from .._state.looking.names import ASSIGNS, Name
-from .._state.reaching.variables import Variable, label_of, value_of
+from .._state.attributes import MISSING, is_instance
+from .._state.looking.names import ASSIGNS, Name, Path, names_in
+from .._state.reaching.reach import Reach
+from .._state.reaching.variables import Variable, is_librarys, label_of, value_of
 from . import libraries
 from .array_contents import memmap_under
 from .fingerprint import Fingerprinter
-from .reach import Sources
 from .rule import Basis
+from .sources import own_sources
 from .stamps import stamps_of, unpack_stamps
 
 _FIELDS = ("__dataclass_fields__", "__pydantic_fields__", "__match_args__", "_member_map_")
@@ -40,9 +41,8 @@ class Program:
             builder = BasisBuilder(Fingerprinter(arguments=False, thorough=True, memmaps=False), strict=False)
             builder.add("", (fn, *settings.values()))
             builder.basis()
-        notes = builder.notes
-        self.classes = [each for each in notes.names if isinstance(each, type)]
-        files = [(each, memmap_under(each.memory)) for each in notes.shared]
+        self.classes = [each for each in builder.names if isinstance(each, type)]
+        files = [(each, memmap_under(each.memory)) for each in builder.notes.shared]
         self.memmaps = [whole for _, whole in files if whole is not None]
         self.shared = [each for each, whole in files if version is None or whole is None]
         """The memory in which a job's writes would be missed by a later run, or would change its basis."""
@@ -67,12 +67,14 @@ class Program:
         self.shared, self.memmaps, self._bindings = [], [], {}
 
 
-class BasisBuilder:
+class BasisBuilder(Reach):
     """Hashes values, and all of the user's code and data that they reach."""
 
     def __init__(self, notes: Fingerprinter, *, strict: bool = True) -> None:
         """Unless it is `strict`, it passes over a value that cannot be hashed."""
+        super().__init__()
         self.notes, self._strict = notes, strict
+        self._compiled: set[str] = set()
         self._parts: dict[str, set[bytes]] = {}  # Two classes may have the same name, and so one label.
         self._opaque: dict[str, type] = {}
         self._variables: dict[Variable, Any] = {}
@@ -94,14 +96,14 @@ class BasisBuilder:
         """Follow the names, and all that the values lead to."""
         notes = self.notes
         notes.names.update(names)
-        reach = Sources(self.add, self._add_class)
-        while pending := notes.names - reach.names:
-            reach.follow(pending)
-        notes.names |= reach.names
-        self._variables |= reach.values
-        if notes.reads_environment or any(
-            isinstance(each, tuple) and each[0] == "os" for each in notes.names
-        ):
+        while pending := notes.names - self.names:
+            self.follow(pending)
+        for path in (each for each in self.names if isinstance(each, tuple)):
+            notes.reads_environment |= path[0] == "os"
+            # It counts whether the code takes an attribute of a module, or the module itself.
+            if module := naming.name_of_module(value := self._variables.get(path[:2])):
+                self.add(label_of(path[:2]), module if path[2:] else value)
+        if notes.reads_environment:
             for name in _named_in_environment({*notes.texts}):
                 self.add(f"the environment variable {name!r}", os.environ[name])
         if notes.reads_argv and notes.thorough:
@@ -117,9 +119,7 @@ class BasisBuilder:
 
     def bindings(self) -> dict[Variable, Any]:
         """The user's variables in the basis, and their values, apart from those that its code assigns to."""
-        return {
-            key: each for key, each in self._variables.items() if (ASSIGNS, key[1]) not in self.notes.names
-        }
+        return {key: each for key, each in self._variables.items() if (ASSIGNS, key[1]) not in self.names}
 
     def add(self, label: str, value: Any) -> None:
         try:
@@ -133,20 +133,53 @@ class BasisBuilder:
         while self.notes.opaque:
             self._opaque[label] = self.notes.opaque.pop()
 
+    # What the walk of names meets.
+
+    def wants(self, path: Path) -> bool:
+        return path[1:] != ("__file__",)
+
+    def members(self, holder: Path) -> Iterable[str]:
+        if isinstance(holder[0], type):
+            self._add_class(holder[0])
+        return super().members(holder)
+
+    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+        if variable == ("sys", "argv"):
+            self.add("the command line", sys.argv[1:])
+        elif is_librarys(variable):
+            if libraries.is_setting(variable[0], variable[1], value):
+                self.add(label_of(variable), value)
+        elif value is not MISSING:
+            self._variables[variable] = value
+            if not naming.name_of_module(value):
+                self.add(label_of(variable), value)
+        return ()
+
+    def visit_unloaded(self, module: str) -> Iterable[Name]:
+        """A module of the user's that only workers load counts by its source."""
+        for name, package, code in own_sources(module, self._compiled):
+            self.add(f"the module {name!r}", code)
+            yield from names_in(code, name, package)
+
     def _add_class(self, cls: type) -> None:
         """All of its body counts, and not only its variables."""
         notes = self.notes
         self.add(f"the class {cls.__qualname__!r}", (cls.__bases__, type(cls)))
         notes.docstrings.append(vars(cls).get("__doc__"))
         for name, value in list(vars(cls).items()):
-            if name in _FIELDS or (notes.thorough and name not in libraries.BOOKKEEPING):
+            if name in _FIELDS or (notes.thorough and not libraries.is_bookkeeping(name, value)):
                 self.add(label_of((cls, name)), value)
         if notes.thorough and (annotations := _annotations_of(cls)):
             known = len(notes.texts)
-            self.add(label_of((cls, "__annotations__")), [*annotations.values()])
+            if [*annotations] == [*vars(cls).get("__dataclass_fields__", ())][-len(annotations) :]:
+                notes.of([*annotations.values()])  # Its fields have them, and count already.
+            else:
+                self.add(
+                    label_of((cls, "__annotations__")),
+                    [(key.encode(), each) for key, each in annotations.items()],
+                )
             words = re.findall(r"[^\W\d][\w.]*", " ".join(notes.texts[known:]))  # A string may name a class.
             notes.names.update((cls.__module__, *word.split(".")) for word in words)
-            self.add(label_of((cls, "__annotations__")), [*annotations])
         if notes.thorough and (sources := libraries.sources_of_settings(cls))[0]:
             notes.reads_environment = True
             notes.texts += sources[0]

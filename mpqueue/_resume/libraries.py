@@ -5,12 +5,14 @@ from __future__ import annotations
 import builtins
 import functools
 import gc
+import os
 import sys
 import types
 from collections.abc import Iterable
 from typing import Any
 
 from .._codec.modules import is_users
+from .._codec.values import ATOMS
 from .stamps import texts_in
 
 STATE = {
@@ -26,19 +28,15 @@ STATE = {
 }
 """The attributes that stand in for a pickle that has a UUID, an address, a cache or the order of a set in it."""
 
-BOOKKEEPING = {
+_BOOKKEEPING = {
     *("__dict__", "__weakref__", "__module__", "__qualname__", "__doc__", "__firstlineno__", "__signature__"),
     *("__static_attributes__", "__slotnames__", "_abc_impl", "_value2member_map_", "__classdictcell__"),
     *("__annotations__", "__annotations_cache__", "__annotate__", "__annotate_func__"),
-    *(
-        "__pydantic_core_schema__",
-        "__pydantic_validator__",
-        "__pydantic_serializer__",
-        "__pydantic_complete__",
-    ),
-    *("__pydantic_parent_namespace__", "__pydantic_setattr_handlers__", "__mapper__"),
+    *("__abstractmethods__", "__dataclass_params__", "_member_names_", "_member_type_", "_new_member_"),
+    *("_use_args_", "_value_repr_", "_hashable_values_", "_unhashable_values_", "_unhashable_values_map_"),
+    *("__pydantic_core_schema__", "__pydantic_validator__", "__pydantic_serializer__", "__mapper__"),
+    *("__pydantic_complete__", "__pydantic_parent_namespace__", "__pydantic_setattr_handlers__"),
 }
-"""The entries of a class that follow from its other entries or its place in a file, or that change with use."""
 
 READ_ARGV = {"parse_args", "parse_known_args", "parse_intermixed_args", "parse_known_intermixed_args"}
 READ_ARGV |= {"docopt", "get_current_context"}
@@ -52,6 +50,20 @@ _TOOLS = (
 _CONTAINERS = {"builtins", "collections", "functools", "types", "weakref", "ctypes", "_ctypes"}
 _DEAD_ENDS = (types.ModuleType, types.FrameType, types.GeneratorType, type(functools.cache(abs)))
 _DEEPEST_REGISTRY, _DEEPEST_WRAPPER = 12, 4
+
+
+def is_bookkeeping(name: str, value: Any) -> bool:
+    """Whether an entry of a class follows from its other entries or its place in a file, or changes with use."""
+    return name in _BOOKKEEPING or (name in ("__hash__", "__slots__") and not value)
+
+
+def is_setting(module: str, name: str, value: Any) -> bool:
+    """Whether a library's variable may hold the user's own choice: a plain value, a patch, or the environment."""
+    if module == "sys" or name.startswith("_"):
+        return False
+    if type(value) is types.FunctionType:
+        return module in ("os", "posixpath") or is_users(value.__globals__.get("__name__", ""))
+    return type(value) in ATOMS or type(value) is type(os.environ)
 
 
 def registered_code() -> list[Any]:

@@ -9,6 +9,7 @@ import contextlib
 import errno
 import fcntl
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -17,10 +18,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from xxhash import xxh3_128_digest
 
 from .stamps import working_folder
-from .table import Table
+from .table import SEVERAL, Table
 
 _HIDDEN = re.compile(r"\.mpqueue-[0-9a-f]{12}")
 _MOST_FOLDERS = 4096
+_OUTPUT, _ABOVE_OUTPUTS = 1, 2  # What a place is to the batch.
 
 
 class Outputs:
@@ -42,8 +44,9 @@ class Outputs:
                     keys.append(key := _key(each))
                     self._readers.claim(key, index + 1)
                     # An output may be a folder, which would take the input with it.
-                    while not self._readers.add(_key(each := os.path.dirname(each)), -1):
-                        pass
+                    for folder in _keys_above(each):
+                        if self._readers.add(folder, SEVERAL):
+                            break
         return keys
 
     def claim(self, index: int, paths: Sequence[str], output: str) -> None:
@@ -52,13 +55,21 @@ class Outputs:
         if os.path.basename(output) in ("", ".", "..") or "\0" in output:
             raise ValueError(f"an output must be a path that ends with a name, got {output!r}")
         key = _key(place := self._place_of(output))
-        if self._writers.get(key):
+        if (taken := self._writers.get(key)) == _OUTPUT:
             raise ValueError(f"the output {output!r} is also that of an earlier item")
+        # A folder that is an output replaces all that was in its place.
+        above = [
+            *itertools.takewhile(lambda each: self._writers.get(each) != _ABOVE_OUTPUTS, _keys_above(place))
+        ]
+        if taken or any(map(self._writers.get, above)):
+            raise ValueError(f"the output {output!r} holds that of an earlier item, or lies in it")
         if self._readers.get(key) not in (0, index + 1):
             raise ValueError(f"the output {output!r} would replace the input of another item")
-        if any(map(self._writers.get, inputs)):
+        if _OUTPUT in map(self._writers.get, inputs):
             raise ValueError(f"the input for {output!r} is the output of an earlier item")
-        self._writers.put(key, 1)
+        self._writers.put(key, _OUTPUT)
+        for each in above:
+            self._writers.put(each, _ABOVE_OUTPUTS)
         if self._sweeps and (folder := os.path.dirname(place)) not in self._folders:
             if len(self._folders) == _MOST_FOLDERS:
                 self._sweep_all()
@@ -174,3 +185,9 @@ def _merge(source: str, target: str) -> None:
 
 def _key(place: str) -> bytes:
     return xxh3_128_digest(os.fsencode(place))
+
+
+def _keys_above(place: str) -> Iterator[bytes]:
+    """Those of the folders in which the place lies, from the nearest."""
+    while place != (place := os.path.dirname(place)):
+        yield _key(place)

@@ -91,20 +91,26 @@ class Receipt(NamedTuple):
     outputs: bytes | None
     """`None` if format 1 has kept the result, which recorded neither these nor the order."""
     order: bytes = b""
+    run: str = ""
+    """Tells the results of one run from those of another."""
     place: bytes = b""
+    read: bytes = b""
+    """The stamps of those `outputs` that the job is known to have left as they were."""
 
     def to_json(self) -> str:
         """As a store keeps it."""
-        inputs, outputs = _digest(self.inputs).hex(), unpack_stamps(self.outputs or b"")
-        fields = {"basis": self.basis.hex(), "inputs": inputs, "outputs": outputs}
-        return json.dumps(fields | {"place": self.place.decode()} if self.place else fields)
+        digests = {"basis": self.basis.hex(), "inputs": _digest(self.inputs).hex()}
+        files = {"outputs": unpack_stamps(self.outputs or b""), "read": unpack_stamps(self.read)}
+        return json.dumps({**digests, **files, "run": self.run, "place": self.place.decode()})
 
     @classmethod
     def from_json(cls, text: str | None) -> Receipt:
         fields = json.loads(text or '{"basis": "", "inputs": ""}')
-        outputs = pack_stamps([*map(tuple, fields["outputs"])]) if "outputs" in fields else None
         basis, inputs = bytes.fromhex(fields["basis"]), bytes.fromhex(fields["inputs"])
-        return cls(basis, inputs, outputs, b"", fields.get("place", "").encode())
+        if "outputs" not in fields:
+            return cls(basis, inputs, None)
+        outputs, read = (pack_stamps([*map(tuple, fields[key])]) for key in ("outputs", "read"))
+        return cls(basis, inputs, outputs, b"", fields["run"], fields["place"].encode(), read)
 
 
 class Rule:
@@ -140,6 +146,8 @@ class Rule:
             now = stamps_of(item.paths, self._folder)
             if receipt.inputs != now and receipt.inputs != _digest(now):
                 return INPUT_CHANGED
+        if receipt.read and self._any_changed(receipt.read):
+            return INPUT_CHANGED
         # Only the item tells which output is its own.
         return self._judge_outputs(receipt.outputs, item.output) if item.output or not listed else None
 
@@ -147,14 +155,16 @@ class Rule:
         """As far as that can be told without the item."""
         if receipt.basis != self.basis.digest:
             return self.basis.changes_since(self._bases.get(receipt.basis), receipt)
-        for stamp in unpack_stamps(receipt.inputs):
-            if stamp_of(stamp[0], self._folder) != stamp:
-                return INPUT_CHANGED
+        if self._any_changed(receipt.inputs):
+            return INPUT_CHANGED
         return self._judge_outputs(receipt.outputs, "") if receipt.outputs else None
 
     def close(self) -> None:
         if self._owners:
             self._owners.clear()
+
+    def _any_changed(self, stamps: bytes) -> bool:
+        return stamps != stamps_of([path for path, _, _ in unpack_stamps(stamps)], self._folder)
 
     def _judge_outputs(self, outputs: bytes | None, own: str) -> str | None:
         for stamp in unpack_stamps(outputs) if outputs and self._outputs_count else ():
@@ -167,14 +177,19 @@ class Rule:
     def _is_shared(self, path: str) -> bool:
         """Whether several results name the file, as they do a log. It then counts only by existing.
 
+        Results of different runs from the same input files count as one. Their item has had another setting, and each
+        has replaced the output of the last.
+
         All are listed at the first doubt, so one that is gone by then stays so, although a new job may make it anew.
         """
         if self._owners is None:
-            self._owners = Table()
+            self._owners = owners = Table()
             for key, receipt in self._kept():
                 for named, _, _ in unpack_stamps(receipt.outputs or b""):
                     if receipt.basis == self.basis.digest and stamp_of(named, self._folder):
-                        self._owners.claim(self._key_of(named), abs(hash(key)) or 1)
+                        owners.claim(file := self._key_of(named), abs(hash(receipt.inputs or key)) or 1)
+                        if owners.claim(file + receipt.run.encode(), abs(hash(key)) or 1) == SEVERAL:
+                            owners.put(file, SEVERAL)
         return self._owners.get(self._key_of(path)) == SEVERAL
 
     def _key_of(self, path: str) -> bytes:
@@ -189,6 +204,11 @@ def announce_discards(subject: str, reasons: Mapping[str, int]) -> None:
     """`reasons` has the number of results for each. Python shows a warning even if logging was never set up."""
     for why, count in reasons.items():
         logger.warning("%s: discarding %d result%s, because %s", subject, count, "s" * (count != 1), why)
+
+
+def new_run() -> str:
+    """For `Receipt.run`."""
+    return os.urandom(4).hex()
 
 
 def _digest(stamps: bytes) -> bytes:

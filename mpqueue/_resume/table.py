@@ -60,10 +60,11 @@ class Table:
         self.put(key, (earlier := self.get(key)) + 1)
         return earlier
 
-    def claim(self, key: bytes, owner: int) -> None:
-        """The key's number becomes its one owner, or `SEVERAL`."""
-        if self.add(key, owner) not in (0, owner):
-            self.put(key, SEVERAL)
+    def claim(self, key: bytes, owner: int) -> int:
+        """The key's number becomes its one owner, or `SEVERAL`. Returns that."""
+        number = owner if self.get(key) in (0, owner) else SEVERAL
+        self.put(key, number)
+        return number
 
     def clear(self) -> None:
         """This frees its file too."""

@@ -26,6 +26,7 @@ from .job import has_ended, poll_intervals, result_of
 from .payload import decode_call
 from .runner import Runner
 from .store import PAGE_BYTES, STATES, WAITING, NewJob, Record, State, Store, receipts
+from .task_work import OTHER_SOURCE
 
 _STEP = 500
 """The most jobs that one call to the store reads or moves."""
@@ -60,6 +61,9 @@ class Batch:
         self._memmaps = Memmaps(self._program.memmaps, self._store.value(f"memmaps:{name}".encode()))
         self._basis = self._program.basis.with_parts(self._memmaps.parts)
         self._digest = self._basis.digest.hex()
+        # A runner in another process cannot compare its own basis with this one, but it can compare the task's file.
+        self._stored_basis = f"{self._digest}:{client.registry.definitions[name].source * (version is None)}"
+        self._warned = False
 
     def _find_reusable(self, fresh: bool, outputs_count: bool) -> set[str]:
         """The IDs of the results that are up to date. It says what becomes of the others."""
@@ -94,7 +98,8 @@ class Batch:
         replaced, requeued, places, held = list[str](), list[str](), dict[str, int](), dict[str, Any]()
         for record in self._records_of(wanted):
             # An earlier run may have used a queue that no runner of this one serves.
-            if self._is_own(record) and record.queue in self._client.queues:
+            is_served = record.queue in self._client.queues
+            if is_served and self._is_own(record) and record.basis == self._stored_basis:
                 places[record.id] = record.seq
                 requeued += [record.id] * (record.state in _AGAIN)
             else:
@@ -107,7 +112,7 @@ class Batch:
         self._save("map", self._basis.text)
         self._save("memmaps", self._memmaps.news(thorough=False))
         new = [job_id for job_id in wanted if job_id not in places]
-        self._client.store_all([self._jobs[job_id]._replace(basis=self._digest) for job_id in new])
+        self._client.store_all([self._jobs[job_id]._replace(basis=self._stored_basis) for job_id in new])
         if any(record.basis is None for record in self._records_of(new[:1])):
             raise StoreError(
                 f"the store {self._store} keeps no basis or receipt with a job, which task.map needs"
@@ -135,14 +140,24 @@ class Batch:
 
     def _is_own(self, record: Record) -> bool:
         """Whether the job was pushed for this map's basis, and with its dicts in the same order."""
-        return record.basis == self._digest and record.payload == self._jobs[record.id].payload
+        return (record.basis or "").startswith(self._digest) and record.payload == self._jobs[
+            record.id
+        ].payload
 
     def _is_current(self) -> bool:
         return self._look().basis.digest == self._program.basis.digest
 
-    def _was_run_for_another(self, record: Record) -> bool:
-        """Whether the runner of another map has run it, with other code or data."""
-        return bool(record.receipt) and not Receipt.from_json(record.receipt).basis
+    def _run_for_another(self, records: Iterable[Record]) -> list[str]:
+        """The IDs of those that the runner of another map has run, with other code or data."""
+        bases = {each.id: Receipt.from_json(each.receipt).basis for each in records if each.receipt}
+        if OTHER_SOURCE in bases.values() and not self._warned:
+            self._warned = True
+            logger.warning(
+                "%s.map: some results come from a runner that has another version of the task's file, and the next "
+                "run does them again. Restart that runner, or give version=",
+                self._name,
+            )
+        return [job_id for job_id, basis in bases.items() if not basis]
 
     def results(
         self, fresh: bool, outputs_count: bool, return_errors: bool, progress: bool, max_workers: int | None
@@ -154,7 +169,13 @@ class Batch:
                 stack.callback(self._check_writes, wanted)
                 # The workers come first, since a runner that is active claims the jobs at once.
                 runner = stack.enter_context(
-                    self._consumer.runner_for(self._name, max_workers, self._basis, self._is_current)
+                    self._consumer.runner_for(
+                        self._name,
+                        max_workers,
+                        self._stored_basis,
+                        not self._basis.has_version,
+                        self._is_current,
+                    )
                 )
                 pending = self._push(wanted)
             yield None
@@ -185,7 +206,7 @@ class Batch:
             try:
                 records = {key: each for key, each in self._store.get(ids).items() if self._is_own(each)}
                 self._save("memmaps", self._memmaps.news(thorough=False))
-                if foreign := [key for key, each in records.items() if self._was_run_for_another(each)]:
+                if foreign := self._run_for_another(records.values()):
                     self._store.move(foreign, ["done"], "todo")
                     continue
             except StoreError:

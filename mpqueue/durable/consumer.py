@@ -13,7 +13,6 @@ from .settings import for_runner
 from .store import SHELL
 
 if TYPE_CHECKING:
-    from .._resume.rule import Basis
     from .runner import Runner
     from .task_work import TaskWork
 
@@ -62,12 +61,12 @@ class Consumer:
 
     @contextmanager
     def runner_for(
-        self, name: str, max_workers: int | None, basis: Basis, is_current: Callable[[], bool]
+        self, name: str, max_workers: int | None, basis: str, exact: bool, is_current: Callable[[], bool]
     ) -> Iterator[Runner]:
         """A runner with workers that see the program as it is now, for a map. It may have yet to be started.
 
         It is the active one, or else one that runs only this task, until the last of the task's maps has ended.
-        `is_current` says whether the program still has the map's basis.
+        `is_current` says whether the program still has the map's `basis`, which is `exact` unless it is a version.
         """
         with _starting:
             same = [each for each in self._maps if each.name == name and each.work and each.runner.active]
@@ -80,8 +79,8 @@ class Consumer:
             self._maps.append(opened := _OpenMap(name, runner, work, is_current))
         try:
             if work:
-                work.bases.add(basis.digest.hex())
-            with runner.pinned(basis.digest.hex(), exact=not basis.has_version):
+                work.bases.add(basis)
+            with runner.pinned(basis, exact=exact):
                 yield runner
         except BaseException:  # includes `GeneratorExit`, which is all that a map sees of its reader's Ctrl-C
             if self._was_last(opened):

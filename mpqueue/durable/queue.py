@@ -26,7 +26,7 @@ from .client import Client, check_id
 from .consumer import Consumer
 from .job import Health, Job, Stats
 from .locations import DEFAULT_STORE, anchored
-from .registry import Definition, check_name
+from .registry import Definition, check_name, source_of
 from .settings import BACKOFF, GRACE, KEEP, LEASE, RETRIES, check, read_config
 from .store import STATES, State, Store, pages
 from .task import QueueView, Task
@@ -130,7 +130,9 @@ class JobQueue:
         if inspect.iscoroutinefunction(checks.function(f"task {name!r}", fn)):
             raise TypeError(f"task {name!r} must be a plain function; call asyncio.run inside it")
         task = Task(self.consumer, name, fn)
-        self._client.registry.add(name, Definition(fn, task, self._client.check_task_settings(settings)))
+        self._client.registry.add(
+            name, Definition(fn, task, self._client.check_task_settings(settings), source_of(fn))
+        )
         return task
 
     def register_many(self, mapping: Mapping[str, Callable[..., Any]]) -> dict[str, Task[..., Any]]:

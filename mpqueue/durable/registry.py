@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ class Definition(NamedTuple):
     """What workers call. It may have replaced `function` in its module, so only it can be sent by name."""
     settings: Mapping[str, Any]
     """Those that the task sets for itself. The others are the queue's."""
+    source: str
+    """A checksum of the function's file as it was at the registration. It is empty if there is none."""
 
 
 class Registry:
@@ -52,3 +55,12 @@ def _origin(function: Callable[..., Any]) -> str:
     function = inspect.unwrap(function)
     name = getattr(function, "__qualname__", type(function).__name__)
     return f"{getattr(function, '__module__', '')}.{name}"
+
+
+def source_of(function: Callable[..., Any]) -> str:
+    """Unlike a basis, it is the same in all processes that have loaded the file, on any machine and Python."""
+    try:
+        with open(inspect.getfile(inspect.unwrap(function)), "rb") as file:
+            return f"{zlib.crc32(b' '.join(file.read().splitlines())):08x}"
+    except (OSError, TypeError):
+        return ""

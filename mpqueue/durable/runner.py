@@ -183,6 +183,7 @@ class Runner:
             self._workers.start()
         except BaseException:
             self._ended.set()
+            self._workers.close()
             raise
 
     def _serve_in_background(self) -> None:
@@ -199,7 +200,7 @@ class Runner:
             cleanup.callback(self._ended.set)
             cleanup.callback(self._end_lease)
             cleanup.enter_context(self._lease.heartbeat())
-            cleanup.callback(self._workers.stop, 0)
+            cleanup.callback(self._workers.close)
             try:
                 while self._step():
                     pass

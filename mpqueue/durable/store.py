@@ -45,7 +45,7 @@ class NewJob(NamedTuple):
     transient: bool = False
     """Whether the job is removed by itself some time after it is done."""
     basis: str | None = None
-    """For an item of `task.map`, a digest of the code and data that it is meant for."""
+    """For an item of `task.map`, digests of the code and data that it is meant for."""
 
 
 class Record(NamedTuple):

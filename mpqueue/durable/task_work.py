@@ -9,13 +9,16 @@ from functools import partial
 from typing import Any
 
 from .._policy.retry import Retry
-from .._resume.rule import Receipt
+from .._resume.rule import Receipt, new_run
 from .execution import UnfitResult
 from .items import call_and_stamp
 from .registry import Definition, Registry
 from .settings import Settings
 from .store import Record
 from .work import Attempt, Handler, Work
+
+OTHER_SOURCE = b"\0"
+"""The basis of a result whose runner has loaded another version of the task's file than the map has."""
 
 _LONGEST_SUMMARY = 2_000
 _LONGEST_TRACEBACK = 50_000
@@ -35,7 +38,7 @@ class TaskWork(Work):
         """Those of the maps for which the runner has started workers."""
         self.left_out: Callable[[], Collection[str]] = tuple
         """Gives the names of the tasks that are not to be run for now."""
-        self._version = 0
+        self._version, self._run = 0, new_run()
         self._definitions: dict[str, Definition] = {}
         self._handlers: dict[str, Handler] = {}
 
@@ -66,9 +69,8 @@ class TaskWork(Work):
         if error is None and type(value) is str:
             return Attempt(value)
         if error is None:
-            # A map's runner knows what its workers see, and a job that another map has left is meant for other code.
-            basis = record.basis if self._only is None or record.basis in self.bases else None
-            return Attempt(value[0], receipt=Receipt(bytes.fromhex(basis or ""), *value[1:]).to_json())
+            receipt = Receipt(self._basis_of(record), value[1], value[2], run=self._run)
+            return Attempt(value[0], receipt=receipt.to_json())
         if isinstance(error, UnfitResult):
             return Attempt(None, error, str(error), retryable=False)
         report = traceback.TracebackException.from_exception(error)
@@ -78,3 +80,15 @@ class TaskWork(Work):
         trace = "".join(report.format())[-_LONGEST_TRACEBACK:]
         summary = "".join(report.format_exception_only()).strip()[:_LONGEST_SUMMARY]
         return Attempt(json.dumps({"traceback": trace}), error, summary)
+
+    def surveyed(self, left: int) -> None:
+        if not left:  # To receipts, the jobs that come after a pause are another run.
+            self._run = new_run()
+
+    def _basis_of(self, record: Record) -> bytes:
+        """That of the code and data with which the job has run. It is empty if the job was meant for others."""
+        if self._only is not None and record.basis not in self.bases:  # Another map has left it.
+            return b""
+        digest, _, source = (record.basis or "").partition(":")
+        own = self._definitions[record.name].source
+        return OTHER_SOURCE if source and own and source != own else bytes.fromhex(digest)

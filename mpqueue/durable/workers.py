@@ -14,9 +14,10 @@ from .._engine.future import Future
 from .._engine.job import JobOptions
 from .._engine.lifecycle import State
 from .._engine.process_engine import ProcessEngine
+from .._engine.trace import Trace
 from .._pool.pool import settings_of
 from .._worker.runner import Identity
-from ..events import Event
+from ..events import Event, Listener
 from .execution import execute, install
 from .job_events import JobEvents, shown_id
 from .store import Record
@@ -56,8 +57,13 @@ class Workers:
     ) -> None:
         self._events, self._work = events, work
         self._by_id: dict[str, Submission] = {}
-        listener = self._forward_event if events.wants("started") else None
-        self._settings = settings = settings_of(max_workers, grace=grace, on_event=listener, **pool_settings)
+        settings = settings_of(max_workers, grace=grace, **pool_settings)
+        self._trace = (
+            Trace(settings.trace, settings.name) if settings.trace else None
+        )  # All crews write to it.
+        listeners: list[Listener] = [self._trace] if self._trace else []
+        listeners += [self._forward_event] * events.wants("started")
+        self._settings = settings._replace(listeners=(*listeners,), trace=None, follow=False, endless=True)
         self._crews = [self._new_crew()]
         self._newest_basis: str | None = None
         self._pins: list[tuple[str, _Crew]] = []
@@ -71,9 +77,7 @@ class Workers:
         setup = given._replace(
             initializer=install, initargs=(calls, self._work.initializer, given.initializer, *given.initargs)
         )
-        return _Crew(
-            ProcessEngine(self._settings._replace(setup=setup, follow=False, endless=True)), handlers
-        )
+        return _Crew(ProcessEngine(self._settings._replace(setup=setup)), handlers)
 
     @property
     def _engine(self) -> ProcessEngine:
@@ -112,6 +116,11 @@ class Workers:
                 crew.engine.advance(State.STOPPING, grace)
         for crew in self._crews:
             crew.engine.stop(grace)
+
+    def close(self) -> None:
+        self.stop(0)
+        if self._trace:
+            self._trace.close()
 
     @property
     def stopping(self) -> bool:

@@ -50,6 +50,8 @@ def test_a_carriage_return_and_an_empty_argument_reach_the_command(mpq):
         ("--csv echo", "a,b\rc,d\r", "line 1 has a carriage return", ""),
         ("--csv echo {}", "a,b\n", "{1}", ""),
         ("--csv --header echo {scr}", "src,b\n", "the header has 'src', 'b'", ""),
+        ("--csv --header touch out/{Name}.png", "name,b\n", "the header has 'name', 'b'", ""),
+        ("--csv --header echo {file.name}", "file name,b\n", "the header has 'file name'", ""),
         ("--csv --header echo {a}", "a,a\n", "either", ""),
         ("--csv --header --output {a} touch {out}", "a,out\n", "no column may be called out", ""),
         ("--output {}.o touch", "a", "must write to {out}", ""),
@@ -105,6 +107,36 @@ def test_a_job_runs_again_if_its_output_is_gone_or_cut_short(mpq, location, tmp_
     (tmp_path / "a.out").unlink()
     os.truncate(tmp_path / "b.out", 1)
     assert [ran(), ran(), ran("--fresh")] == ["ab", "", "abc"]
+
+
+def test_a_file_that_several_jobs_name_counts_unless_they_write_to_it(mpq, tmp_path):
+    script = 'cat "$0"; echo >> "$1"'
+    call = "map", "--store", "db", "sh", "-c", script, "{1}.model", "{1}.log", ":::", "m", ":::", "a", "b"
+    for text in "1", "22":
+        (tmp_path / "m.model").write_text(text)
+        assert mpq(*call).stdout == text * 2
+        (tmp_path / "m.log").write_text("edited")
+        assert mpq(*call).stdout == ""
+
+
+def test_an_output_that_a_later_run_has_replaced_is_made_again(mpq, tmp_path):
+    (tmp_path / "a").touch()
+    for quality in "80", "900", "80":
+        mpq(
+            "map",
+            "--store",
+            "db",
+            "sh",
+            "-c",
+            'printf $0 > "$1"',
+            "{2}",
+            "{1}.out",
+            ":::",
+            "a",
+            ":::",
+            quality,
+        )
+        assert (tmp_path / "a.out").read_text() == quality
 
 
 def test_halt_lets_running_jobs_end_and_starts_no_more(mpq):

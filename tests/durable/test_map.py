@@ -1,4 +1,6 @@
 import collections
+import json
+import runpy
 import signal
 import sys
 import time
@@ -237,3 +239,26 @@ def test_results_are_out_of_date_once_their_memmap_has_been_made_anew(jobs, tmp_
         assert out.tolist() == [7, 7]
     out = None  # The queue outlives the test, and must not keep the file open.
     assert caplog.text.count("2 of 2 results come from") == caplog.text.count("because the memmap") == 1
+
+
+def test_all_workers_of_a_runner_write_one_trace(memory, tmp_path):
+    memory.start(1, trace=tmp_path / "trace.json")
+    for version in range(3):
+        list(memory.register("abs", abs).map([1, 2], version=version))
+    memory.stop()
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(each["ph"] == "X" for each in events) == 6
+
+
+def test_results_of_a_runner_with_an_older_file_are_announced_and_not_reused(make_queue, tmp_path, caplog):
+    def task_that_adds(number, jobs):
+        (tmp_path / "tasks.py").write_text(f"def add(n):\n    return n + {number}\n")
+        return jobs.task(runpy.run_path(str(tmp_path / "tasks.py"))["add"])
+
+    task_that_adds(1, runner := make_queue())
+    for number in 1, 2:
+        task = task_that_adds(number, make_queue())
+        results = task.map([10])
+        runner.run(1, until_empty=True)
+        assert (list(results), list(task.map([10]))) == ([11], [10 + number])
+    assert caplog.text.count("another version of the task's file") == caplog.text.count("1 of 1 results") == 1

@@ -1,6 +1,10 @@
 """What the last release of format 1 has kept opens whole, and is reused unless the stricter rule doubts it."""
 
+import abc
+import collections
 import contextlib
+import dataclasses
+import enum
 import itertools
 import os
 import shutil
@@ -13,6 +17,8 @@ from pathlib import Path
 import pytest
 import redis
 
+from mpqueue._resume.fingerprint import Fingerprinter
+from mpqueue._resume.freshness import BasisBuilder
 from mpqueue.durable.locations import open_store
 from mpqueue.durable.store import pages
 from tests.durable.format_1.dump import load
@@ -124,3 +130,27 @@ def test_a_migration_on_redis_goes_on_from_wherever_its_client_was_killed(tmp_pa
             each.id: (each.payload, each.result, each.basis, each.receipt) for each in records(server.url)
         }
     assert steps > 3 and found == whole
+
+
+def test_a_basis_has_no_more_parts_than_it_had_for_what_python_derives_in_a_class():
+    @dataclasses.dataclass
+    class Point:
+        x: int
+
+    class Shape(abc.ABC):
+        @abc.abstractmethod
+        def area(self): ...
+
+    classes = Point, Shape, enum.Enum("Colour", "RED"), collections.namedtuple("Pair", "a b")
+    parts = {}
+    for thorough in False, True:  # Format 1 was not thorough.
+        (builder := BasisBuilder(Fingerprinter(arguments=False, thorough=thorough))).add("", classes)
+        parts[thorough] = builder.basis().parts
+    assert parts[True] == parts[False]
+
+
+def test_a_module_counts_by_the_hash_that_it_had():
+    def hash_in(fn):
+        return BasisBuilder.of_map(fn, None, {}).basis().parts[f"the global '{__name__}.os'"]
+
+    assert (hash_in(lambda _: os.sep), hash_in(lambda _: os)) == ("67317b73e52886a8", "34e57b3b144dd4b3")

@@ -155,3 +155,26 @@ def test_a_kill_at_any_moment_leaves_no_output_half_written(programs):
         hit += outputs() < 200 and any(Path("out").glob(".mpqueue-*"))
     programs.run("", command=command)
     assert hit and outputs() == len(os.listdir("out")) == 200
+
+
+@pytest.mark.parametrize("outputs", [["out/a", "out/a/b/c"], ["out/a/b/c", "out/a"]])
+def test_no_output_lies_in_another(either, outputs):
+    def job(item, path):
+        os.mkdir(path)
+        write(item, f"{path}/file")
+
+    _, failure, _ = either.map(job, range(3), output=[*outputs, "out/d"].__getitem__, errors="return")
+    assert "holds that of an earlier item, or lies in it" in str(failure.error)
+    assert {*filter(tree().get, tree())} == {f"{outputs[0]}/file", "out/d/file"}
+
+
+def test_an_output_that_a_later_run_has_replaced_is_made_again(either):
+    write("", "photo")
+    for quality in 80, 900, 80:
+        list(either.map(lambda each: write(each[1], "small"), [("photo", quality)], checkpoint="kept"))
+        assert Path("small").read_text() == str(quality)
+    for note in "first", "second":  # The results of one run share the file, so none is done again.
+        items = [("photo", 1), ("photo", 2)]
+        list(either.map(lambda each: write(each[1], "log"), items, checkpoint="sweep"))
+        assert (Path("log").read_text() == "first") == (note == "second")
+        write(note, "log")
