@@ -25,25 +25,36 @@ _VARIABLES = {
 }
 _IGNORE_OPENMP = ("opencv", "polars", "onnxruntime", "onnxruntime's graphs")
 """The others fall back on OpenMP's variable."""
-_FILE_NAMES = (b"blas", b"libomp", b"libgomp", b"libiomp", b"libmkl", b"libblis")
+_FILE_NAMES = (b"blas", b"lapack", b"libomp", b"libgomp", b"libiomp", b"libmkl", b"libblis")
 
 
 class Limiter:
     """Made in the template, where it finds the libraries once; applied in each worker.
 
-    Setting a count starts threads, and the template must have none.
+    Setting a count can start threads, and the template must have none.
     """
 
     def __init__(self, count: int, explicit: bool) -> None:
         self._count, self._explicit = count, explicit
         self._ours = {library for library in _VARIABLES if explicit or not _set_by_user(library)}
         os.environ.update({_VARIABLES[library]: str(count) for library in self._ours})
-        self._loaded = [each for each in _loaded_libraries() if each.internal_api in self._ours]
+        self._loaded = []
+        for library in _loaded_libraries():
+            if library.internal_api not in self._ours:
+                continue
+            # OpenBLAS would start a spinning thread for each core in each worker. Here, the first fork ends them.
+            if library.internal_api == "openblas" and library.threading_layer == "pthreads":
+                self._limit(library)
+            else:
+                self._loaded.append(library)
+
+    def _limit(self, library: Any) -> None:
+        if self._explicit or library.num_threads > self._count:
+            library.set_num_threads(self._count)
 
     def apply(self) -> None:
         for library in self._loaded:
-            if self._explicit or library.num_threads > self._count:
-                library.set_num_threads(self._count)
+            self._limit(library)
         opencv = sys.modules.get("cv2")
         if opencv and "opencv" in self._ours and (self._explicit or opencv.getNumThreads() > self._count):
             opencv.setNumThreads(self._count)
@@ -84,4 +95,10 @@ def _loaded_libraries() -> list[Any]:
             return []
     from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().lib_controllers)
+    class Controller(ThreadpoolController):  # type: ignore[misc]
+        def _make_controller_from_path(self, filepath: str) -> None:
+            """To resolve the paths of all the other libraries would take most of the time."""
+            if any(name in os.fsencode(filepath) for name in _FILE_NAMES):
+                super()._make_controller_from_path(filepath)
+
+    return list(Controller().lib_controllers)
