@@ -48,6 +48,7 @@ STOPPING = 11
 REPORT_HEAD = 12
 WATCHER = 13  # 0, or the worker that wakes sleepers in the caller's place, counted from 1
 GENERATION = 14  # counts the restarts. A worker from before the last one claims no job, and leaves
+DECLARED = 15  # whether jobs that have declared their memory may be running
 REPORT_TAIL = 16
 SPINNER = 24  # 0, or a worker that spins for a job, counted from 1; negative once a job is left to it
 CURSORS = 32

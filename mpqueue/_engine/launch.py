@@ -181,6 +181,8 @@ class Launcher:
             queues=tuple(settings.queues),
             max_tasks=settings.max_tasks,
             max_memory=settings.max_memory,
+            # A job that never ends would give its worker no moment in which to give memory back.
+            keep_memory=settings.keep_memory and not (settings.max_memory or settings.may_wait_for_ever),
             cpus=settings.cpus,
             threads=settings.threads or max(1, settings.cpus // settings.workers),
             threads_are_explicit=settings.threads is not None,

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from .._worker.cgroups import cgroups
+from .._worker.cgroups import within_limits
 
 
 def free_memory(root: str = "") -> int:
     import psutil
 
-    limits = (usage.free for group in cgroups(root) if (usage := group.usage()))
-    return max(0, min([psutil.virtual_memory().available, *limits]))
+    return within_limits(psutil.virtual_memory().available, root)

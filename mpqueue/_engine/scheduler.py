@@ -224,7 +224,9 @@ class Scheduler:
             self._channel.wake()
 
     def _flush(self, now: float) -> None:
-        for job in self._admission.admit(_is_set_aside):
+        admitted = list(self._admission.admit(_is_set_aside))
+        self.workers.tell_declared(self._admission.memory)
+        for job in admitted:
             self._channel.send(job)
         attempts = self._attempts
         for name, ticket in list(attempts.probes.items()):

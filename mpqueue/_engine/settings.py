@@ -35,6 +35,7 @@ class Settings(NamedTuple):
     max_tasks: int | None
     max_memory: int | None
     memory_budget: int | None
+    keep_memory: bool
     threads: int | None
     grace: float
     queues: dict[str, int]
@@ -83,6 +84,7 @@ class Settings(NamedTuple):
             max_tasks=_count_or_none("max_tasks_per_child", given.max_tasks_per_child),
             max_memory=_count_or_none("max_memory", given.max_memory),
             memory_budget=None if budget is None else checks.size("memory_budget", budget, least=1),
+            keep_memory=checks.flag("keep_memory", given.keep_memory),
             threads=_count_or_none("threads_per_worker", given.threads_per_worker),
             grace=checks.seconds("grace", given.grace),
             queues=check_queues(given.queues),

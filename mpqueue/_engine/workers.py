@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from .._channel.layout import DECLARED
 from .._channel.ring import CallerEnd
 from .._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
 from .._codec.exceptions import describe
@@ -116,6 +117,9 @@ class Workers:
     def supervise(self, jobs: Mapping[int, Job], stop_at: float) -> float:
         """End what has to end. Returns the seconds until the next look is due."""
         return math.inf
+
+    def tell_declared(self, memory: int) -> None:
+        """While jobs hold a part of the memory budget, workers keep nothing that a job has freed."""
 
     def dismiss(self) -> None:
         """No job will come any more."""
@@ -314,6 +318,9 @@ class Processes(Workers):
                     worker.stuck = Broken(why, -signal.SIGKILL, None, worker.stack.take(pid))
                     tree.kill_group(pid)
         return 0 if self._notices else due
+
+    def tell_declared(self, memory: int) -> None:
+        self._ring.words[DECLARED] = memory > 0
 
     def end_all(self, signum: int) -> None:
         """Have each worker ended by SIGTERM or SIGKILL, and none replaced. Any thread may call this."""

@@ -52,6 +52,7 @@ class Pool(Submitter):
         max_tasks_per_child: int | None = None,
         max_memory: int | None = None,
         memory_budget: float | None = None,
+        keep_memory: bool = True,
         threads_per_worker: int | None = None,
         grace: float = 60,
         queues: Mapping[str, int] | None = None,

@@ -55,6 +55,12 @@ def cgroups(root: str = "", controller: str = "memory") -> Iterator[Cgroup]:
                 yield Cgroup(f"{root}/sys/fs/cgroup{mount}{'/'.join(parts[:depth])}", version)
 
 
+def within_limits(free: int, root: str = "") -> int:
+    """How much of the machine's free memory this process may still take."""
+    limits = (usage.free for group in cgroups(root) if (usage := group.usage()))
+    return max(0, min([free, *limits]))
+
+
 def table(path: str) -> dict[str, int]:
     """A file whose lines each begin with a name and a number."""
     return {name: int(number) for name, number, *_ in map(str.split, read(path).splitlines())}

@@ -23,7 +23,7 @@ _PHYS_FOOTPRINT = 9
 
 def past(worker: int, limit: int) -> int | None:
     """The worker's footprint, if that is past the limit."""
-    if LINUX and sum(map(_anonymous, _family(worker))) <= limit:  # which takes no walk through their pages
+    if LINUX and sum(map(anonymous, _family(worker))) <= limit:  # which takes no walk through their pages
         return None
     return size if (size := of(worker)) > limit else None
 
@@ -33,7 +33,7 @@ def of(worker: int) -> int:
         return sum(map(_beyond_parent, _family(worker)))
     own, *programs = map(_private, _family(worker))
     # What a job shares with its own forks is private to none of them, but it is more than the template has.
-    return max(own, _anonymous(worker) - _anonymous(_parent(worker))) + sum(programs)
+    return max(own, anonymous(worker) - anonymous(_parent(worker))) + sum(programs)
 
 
 def _family(pid: int) -> Iterator[int]:
@@ -44,7 +44,7 @@ def _family(pid: int) -> Iterator[int]:
             yield from _family(child)
 
 
-def _anonymous(pid: int) -> int:
+def anonymous(pid: int) -> int:
     """The resident bytes that belong to no file and no shared memory, whichever processes have them too."""
     _, resident, of_files, *_ = _read(pid, "statm").split() or b"0 0 0".split()
     return (int(resident) - int(of_files)) * mmap.PAGESIZE
@@ -92,7 +92,7 @@ def _beyond_parent(pid: int) -> int:
 
 def _allocated(process: Any) -> int:
     if LINUX:
-        return 1024 * sum(int(anonymous) for _, anonymous in re.findall(_AREA, _read(process.pid, "smaps")))
+        return 1024 * sum(int(size) for _, size in re.findall(_AREA, _read(process.pid, "smaps")))
     # On macOS, only root may ask psutil for more than the resident size, which includes shared memory.
     usage = (ctypes.c_uint64 * 12)()  # `rusage_info_v0`
     if hasattr(libc, "proc_pid_rusage") and not libc.proc_pid_rusage(process.pid, 0, usage):

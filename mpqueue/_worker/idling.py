@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from .._channel import primitives
 from .._channel.layout import REPORT_HEAD, REPORT_TAIL, SPINNER, WATCHER
 from .._channel.ring import Claim, WorkerEnd
 from .._channel.spin import Spinner
-from .._state.shared_objects import Copies
 
 _NAP = 0.0003
 _WATCH = 0.001
@@ -17,15 +17,16 @@ _POURING, _SHORT_JOB = 8, 30_000  # at least that many jobs, at one for each tha
 
 
 class Idler:
-    def __init__(self, ring: WorkerEnd, shared: Copies, cores: int) -> None:
-        self._ring, self._shared, self._cores = ring, shared, cores
+    def __init__(self, ring: WorkerEnd, chore: Callable[[], Callable[[], bool] | None], cores: int) -> None:
+        """`chore` gives what is to be done during a sleep, if anything."""
+        self._ring, self._chore, self._cores = ring, chore, cores
         self._spinner, self._me = Spinner(), ring.row.index + 1
         self._last_look = (0, 0)
 
     def await_job(self) -> Claim | None:
         """Returns `None` once the worker is dismissed or retired."""
         ring = self._ring
-        while self._linger() or ring.sleep(self._shared.sweep if self._shared.loaded else None):
+        while self._linger() or ring.sleep(self._chore()):
             if claim := ring.exchange(0, 0, b""):
                 return claim
             if ring.is_retired():

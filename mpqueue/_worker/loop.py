@@ -24,6 +24,7 @@ from .._state.worker import WorkerState
 from ..errors import Interrupted
 from . import imports, inheritance, process, relay, stacks, threads
 from .context import in_critical_section, state
+from .heap import Heap
 from .plan import Fresh, Plan, Setup, fresh_notice
 from .runner import Runner
 from .serving import Results, serve
@@ -36,6 +37,7 @@ def main(
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
     if stack_file is not None:
         stacks.write_to(stack_file)
+    heap = Heap(plan.layout.workers, plan.keep_memory)
     arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
     sender = Sender(plan.fds.messages_write, ring.row)
     streams = Streams(plan.seed, plan.serial, serial)
@@ -50,6 +52,8 @@ def main(
             packed = pack_error(codec, error, INLINE)
             ring.exchange(NO_JOB, START_FAILED, packed.packet, claim=False)
             sys.exit(1)
+        if setup.initializer:  # It may have set a limit.
+            heap.adapt()
         results = Results(ring)
         arena.make_room = results.await_reading
         note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
@@ -60,7 +64,7 @@ def main(
         state.describe = runner.describe
         ring.row.state = READY
         codec.arrays.borrowed.clear()
-        serve(ring, runner, results, sender, codec, plan, writers)
+        serve(ring, runner, results, sender, codec, plan, writers, heap)
         ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:

@@ -81,6 +81,7 @@ class Plan(NamedTuple):
     queues: tuple[str, ...]
     max_tasks: int | None
     max_memory: int | None
+    keep_memory: bool
     cpus: int
     threads: int
     threads_are_explicit: bool

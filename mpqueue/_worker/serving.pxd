@@ -5,7 +5,7 @@ from .._channel.ring cimport WorkerEnd
 from .idling cimport Idler
 from .runner cimport Runner
 
-cdef int64_t DONE, FIRST_JOB, NOT_YET, STARTED
+cdef int64_t DECLARED, DONE, FIRST_JOB, NOT_YET, STARTED, _ADAPT_EVERY
 
-@cython.locals(idler=Idler, claim=tuple)
-cpdef serve(WorkerEnd ring, Runner runner, results, sender, codec, plan, writers)
+@cython.locals(idler=Idler, claim=tuple, adapt_at=int64_t)
+cpdef serve(WorkerEnd ring, Runner runner, results, sender, codec, plan, writers, heap)

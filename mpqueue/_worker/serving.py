@@ -8,20 +8,26 @@ import resource
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .._channel import primitives
-from .._channel.layout import REPORT_HEAD
+from .._channel.layout import DECLARED, REPORT_HEAD
 from .._channel.messages import Sender
 from .._channel.ring import WorkerEnd
 from .._channel.scoreboard import DONE, FIRST_JOB, NOT_YET, STARTED
 from .._channel.segment import LINUX
 from .._codec.values import Packed
+from .._state.shared_objects import Copies
 from .._state.worker import WorkerState
 from . import footprint, inheritance
+from .heap import Heap
 from .idling import Idler
 from .plan import Plan
 from .runner import Runner
+
+_ADAPT_EVERY = 100_000_000  # nanoseconds between looks at the free memory
 
 
 class Results:
@@ -58,10 +64,12 @@ def serve(
     codec: WorkerState,
     plan: Plan,
     writers: list[Any],
+    heap: Heap,
 ) -> None:
     row = primitives.words(ring.row.words)
     arrays, shared, max_memory = codec.arrays, codec.shared, plan.max_memory
-    idler, claim = Idler(ring, shared, plan.cpus), None
+    idler, claim = Idler(ring, partial(_chore, shared, heap), plan.cpus), None
+    adapt_at = time.monotonic_ns() + _ADAPT_EVERY
     while claim := claim or idler.await_job():
         began = 0 if row[FIRST_JOB] else time.monotonic_ns()
         kind, payload = runner.run(claim)
@@ -73,6 +81,11 @@ def serve(
             shared.sweep()
         if writers:  # before the report, so that a later crash cannot lose what a finished job wrote
             inheritance.flush_writers(writers)
+        if ring.words[DECLARED]:  # before the report, which lets the next such job start
+            heap.give_back()
+        if time.monotonic_ns() > adapt_at:
+            heap.adapt()
+            adapt_at = time.monotonic_ns() + _ADAPT_EVERY
         if sender.pending:  # what a job has logged or printed is out before its result, but is not its time
             started, row[STARTED] = row[STARTED], NOT_YET
             sender.flush()
@@ -86,6 +99,17 @@ def serve(
             runner.results = []
         if not fit:
             return
+
+
+def _chore(shared: Copies, heap: Heap) -> Callable[[], bool] | None:
+    """What a worker that is about to sleep has to do if it stays idle."""
+
+    def tidy() -> bool:
+        has_copies = shared.sweep()
+        heap.give_back()
+        return has_copies
+
+    return tidy if shared.loaded or heap.has_grown() else None
 
 
 def _bloated(limit: int) -> bool:

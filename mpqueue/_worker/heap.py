@@ -1,0 +1,120 @@
+"""Has a worker keep the memory that its jobs free, for as long as there is plenty.
+
+glibc hands large freed blocks back to the kernel, so a job on a photo would pay again for each page that it touches.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import resource
+import struct
+from typing import Any
+
+from .._channel.segment import libc
+from . import cgroups, footprint
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+_LARGEST_BLOCK = 160 << 20
+"""A larger one gets a mapping of its own, so that a sparse array of zeros stays sparse."""
+_KEPT = 512 << 20
+"""The most that stays at the end of the heap."""
+_USUAL_BLOCK, _USUAL_KEPT = 32 << 20, 64 << 20
+"""The most to which glibc raises those two by itself. It cannot be told to resume that."""
+_NEGLIGIBLE = 8 << 20
+
+_ARENA_HEAP, _NON_MAIN_ARENA, _MOST_ARENAS = 64 << 20, 4, 4096
+_WORD = struct.Struct("Q")
+
+
+class Heap:
+    def __init__(self, workers: int, wanted: bool) -> None:
+        self._workers, self._allowed, self._keeps = workers, wanted and _is_plain_glibc(), False
+        if self._allowed:
+            self._size_at_start = footprint.anonymous(os.getpid())
+            os.register_at_fork(after_in_child=self._stop)  # A job's child would never give anything back.
+            self.adapt()
+
+    def adapt(self) -> None:
+        """Stop when less is free than all workers may keep, and start when twice as much is."""
+        if self._allowed:
+            room = _room() // self._workers
+            if self._keeps and room < _KEPT:
+                self._stop()
+                libc.malloc_trim(0)
+            elif not self._keeps and room >= 2 * _KEPT:
+                self._start()
+
+    def has_grown(self) -> bool:
+        """Whether there may be something to give back."""
+        return self._keeps and footprint.anonymous(os.getpid()) > self._size_at_start + _NEGLIGIBLE
+
+    def give_back(self) -> None:
+        if self.has_grown():
+            libc.malloc_trim(0)
+
+    def _start(self) -> None:
+        self._keeps = True
+        with contextlib.suppress(OSError):
+            _move_to_main_arena()
+        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT)
+        if not libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK):  # Older versions refuse that much.
+            libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_BLOCK)
+
+    def _stop(self) -> None:
+        if self._keeps:
+            self._keeps = False
+            libc.mallopt(_M_TRIM_THRESHOLD, _USUAL_KEPT)
+            libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_BLOCK)
+
+
+def _is_plain_glibc() -> bool:
+    """Whether `malloc` is that of a 64-bit glibc, and the user has not configured it."""
+    if not hasattr(libc, "gnu_get_libc_version") or ctypes.sizeof(ctypes.c_void_p) != _WORD.size:
+        return False
+    tunables = os.environ.get("GLIBC_TUNABLES", "")
+    if "glibc.malloc." in tunables or any(name.startswith("MALLOC_") for name in os.environ):
+        return False
+    return bytes(libc.malloc) == bytes(ctypes.CDLL("libc.so.6").malloc)
+
+
+def _room() -> int:
+    """The free bytes. They are 0 under a limit on address space, since there kept memory could fail a job."""
+    limits = {resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
+    if limits != {resource.RLIM_INFINITY} or cgroups.read("/proc/sys/vm/overcommit_memory").strip() == "2":
+        return 0
+    return cgroups.within_limits(cgroups.table("/proc/meminfo").get("MemAvailable:", 0) << 10)
+
+
+def _move_to_main_arena() -> None:
+    """A fork of any other thread than the main one has that thread's arena, which keeps no block of 64 MB or more.
+
+    glibc has no call to leave an arena. But a thread whose pointer to it is null, as a new thread's is, takes the next
+    free one, and after a fork the main arena is among those. The pointer lies near `errno`. Memory is read through the
+    kernel, so if a version of glibc is laid out otherwise, nothing is found and nothing changes.
+    """
+    malloc, free, errno = _function("malloc"), _function("free"), _function("__errno_location")()
+    with open("/proc/self/mem", "r+b", buffering=0) as memory:
+
+        def words(address: int, count: int) -> list[int]:
+            return [*memoryview(os.pread(memory.fileno(), count * _WORD.size, address)).cast("Q")]
+
+        nearby = (errno & -_WORD.size) - 32 * _WORD.size
+        for _ in range(_MOST_ARENAS):
+            block = malloc(ctypes.c_size_t(1 << 14))  # It is too large for the thread's cache.
+            [flags] = words(block - _WORD.size, 1)
+            free(ctypes.c_void_p(block))
+            if not flags & _NON_MAIN_ARENA:
+                return
+            [arena], variables = words(block & -_ARENA_HEAP, 1), words(nearby, 64)
+            if not 0 < arena % _ARENA_HEAP <= 128 or variables.count(arena) != 1:
+                return
+            os.pwrite(memory.fileno(), _WORD.pack(0), nearby + variables.index(arena) * _WORD.size)
+
+
+def _function(name: str) -> Any:
+    function = libc[name]  # Unlike an attribute, this is a new object, which can have a type of its own.
+    function.restype = ctypes.c_size_t
+    return function
