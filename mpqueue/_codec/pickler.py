@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-from . import arrow, classes, copies, exception_state, functions, naming, sparse, tensors
+from . import arrow, classes, copies, exception_state, functions, jax_arrays, naming, sparse, tensors
 from .arrays import Arrays
 from .modules import is_users
 
@@ -148,6 +148,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             or self.process_reducer_for(cls)
             or arrow.reducer_for(cls)
             or sparse.reducer_for(cls)
+            or jax_arrays.reducer_for(cls)
             or copies.reducer_for(cls)
         )
 

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from .._tuples import NamedTuple
-from .libraries.loading import loaded, when_loaded
+from .libraries.loading import attempt, loaded, when_loaded
 from .libraries.settings import ABSENT, ROWS, Check, Row, always_holds
 
 Values = dict[str, dict[Any, Any]]
@@ -71,20 +71,14 @@ def _read_again(last: _Reading, thorough: bool) -> _Reading:
 
 
 def _watch(row: Row, module: Any) -> Check:
-    if row.watch:
-        try:
-            return row.watch(module)
-        except AttributeError:  # The quick check rests on internals that this version of the library lacks.
-            pass
+    if row.watch and (check := attempt(row.watch, module)):
+        return check
     before = _read(row, module)
     return lambda: _read(row, module) == before
 
 
 def _read(row: Row, module: Any) -> dict[Any, Any]:
-    try:
-        return row.read(module)
-    except AttributeError:  # The setting is newer than the library, or a user's module has taken its name.
-        return {}
+    return attempt(row.read, module) or {}
 
 
 def _holds(check: Check) -> bool:

@@ -1,5 +1,6 @@
 """A worker's settings follow the caller's, and what the worker set itself stays."""
 
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -271,3 +272,12 @@ def test_an_interrupt_at_any_line_hides_no_change():
         send(stop)
     """)
     assert pickle.loads(interrupts)[0] > 50
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
+@pytest.mark.parametrize("kind", ["forked", "fresh"])
+@pytest.mark.parametrize("follow", ["follows", "fixed"])
+def test_jobs_see_the_configuration_of_jax_and_its_arrays_keep_their_precision(kind, follow):
+    program = ROOT / "tests" / "state" / "jax_program.py"
+    done = subprocess.run([sys.executable, program, kind, follow], capture_output=True, text=True)
+    assert (done.stderr, done.stdout) == ("", "all held\n")

@@ -1,4 +1,4 @@
-"""Reaches libraries without importing them: now if they are loaded, or else once something imports them."""
+"""Reaches libraries without importing them, and without relying on their being as we know them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+from ..attributes import attributes_of
+
+T = TypeVar("T")
 
 _callbacks: dict[str, list[Callable[[Any], None]]] = {}
 
@@ -21,7 +25,18 @@ def loaded(name: str) -> Any:
 
 
 def is_being_imported(module: str) -> bool:
-    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
+    return getattr(attributes_of(sys.modules.get(module)).get("__spec__"), "_initializing", False)
+
+
+def attempt(step: Callable[..., T], *args: Any) -> T | None:
+    """Take a step that rests on a library's internals. It gives `None` if this version has others.
+
+    That includes a module of the user's which has taken the library's name.
+    """
+    try:
+        return step(*args)
+    except (AttributeError, ImportError, LookupError, TypeError):
+        return None
 
 
 def when_loaded(name: str, callback: Callable[[Any], None]) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._tuples import NamedTuple
-from .loading import loaded
+from .loading import attempt, loaded
 
 Check = Callable[[], bool]
 
@@ -402,6 +402,46 @@ def _watch_dtype(torch: Any) -> Check:
     return lambda: torch.get_default_dtype() is before
 
 
+# JAX
+
+
+def _read_jax(jax: Any) -> dict[str, Any]:
+    """With what context managers have set. The device comes last, since to look one up fixes some of the others."""
+    values = _snapshots(jax.config.values)
+    device = values.pop("jax_default_device", None)
+    return values | {"jax_default_device": (device.platform, device.id) if hasattr(device, "id") else device}
+
+
+def _write_jax(jax: Any, key: str, value: Any) -> None:
+    if key not in (
+        values := jax.config.values
+    ):  # It belongs to a part of JAX that only the caller has imported.
+        return
+    if isinstance(values[key], enum.Enum):
+        value = type(values[key])(value)
+    elif key == "jax_default_device" and type(value) is tuple:
+        value = next(each for each in jax.devices(value[0]) if each.id == value[1])
+    attempt(_leave_jax_context, key)
+    jax.config.update(key, value)
+
+
+def _leave_jax_context(key: str) -> None:
+    """A worker that was forked inside a context manager is still in it, where the global value does not show."""
+    config = loaded("jax._src.config")
+    if key in config.config_states:
+        context = config.config_states[key](config.config.values[key])
+        context.prev = config.config_ext.unset
+        context.__exit__(None, None, None)
+
+
+def _watch_jax(jax: Any) -> Check:
+    before = jax.config.values
+    return lambda: jax.config.values == before
+
+
+# numba
+
+
 def _read_numba_threads(parallel: Any) -> dict[str, int]:
     """Only a count that `set_num_threads` has lowered. To ask before numba has started its threads would start them."""
     count = parallel.get_num_threads() if parallel._is_initialized else parallel.NUM_THREADS  # noqa: SLF001
@@ -476,6 +516,7 @@ ROWS: dict[str, Row] = {
         _read_numba_threads,
         lambda parallel, _, count: parallel.set_num_threads(count),
     ),
+    "JAX config": Row("jax", _read_jax, _write_jax, _watch_jax),
     "PyTorch gradient mode": _accessors("torch", "is_grad_enabled", "set_grad_enabled"),
     "PyTorch default dtype": Row(
         "torch",
