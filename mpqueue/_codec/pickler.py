@@ -60,6 +60,10 @@ class End:
         """The same for an instance of one of the `shared_classes`."""
         return None
 
+    def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
+        """For the instances of a class that would otherwise go in pickle's own way."""
+        return None
+
     def note(self, obj: Any, pickler: Pickler) -> None:
         """One of the user's classes or modules is being pickled, or a function of the user's is being copied."""
 
@@ -150,6 +154,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             or sparse.reducer_for(cls)
             or jax_arrays.reducer_for(cls)
             or copies.reducer_for(cls)
+            or self.codec.reducer_for(cls)
         )
 
     def process_reducer_for(self, cls: type) -> Callable[[Any], Any] | None:

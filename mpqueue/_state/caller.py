@@ -21,6 +21,7 @@ from .._codec.exceptions import describe
 from .._codec.functions import Recipe
 from .._codec.pickler import Pickler, Reduction
 from .._codec.values import Packed
+from .following import finalisers
 from .following.ledger import Ledger
 from .following.pacing import Pacer
 from .following.pickling import LastingPickler
@@ -225,6 +226,12 @@ class CallerState(CallerCodec):
 
     def refer_to_shared(self, obj: Any, pickler: Pickler) -> Reduction | None:
         return self._shared.refer(obj, pickler)
+
+    def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
+        spared = (
+            self._follows and hasattr(cls, "__del__") and finalisers.must_be_spared(cls, is_variable=False)
+        )
+        return finalisers.reduce if spared else None
 
     def note(self, obj: Any, pickler: Pickler) -> None:
         if type(obj) is not types.FunctionType:

@@ -34,8 +34,7 @@ class Copy(NamedTuple):
     """Their pickle, or why there is none."""
     offer: tuple[Any, ...] | None = None
     """An `Offer`."""
-    has_hooks: bool = False
-    """Whether it holds a random generator or an object with a `__del__`, which a worker has to see to."""
+    has_generators: bool = False
 
 
 class Offer(NamedTuple):

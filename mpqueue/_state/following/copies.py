@@ -55,7 +55,7 @@ class Copier:
 
     def finish(self) -> None:
         changes = self._changes
-        while changes or self._withdraw_outdated():
+        while self._withdraw_dependants() or self._withdraw_outdated():
             changes.sort(
                 key=lambda each: each.record.snapshot.is_plain
             )  # If one calls for new workers, that is all.
@@ -88,8 +88,17 @@ class Copier:
             if not (its.snapshot.is_shallow or parcel.parts.isdisjoint(its.snapshot.parts))
         ]
 
+    def _withdraw_dependants(self) -> bool:
+        """The copies that link to a changed variable, so that no new copy links to them in turn."""
+        for change in self._changes:
+            linking = [
+                each for each, its in self.records.items() if its.sent and change.variable in its.sent.links
+            ]
+            self._changes += map(self._withdraw, linking)
+        return bool(self._changes)
+
     def _withdraw_outdated(self) -> bool:
-        """A copy is, once a variable that it links to has changed, or if it has its own twin of another's part."""
+        """A copy is outdated if a variable that it links to has changed or gone, or if it doubles another's part."""
         records = dict(self.records)
         twins = [
             (each.sent, parts) for each in records.values() if (parts := (each.sent or each.snapshot).parts)
@@ -101,15 +110,14 @@ class Copier:
                 other is not sent and not sent.parts.isdisjoint(its) for other, its in twins
             )
             if shares or any(
-                each in records and records[each].serial != then for each, then in sent.links.items()
+                each not in records or records[each].serial != then for each, then in sent.links.items()
             ):
-                if record.snapshot.is_shallow:
-                    self._look_at_whole(variable)
                 self._changes.append(self._withdraw(variable))
-        return bool(self._changes)
+        return self._withdraw_dependants()
 
     def _withdraw(self, variable: Variable) -> Change:
-        record = self.records.pop(variable)
+        if (record := self.records.pop(variable)).snapshot.is_shallow:  # Its attributes have been compared.
+            self._look_at_whole(variable)
         start = self._ledger.known_start(variable, record.snapshot, record.holder) or Start(UNKNOWN, {})
         return Change(variable, self._values[variable], record, record, start)
 

@@ -125,7 +125,11 @@ class Ledger:
             return known
         if not holder and self.is_inherited(variable):
             return None
-        is_absent = isinstance(variable[0], str) and len(variable) == 2 and self.is_lacking(variable)
+        if holder:
+            instance = self.records.get(variable[:-1])
+            is_absent = not (instance and instance.sent and instance.sent.copy.offer)
+        else:
+            is_absent = isinstance(variable[0], str) and len(variable) == 2 and self.is_lacking(variable)
         return Start(_ABSENT if is_absent else UNKNOWN, {})
 
     def expect_import(self, variable: Variable, value: Any, snapshot: Snapshot, holder: int) -> Start:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib
 import pickle
 import sys
-import types
 import weakref
 from functools import partial
 from typing import Any, NoReturn
@@ -143,6 +142,8 @@ class Mirror:
             if binding.on_failure != KEEP:
                 slot.loaded.values, slot.other = {}, _Unavailable(error)
                 slot.bind(True)
+                if slot.is_attribute:  # The job has the instance at hand, and may only ask what is there.
+                    self._warn(Copy(*binding.copy).label, f"a job lacks an attribute: {error}")
             elif slot.read() is MISSING:
                 _write(slot.holder, slot.name, None)  # as it is before a first use
 
@@ -164,10 +165,8 @@ class Mirror:
                 raise
             except Exception as error:
                 raise untravelled(pickle.UnpicklingError, copy.label, error) from error
-            if copy.has_hooks:
-                look = Look(loaded.values, hashing=False)
-                self._streams.derive(look.generators)
-                never_finalise(look.finalised)
+            if copy.has_generators:
+                self._streams.derive(Look(loaded.values, hashing=False).generators)
         if offer and offer.warning:
             self._warn(copy.label, offer.warning)
         return loaded
@@ -219,24 +218,6 @@ def _write(holder: Any, name: str, value: Any) -> None:
         del attributes_of(holder)[name]
     else:
         attributes_of(holder)[name] = value
-
-
-_copies: set[int] = set()
-"""The addresses of the objects whose originals the caller finalises."""
-_guarded: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def never_finalise(copies: list[Any]) -> None:
-    """A `__del__` may remove a folder, for example, that the caller still uses."""
-    for obj in copies:
-        _copies.add(id(obj))
-        if type(finalise := type(obj).__del__) is types.FunctionType and finalise not in _guarded:
-
-            def unless_copy(self: Any, finalise: Any = finalise) -> None:
-                _copies.remove(id(self)) if id(self) in _copies else finalise(self)
-
-            _guarded.add(unless_copy)
-            type.__setattr__(type(obj), "__del__", unless_copy)
 
 
 class _Unavailable:

@@ -71,20 +71,17 @@ class Pacer:
 
     def note_wait(self) -> None:
         """The caller waits for results. If that ends a burst, see whether the burst has passed over an edit."""
-        if self.passed_over:
-            for paced, thread in list(self.passed_over.items()):
-                if thread == threading.get_ident():
-                    value = paced.fetch and paced.fetch()
-                    self.passed_over.pop(paced, None) if value is None else self.look(paced, value)
+        for paced, thread in list(self.passed_over.items()) if self.passed_over else ():
+            if thread == threading.get_ident() and self.passed_over.pop(paced, None):
+                value = paced.fetch and paced.fetch()
+                if value is not None and not paced.stale and not self.look(paced, value):
+                    self._warn(f"late edit of {paced.label}", _LATE.format(paced.label))
         self.epoch += 1
 
     def look(self, paced: Paced, value: Any) -> bool:
         start, epoch = self._clock(), self.epoch
-        passed_over = self.passed_over.pop(paced, None) and paced.epoch == epoch
-        if not paced.stale and not (paced.look and paced.look(value)):
-            paced.stale = True
-            if passed_over:
-                self._warn(f"late edit of {paced.label}", _LATE.format(paced.label))
+        self.passed_over.pop(paced, None)
+        paced.stale = paced.stale or not (paced.look and paced.look(value))
         paced.epoch, paced.doubts = epoch, max(0, paced.doubts - 1)
         self.charge(paced.label, self._clock() - start)
         return not paced.stale

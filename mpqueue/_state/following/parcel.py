@@ -66,10 +66,11 @@ class Parcel:
         self._links: dict[int, Any] = {
             address: (VARIABLE, ledger.route_of(each)[0]) for address, each in self.linked.items()
         }
-        self._unlinked = [type(handle) for handle in look.handles if not self._link(handle)]
         self.is_offer = all(each.may_be_imported for each in changes) and not any(
             map(joins_processes, look.handles)
         )
+        # That a worker's import makes a handle too is only a guess.
+        self._doubtful = [type(handle) for handle in look.handles if not self._link(handle) or self.is_offer]
 
     def _link(self, handle: Any) -> bool:
         """Returns whether a job gets all of the handle that it could have."""
@@ -86,7 +87,7 @@ class Parcel:
 
     def flaw(self) -> str | None:
         """Why the copy may differ from the values, to follow "it"; `None` if they are plain."""
-        if cls := self._look.impure or next(iter(self._unlinked), None):
+        if cls := self._look.impure or next(iter(self._doubtful), None):
             return f"is or holds an object of class {cls.__qualname__!r}"
         # The copy would replace what workers have made of the other variable, or part an array from its view.
         replaces = any(each.is_unchanged and each.earlier and not each.earlier.sent for each in self.changes)
@@ -113,9 +114,14 @@ class Parcel:
         self._ledger.packed_bytes += packed.size
         variables = tuple(each.variable for each in self.changes)
         routes, pins = zip(*map(self._ledger.route_of, (*variables, *self.linked.values())), strict=True)
-        has_hooks = bool(self._look.generators or self._look.finalised)
+        has_generators = bool(self._look.generators)
         copy = Copy(
-            next(serials), self.label, routes[: len(variables)], packed.packet, self.offer(warning), has_hooks
+            next(serials),
+            self.label,
+            routes[: len(variables)],
+            packed.packet,
+            self.offer(warning),
+            has_generators,
         )
         links = {each: records[each].serial for each in self.linked.values()}
         names = frozenset(each for each in packed.names if not isinstance(each, type)).union(links)

@@ -18,6 +18,7 @@ from ..._codec.values import Codec, Packed
 from ..forking.threads import others_held_up
 from ..libraries.generators import is_generator
 from ..libraries.objects import is_shared_memory
+from . import finalisers
 
 _INLINE = 256
 
@@ -54,6 +55,13 @@ class _VariablePickler(LastingPickler):
         if type(obj) is weakref.ref and obj.__callback__ is None and (target := obj()) is not None:
             return _LastingReference, (target,)
         return super().reducer_override(obj)
+
+    def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
+        return (
+            finalisers.reduce
+            if finalisers.must_be_spared(cls, is_variable=True)
+            else super().reducer_for(cls)
+        )
 
     def _refer_to_value(self, obj: Any) -> Reduction | None:
         """A function of the script that is neither linked nor inherited may not have its name in a worker yet."""

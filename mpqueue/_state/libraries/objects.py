@@ -65,7 +65,11 @@ def _array(original: Any) -> list[Any]:
         return [*layout, array.__array_interface__["data"][0], repr(array.strides)]
     fixed = not _as_ndarray(owner).flags.writeable and type(bases_of(owner)[-1]) is not bytearray
     if array.dtype.hasobject and not (fixed and _holds_constants(original)):
-        return [*layout, array.flat]
+        return (
+            [*layout, *(array[name].copy().flat for name in array.dtype.names)]
+            if array.dtype.names
+            else [*layout, array.flat]
+        )
     if not fixed or array.nbytes <= _STRIDE:
         return [*layout, Contents(array.nbytes, lambda: _pieces_of(array))]
     # The sample tells it from an array that had the same address before the caller first looked.
@@ -166,6 +170,8 @@ CONSTANTS_BY_PICKLE = frozenset(
 READERS: dict[str, Parts] = {
     "pandas.BlockManager": lambda manager: [*manager.axes, *manager.blocks],
     "pandas.Block": lambda block: [block.values, block.mgr_locs.as_array.tobytes()],
+    "pandas.NDArrayBacked": lambda array: [array._ndarray, array.dtype, attributes_of(array).get("_freq")],  # noqa: SLF001
+    **dict.fromkeys(("sklearn.BinaryTree32", "sklearn.BinaryTree64"), lambda tree: [*tree.get_arrays()]),
     "numba.Dispatcher": lambda dispatcher: [dispatcher.py_func],
     "_contextvars.ContextVar": lambda variable: [variable.get(None)],
     "_thread._local": lambda local: [*threading.local.__getattribute__(local, "__dict__").items()],
@@ -175,7 +181,7 @@ READERS: dict[str, Parts] = {
 """Objects whose attributes or pickles hold more, or less, than their state."""
 
 PLAIN = frozenset({"numpy.ndarray", "torch.Tensor", "builtins.bytearray", "array.array", "os._Environ"})
-PLAIN_PACKAGES = frozenset({"pandas", "pyarrow", "dateutil", "pytz"})
+PLAIN_PACKAGES = frozenset({"pandas", "polars", "pyarrow", "dateutil", "pytz"})
 """With `PLAIN`, the objects of libraries that a copy is sure to equal."""
 
 _LEFT_BY_USE = frozenset(
@@ -192,10 +198,9 @@ def is_state(name: Any) -> bool:
     return type(name) is not str or not (name in _LEFT_BY_USE or (name[:1] == "_" and "cache" in name))
 
 
-def is_pointer(obj: Any) -> bool:
-    """Whatever holds one keeps its state in C, as an XGBoost model does."""
-    cls = type(obj)
-    return cls.__name__ in ("PyCapsule", "SwigPyObject", "c_void_p") or cls.__module__ == "_cffi_backend"
+POINTERS = frozenset(
+    {"builtins.PyCapsule", "builtins.SwigPyObject", "ctypes.c_void_p", "_cffi_backend._CDataBase"}
+)
 
 
 # Handles: objects that stand for something outside the program's data. Only their identity counts.

@@ -11,6 +11,7 @@ import gc
 import marshal
 import operator
 import pickle
+import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable
@@ -58,6 +59,8 @@ class Reader(NamedTuple):
     length: Callable[[Any], int] | None = None
     """For what may have too many parts to list."""
     is_users: bool = False
+    is_opaque: bool = False
+    """Whether it is a library's native object that has no pickle. Whatever holds one may have."""
 
 
 def _nothing(_: Any) -> Iterable[Any]:
@@ -152,6 +155,7 @@ _HOOKS = {
     *("__getattr__", "__getattribute__"),
 }
 _CONTAINER_HOOKS = {"__setitem__", "__iter__", "append", "extend", "items"}
+_HEAP_TYPE = 1 << 9
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 # These are by address, since a metaclass can make its classes unhashable.
@@ -213,7 +217,9 @@ def _classify(cls: type) -> Reader:
             False,
         )
     if any(map(_is_native, others)):
-        return Reader(Kind.NATIVE, _joined(_pickled(cls), _users_fields(cls)), plain)
+        is_bare = _pickling_hook(cls) is None and cls not in copyreg.dispatch_table
+        is_opaque = not objects.POINTERS.isdisjoint(names) or (is_bare and not _is_pythons(cls))
+        return Reader(Kind.NATIVE, _joined(_users_fields(cls), _pickled(cls)), plain, is_opaque=is_opaque)
     if base not in _CONTAINERS:
         return (
             Reader(Kind.INSTANCE, _fields(cls), hookless)
@@ -250,6 +256,12 @@ def _is_native(cls: type) -> bool:
     return bool(
         cls.__basicsize__ > base.__basicsize__ + added * _POINTER or cls.__itemsize__ != base.__itemsize__
     )
+
+
+def _is_pythons(cls: type) -> bool:
+    """Many extensions give their classes the module `builtins`, but those are made at run time."""
+    is_made = cls.__flags__ & _HEAP_TYPE and cls.__module__ == "builtins"
+    return package_of(cls) in sys.stdlib_module_names and not is_made
 
 
 def _joined(first: Parts, second: Parts) -> Parts:

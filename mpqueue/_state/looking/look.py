@@ -80,8 +80,6 @@ class Look:
         self.functions: list[Any] = []
         """Those that are not a library's, with their caches."""
         self.generators: list[Any] = []
-        self.finalised: list[Any] = []
-        """The objects whose classes have a `__del__`."""
         self.linked: set[int] = set()
         self.owners: set[Name] = set()
         """The user's classes and modules."""
@@ -208,8 +206,6 @@ class Look:
             return [*parts, self._label(cls), *self._note_handle(obj, kind)], below
         if not reader.plain and not self._is_made:
             self.impure = self.impure or cls
-        if not reader.plain and hasattr(cls, "__del__"):
-            self.finalised.append(obj)
         if kind in _MUTABLE and not self._is_made:
             self.parts.add(id(objects.owner_of_memory(obj) if kind is Kind.ARRAY else obj))
             self.parts.add(id(obj))
@@ -246,8 +242,8 @@ class Look:
         if kind is Kind.GENERATOR and is_generator(obj):
             self.generators.append(obj)
         parts = self._list(obj, reader)
-        if kind is Kind.LIBRARY and any(map(objects.is_pointer, parts)):
-            with contextlib.suppress(Exception):
+        if kind is Kind.LIBRARY and any(reader_of(type(each)).is_opaque for each in parts):
+            with contextlib.suppress(Exception):  # It keeps its state in C, as an XGBoost model does.
                 return [*pickled_state(obj)], made
         if kind is Kind.NATIVE or kind is Kind.CONSTANT:
             return parts, made
