@@ -111,7 +111,7 @@ class Service:
         self._run = run = _Run(ProcessEngine(self._settings))
         _running.add(run)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            _sigterm.enter_context(_handling([signal.SIGTERM], _on_sigterm))
+            _sigterm.enter_context(signals_handled([signal.SIGTERM], _on_sigterm))
         run.engine.start()
         for index in range(self._settings.workers):
             self._launch(run, index, self._initial_delay + index * self._stagger)
@@ -130,7 +130,7 @@ class Service:
                 State.STOPPING, self._settings.grace if engine.lifecycle.stop_at == math.inf else 0
             )
 
-        with _handling([signal.SIGINT, signal.SIGTERM], on_signal):
+        with signals_handled([signal.SIGINT, signal.SIGTERM], on_signal):
             run.awaited = engine.await_closed(timeout)
         if not run.awaited:
             return False
@@ -251,7 +251,7 @@ def _serve(fn: Callable[[ServiceWorker], object], index: int, start_at: float, i
 
 
 @contextlib.contextmanager
-def _handling(signums: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def signals_handled(signums: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Only the main thread can have handlers. One that the program has set meanwhile is left alone."""
     in_main = threading.current_thread() is threading.main_thread()
     before = {signum: signal.signal(signum, handler) for signum in signums if in_main}

@@ -13,7 +13,7 @@ import click
 
 from .. import _NEEDS_FORK
 from .._compiled import FORM
-from .invocation import Options, command, say
+from .invocation import GlobalOptions, command, say
 
 # A command's module loads when the command is called, so that `push` starts quickly.
 _COMMANDS_BY_MODULE = {
@@ -93,7 +93,7 @@ def cli(ctx: click.Context, store: str | None, verbose: bool, quiet: bool, debug
     """
     if quiet and (verbose or debug):
         raise click.UsageError("--quiet cannot go with --verbose or --debug")
-    ctx.obj = Options(store, verbose, quiet, debug)
+    ctx.obj = GlobalOptions(store, verbose, quiet, debug)
     if ctx.invoked_subcommand is None:
         click.echo(ctx.get_help())
 

@@ -21,7 +21,7 @@ LOCKED = 69
 LONGEST_INPUT = 4 << 20
 
 
-class Options(NamedTuple):
+class GlobalOptions(NamedTuple):
     store: str | None
     verbose: bool
     quiet: bool
@@ -48,8 +48,8 @@ def command(
     return click.command(name, epilog=epilog, context_settings={"allow_interspersed_args": not options_first})
 
 
-def options() -> Options:
-    found: Options = click.get_current_context().obj
+def options() -> GlobalOptions:
+    found: GlobalOptions = click.get_current_context().obj
     return found
 
 

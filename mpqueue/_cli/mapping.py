@@ -22,13 +22,14 @@ from ..durable.payload import encode_call
 from ..durable.settings import Settings
 from ..durable.store import MAP_QUEUE, SHELL, NewJob, Store
 from . import runner_options as option
-from .columns import Columns
-from .feed import Feed
+from .arguments.columns import Columns
+from .arguments.lines import read_all_lines, read_lines
+from .arguments.placeholders import Template
 from .invocation import FAILED, command, connect, counted, options, tell
-from .lines import read_all_lines, read_lines
-from .placeholders import Template
+from .jobs.feed import Feed
+from .jobs.resuming import Resumption
+from .jobs.shell_work import Manner
 from .quoting import quote
-from .resuming import Resumption
 from .running import find_program, find_temporary_folder, print_commands, run_commands, summarize
 
 _SEPARATOR = ":::"
@@ -116,18 +117,10 @@ def map_(
     store = connect(create=True) if stored else context.with_resource(closing(open_store(MEMORY)))
     resumption = _resumption(store, template, fresh) if stored else None
     feed = Feed(store, map(maker.jobs, batches), (lambda: True) if lists else _stdin_is_ready, resumption)
-    runner, work = run_commands(
-        template,
-        store,
-        Settings(queues={MAP_QUEUE: 1}, **settings),
-        workers,
-        keep_order=keep_order,
-        feed=feed,
-        stored=stored,
-        progress=bool(lists) or not sys.stdin.isatty(),  # the status line would erase what is being typed
-        halt=halt,
-        tag=tag,
-    )
+    progress = bool(lists) or not sys.stdin.isatty()  # the status line would erase what is being typed
+    manner = Manner(keep_order=keep_order, halt=halt, tag=tag, progress=progress, stored=stored)
+    queue = Settings(queues={MAP_QUEUE: 1}, **settings)
+    runner, work = run_commands(template, store, queue, workers, manner, feed)
     skipped = _report_skipped(resumption)
     summarize(work, f"'mpqueue --store {_shown(store)} list fail' names them" if stored else None)
     if feed.error is not None:

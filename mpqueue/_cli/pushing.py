@@ -11,8 +11,8 @@ import click
 from .._policy.weights import DEFAULT_QUEUE
 from ..durable.payload import encode_call
 from ..durable.store import LOCK, SHELL, NewJob, push_all
+from .arguments.lines import read_lines
 from .invocation import Refusal, command, connect, counted, tell
-from .lines import read_lines
 from .quoting import printable, quote
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import math
 import os
 import shutil
 import stat
@@ -16,17 +15,16 @@ from typing import Any
 
 import click
 
-from .._policy.retry import Retry
 from .._state.forking.files import descriptors
 from ..durable.liveness import seems_alive
 from ..durable.locations import is_url
 from ..durable.payload import decode_call
-from ..durable.runner import Runner
+from ..durable.running.runner import Runner
 from ..durable.scratch import ScratchFolder
 from ..durable.settings import GRACE, Settings
 from ..durable.store import SHELL, WAITING, NewJob, Record, Store, is_served, pages
 from . import runner_options as option
-from .feed import Feed
+from .arguments.placeholders import Template, Unfillable
 from .invocation import (
     FAILED,
     NO_JOB,
@@ -41,12 +39,12 @@ from .invocation import (
     tell_no_job,
     write,
 )
+from .jobs.feed import Feed
+from .jobs.output import Printer
+from .jobs.process import Command
+from .jobs.shell_work import Manner, ShellWork, name_of
 from .log import log_to_stderr
-from .output import Printer
-from .placeholders import Template, Unfit
-from .process import Command
 from .quoting import quote
-from .shell_work import ShellWork, name_of
 
 
 @command("run", "mpqueue run -j 8 --nowait convert {} -resize 50% {.}.small.jpg")
@@ -80,7 +78,7 @@ def run(
     store = connect(create=True)
     if not nowait and not _has_job(store, settings):
         tell_no_job(store, "; waiting for one")
-    runner, work = run_commands(template, store, settings, workers, nowait=nowait, keep_order=keep_order)
+    runner, work = run_commands(template, store, settings, workers, Manner(nowait, keep_order))
     summarize(work, "'mpqueue list fail' names them")
     if not nowait:
         return 0
@@ -100,7 +98,7 @@ def one(words: tuple[str, ...], nowait: bool, **given: Any) -> int:
     """Run one job, and exit with its code, or 55 if there was none."""
     find_program(template := Template(words))
     store, settings = connect(create=True), Settings(retries=0, **given)
-    runner, work = run_commands(template, store, settings, 1, nowait=nowait, max_attempts=1, progress=False)
+    runner, work = run_commands(template, store, settings, 1, Manner(nowait, max_attempts=1, progress=False))
     return work.last_code if runner.attempts else 128 + runner.signal if runner.signal else _no_job(store)
 
 
@@ -109,43 +107,31 @@ def run_commands(
     store: Store,
     settings: Settings,
     workers: int | None,
-    *,
-    nowait: bool = True,
-    keep_order: bool = False,
-    max_attempts: float = math.inf,
+    manner: Manner,
     feed: Feed | None = None,
-    stored: bool = True,
-    progress: bool = True,
-    halt: bool = False,
-    tag: bool = False,
 ) -> tuple[Runner, ShellWork]:
-    """Unless `stored`, the store is a scratch store: it keeps no output, and jobs are not told of it."""
     gc.freeze()  # the interpreter then ends without walking its modules, which saves a tenth of a short run
     given, status = options(), None
     find_temporary_folder()
     spool = ScratchFolder()  # the folder is removed when this call returns
-    if progress and sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet:
-        from .status_line import StatusLine  # rich is slow to import
+    if manner.progress and sys.stderr.isatty() and os.environ.get("TERM") != "dumb" and not given.quiet:
+        from .jobs.status_line import StatusLine  # rich is slow to import
 
         status = StatusLine()
     printer = Printer(quiet=given.quiet, status=status)
     log_to_stderr(printer.erase_status)
     location = given.location if is_url(given.location) else str(store)
-    work = ShellWork(
-        Command(template, find_program(template), location if stored else None, spool.path),
-        Retry(settings.retries, Exception, settings.backoff),
-        settings.time_limit,
-        printer,
-        store,
-        keep_order=keep_order,
-        stored=stored,
-        halt=halt,
-        tag=tag,
-        feed=feed,
-    )
+    job = Command(template, find_program(template), location if manner.stored else None, spool.path)
+    work = ShellWork(job, store, settings, manner, printer, feed)
     pipes = _inherited_pipes()
     runner = Runner(
-        store, settings, work, workers, until_empty=nowait, max_attempts=max_attempts, initargs=pipes
+        store,
+        settings,
+        work,
+        workers,
+        until_empty=manner.nowait,
+        max_attempts=manner.max_attempts,
+        initargs=pipes,
     )
     printer.overdue = lambda: runner.overdue
     try:
@@ -207,7 +193,7 @@ def print_commands(template: Template, jobs: Iterable[NewJob | Record]) -> int:
     for job in jobs:
         try:
             lines.append(quote(template.expand(*decode_call(job.payload))) + "\n")
-        except Unfit as error:
+        except Unfillable as error:
             say(f"would fail: {name_of(job)}: {error}")
             refused += 1
     write("".join(lines))

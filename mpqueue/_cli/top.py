@@ -17,9 +17,9 @@ from ..durable.liveness import About, seems_alive
 from ..durable.store import SHELL, STATES, Record, Store, Survey, pages
 from ..errors import StoreError
 from .invocation import command, connect
+from .jobs.status_line import clock
 from .listing import call_of, label
 from .quoting import printable
-from .status_line import clock
 
 _REFRESH = 0.5
 _STYLES = {"running": "cyan", "done": "green", "retry": "yellow", "fail": "red", "hold": "magenta"}

@@ -100,7 +100,7 @@ def work(
         settings = read_config(config) if config else {}
         store = settings.pop("store", client.store)
         client.configure(options().store or store, **settings)
-        for definition in client.registry.definitions.values():  # the file may have removed a task's queue
+        for definition in client.tasks.values():  # the file may have removed a task's queue
             client.check_task_settings(definition.settings)
     except ValueError as error:
         raise Refusal(str(error), WRONG_CALL) from None

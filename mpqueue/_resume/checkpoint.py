@@ -25,7 +25,7 @@ from .._tuples import NamedTuple
 from ..errors import StoreError
 from ..events import logger
 from .array_contents import WRITES_LOST, RecentArrays, SharedContents
-from .checkpoint_file import CheckpointFile, InUse, Record
+from .checkpoint_file import CheckpointFile, FileRecord, InUse
 from .fingerprint import SCALARS, Fingerprinter, hash_scalar
 from .freshness import Program
 from .memmaps import Memmaps
@@ -153,7 +153,7 @@ class Checkpoint:
             suspect = suspect or self._judge_alone(record) is not None
         return suspect
 
-    def _latest(self) -> Iterator[Record]:
+    def _latest(self) -> Iterator[FileRecord]:
         """The records that no other replaces, apart from those of bases."""
         return (each for each in self._file.records() if self._offsets.get(each.key) == each.start)
 
@@ -165,7 +165,7 @@ class Checkpoint:
         )
         return ((each.key, self._receipt(each)) for each in own)
 
-    def _receipt(self, record: Record) -> Receipt:
+    def _receipt(self, record: FileRecord) -> Receipt:
         """A record's notes are the item's place, if that counts, and a tuple. In format 1 it was the inputs alone."""
         if record.notes == _NO_FILES:
             return tuple.__new__(Receipt, (record.basis, b"", b"", b"", "", b"", b""))
@@ -176,7 +176,7 @@ class Checkpoint:
         files = (rest, None, b"", "") if is_old else marshal.loads(rest)
         return tuple.__new__(Receipt, (record.basis, *files, place, b""))
 
-    def _judge_alone(self, record: Record) -> str | None:
+    def _judge_alone(self, record: FileRecord) -> str | None:
         if record.key == _MEMMAPS or (record.notes == _NO_FILES and record.basis == self._rule.basis.digest):
             return None
         return self._rule.judge_alone(self._receipt(record))
@@ -331,13 +331,13 @@ class Checkpoint:
         if not self._closed.wait(_PATIENCE) and abandoned:
             self.close(complete=False)
 
-    def _is_wanted(self, record: Record) -> bool:
+    def _is_wanted(self, record: FileRecord) -> bool:
         return record.start >= self._first_new or not (self._out_of_date and self._judge_alone(record))
 
-    def _compact(self, wanted: Callable[[Record], bool]) -> bool:
+    def _compact(self, wanted: Callable[[FileRecord], bool]) -> bool:
         """Returns False if there is no room for the copy, which harms nothing."""
 
-        def records() -> Iterator[Record]:
+        def records() -> Iterator[FileRecord]:
             bases: set[bytes] = set()
             for record in filter(wanted, self._latest()):
                 bases.update((record.basis, record.item_basis))

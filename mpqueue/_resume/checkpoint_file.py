@@ -47,7 +47,7 @@ class InUse(StoreError):
     """Another map holds the file."""
 
 
-class Record(NamedTuple):
+class FileRecord(NamedTuple):
     start: int
     end: int
     key: bytes
@@ -94,7 +94,7 @@ class CheckpointFile:
             notes = self._signer.sign(b"head" + fields + notes) + notes
         return xxh3_64_digest(head := fields + notes), head, value
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[FileRecord]:
         """All that are whole, in order. The file is cut off after the last of those."""
         start = len(self._first_line)
         while start < self.size and (record := self.record_at(start)) and record.end <= self.size:
@@ -107,7 +107,7 @@ class CheckpointFile:
                 )
             self.truncate(start)
 
-    def record_at(self, start: int) -> Record | None:
+    def record_at(self, start: int) -> FileRecord | None:
         """The record that starts there, unless it is damaged."""
         data, at = self._window, start - self._window_start
         if not 0 <= at <= len(data) - _HEAD:
@@ -126,9 +126,9 @@ class CheckpointFile:
                 return None
             signature, notes = notes[: Signer.SIZE], notes[Signer.SIZE :]
         fields = start, start + head + size, key, basis, item_basis, notes, start + head, checksum, signature
-        return tuple.__new__(Record, fields)
+        return tuple.__new__(FileRecord, fields)
 
-    def value_of(self, record: Record) -> bytes | None:
+    def value_of(self, record: FileRecord) -> bytes | None:
         """`None` if it is damaged."""
         value = self._read(record.value_start, record.end - record.value_start)
         is_whole = xxh3_64_digest(value) == record.value_checksum
@@ -141,7 +141,7 @@ class CheckpointFile:
         self.size, self._window = size, b""
         self._file.truncate(size)
 
-    def rewrite(self, records: Iterable[Record]) -> None:
+    def rewrite(self, records: Iterable[FileRecord]) -> None:
         """Replace the file, in one step, by one that has only these records."""
         new = _open(self._replacement, os.O_EXCL)
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -13,8 +13,7 @@ from .settings import for_runner
 from .store import SHELL
 
 if TYPE_CHECKING:
-    from .runner import Runner
-    from .task_work import TaskWork
+    from .running.runner import Runner
 
 _starting = threading.Lock()
 
@@ -22,8 +21,8 @@ _starting = threading.Lock()
 class _OpenMap(NamedTuple):
     name: str
     runner: Runner
-    work: TaskWork | None
-    """That of a runner which was made for maps."""
+    is_for_maps: bool
+    """Whether the runner was made for maps, and ends with them."""
     is_current: Callable[[], bool]
 
 
@@ -69,18 +68,15 @@ class Consumer:
         `is_current` says whether the program still has the map's `basis`, which is `exact` unless it is a version.
         """
         with _starting:
-            same = [each for each in self._maps if each.name == name and each.work and each.runner.active]
-            if same:
-                runner, work = same[0].runner, same[0].work
-            elif active := self.active_runner:
-                runner, work = active, None
-            else:
-                runner, work = self._new_runner(max_workers, {}, only=name)
-            self._maps.append(opened := _OpenMap(name, runner, work, is_current))
+            own = [
+                each.runner
+                for each in self._maps
+                if each.name == name and each.is_for_maps and each.runner.active
+            ]
+            runner = own[0] if own else self.active_runner or self._new_runner(max_workers, {}, only=name)
+            self._maps.append(opened := _OpenMap(name, runner, runner is not self._runner, is_current))
         try:
-            if work:
-                work.bases.add(basis)
-            with runner.pinned(basis, exact=exact):
+            with runner.workers.pinned(basis, exact=exact):
                 yield runner
         except BaseException:  # includes `GeneratorExit`, which is all that a map sees of its reader's Ctrl-C
             if self._was_last(opened):
@@ -92,7 +88,7 @@ class Consumer:
     def _was_last(self, closed: _OpenMap) -> bool:
         """Forget the map, and say whether its runner has no further use."""
         self._maps.remove(closed)
-        return closed.work is not None and all(each.runner is not closed.runner for each in self._maps)
+        return closed.is_for_maps and all(each.runner is not closed.runner for each in self._maps)
 
     def _replace_runner(self, max_workers: int | None, until_empty: bool, given: Mapping[str, Any]) -> Runner:
         # New workers would run the jobs of these maps with other code or data than they were pushed for.
@@ -100,9 +96,7 @@ class Consumer:
         with _starting:
             if self.active_runner is not None:
                 raise RuntimeError("this JobQueue is running already")
-            self._runner, work = self._new_runner(max_workers, given, until_empty=until_empty)
-            if changed:
-                work.left_out = lambda: {each.name for each in changed if each in self._maps}
+            self._runner = self._new_runner(max_workers, given, until_empty=until_empty, changed=changed)
             return self._runner
 
     def _new_runner(
@@ -112,20 +106,24 @@ class Consumer:
         *,
         until_empty: bool = False,
         only: str | None = None,
-    ) -> tuple[Runner, TaskWork]:
+        changed: Sequence[_OpenMap] = (),
+    ) -> Runner:
+        """It runs `only` that task, if one is named, and none of the maps that have `changed` while they are open."""
         # These load the pool, which a process that only pushes never needs.
-        from .runner import Runner
-        from .task_work import TaskWork
+        from .running.runner import Runner
+        from .running.task_work import TaskWork
 
         client = self.client
         settings, pool_settings = for_runner(client.settings, given)
-        work = TaskWork(client.registry, settings, self._make_initializer(client), only)
-        return Runner(
-            client.store, settings, work, max_workers, until_empty=until_empty, **pool_settings
-        ), work
+        work = TaskWork(client.tasks, settings, self._make_initializer(client), only)
+        if changed:
+            work.left_out = lambda: {each.name for each in changed if each in self._maps}
+        runner = Runner(client.store, settings, work, max_workers, until_empty=until_empty, **pool_settings)
+        work.sees = runner.workers.sees
+        return runner
 
     def _warn_of_jobs_left(self) -> None:
-        store, tasks = self.client.store, self.client.registry.definitions
+        store, tasks = self.client.store, self.client.tasks
         for (state, queue, name), n in store.survey().counts.items():
             if state == "todo" and name != SHELL and not (name in tasks and queue in self.client.queues):
                 unknown = f"queue {queue!r}" if name in tasks else "such task"

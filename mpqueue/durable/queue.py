@@ -1,8 +1,8 @@
 """`JobQueue`, the public face of the durable queue, and this process's default queue.
 
-JobQueue, Task ──▶ Client ──▶ Registry (the tasks), Settings, Store
-      │              ▲
-      └────────▶ Consumer ──▶ Runner ──▶ Dispatcher ──▶ Workers
+JobQueue, Task ──▶ QueueView ──▶ Client ──▶ the tasks, Settings, Store
+      │                            ▲
+      └──────────────────────▶ Consumer ──▶ running/
 """
 
 from __future__ import annotations
@@ -22,14 +22,13 @@ from ..errors import StoreError
 from ..events import Listener
 from ..validators import Validator
 from . import liveness
-from .client import Client, check_id
+from .client import Client, QueueView, check_id, check_name
 from .consumer import Consumer
 from .job import Health, Job, Stats
 from .locations import DEFAULT_STORE, anchored
-from .registry import Definition, check_name, source_of
 from .settings import BACKOFF, GRACE, KEEP, LEASE, RETRIES, check, read_config
 from .store import STATES, State, Store, pages
-from .task import QueueView, Task
+from .task import Task
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -75,6 +74,7 @@ class JobQueue:
             backoff=backoff,
             time_limit=time_limit,
         )
+        self._view = QueueView(self._client)
         self.consumer = Consumer(self._client, _make_worker_initializer)
         """Not for users: `mpqueue work` and the workers' initializer reach the queue's parts through it."""
 
@@ -130,9 +130,7 @@ class JobQueue:
         if inspect.iscoroutinefunction(checks.function(f"task {name!r}", fn)):
             raise TypeError(f"task {name!r} must be a plain function; call asyncio.run inside it")
         task = Task(self.consumer, name, fn)
-        self._client.registry.add(
-            name, Definition(fn, task, self._client.check_task_settings(settings), source_of(fn))
-        )
+        self._client.register(name, fn, task, settings)
         return task
 
     def register_many(self, mapping: Mapping[str, Callable[..., Any]]) -> dict[str, Task[..., Any]]:
@@ -142,17 +140,17 @@ class JobQueue:
 
     def push(self, name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
         """Store a job. The task need not be registered in this process."""
-        return self._client.push(name, args, kwargs)
+        return self._view.push(name, *args, **kwargs)
 
     def push_many(self, name: str, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[Any]]:
         """Store a job for each tuple of arguments. If one of them is refused, none is stored."""
-        return self._client.push_many(name, arg_tuples)
+        return self._view.push_many(name, arg_tuples)
 
     def options(
         self, *, id: str | int | None = None, queue: str | None = None, delay: float = 0
     ) -> QueueView:
         """A view whose pushes take this ID, go to this queue, or start after this many seconds."""
-        return QueueView(self._client, self._client.check_options(id, queue, delay))
+        return QueueView(self._client, id, queue, delay)
 
     # Inspecting, retrying and removing jobs
 
@@ -244,7 +242,7 @@ def push(name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
 
 def _make_worker_initializer(client: Client) -> Callable[[], None]:
     """Find the globals of the tasks' modules that hold this client's queue, for `_initialize_worker`."""
-    modules = {getattr(each.function, "__module__", "") for each in client.registry.definitions.values()}
+    modules = {getattr(each.function, "__module__", "") for each in client.tasks.values()}
     variables = [
         (module, name)
         for module in (modules - {"__main__"}) & sys.modules.keys()

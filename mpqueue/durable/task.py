@@ -1,4 +1,4 @@
-"""A function that a `JobQueue` knows by name, and views that push with options."""
+"""A function that a `JobQueue` knows by name."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar, overload
 
 from .._policy import checks
-from .client import Client, PushOptions
+from .client import QueueView
 from .consumer import Consumer
 from .job import Job
 
@@ -19,14 +19,27 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Task(Generic[P, R]):
+class TaskView(Generic[P, R]):
+    """Pushes jobs of one task. It is what `Task.options` returns."""
+
+    def __init__(self, name: str, view: QueueView) -> None:
+        self.name = name
+        self._view = view
+
+    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        return self._view.push(self.name, *args, **kwargs)
+
+    def push_many(self, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[R]]:
+        return self._view.push_many(self.name, arg_tuples)
+
+
+class Task(TaskView[P, R]):
     """Calling it runs the function here and now; `push` stores a job for a runner."""
 
     def __init__(self, consumer: Consumer, name: str, fn: Callable[P, R]) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self.name = name
+        super().__init__(name, QueueView(consumer.client))
         self.fn = fn
-        self._client = consumer.client
         self._consumer = consumer
 
     def __repr__(self) -> str:
@@ -42,16 +55,10 @@ class Task(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.fn(*args, **kwargs)
 
-    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        return self._client.push(self.name, args, kwargs)
-
-    def push_many(self, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[R]]:
-        return self._client.push_many(self.name, arg_tuples)
-
     def options(
         self, *, id: str | int | None = None, queue: str | None = None, delay: float = 0
     ) -> TaskView[P, R]:
-        return TaskView(self.name, QueueView(self._client, self._client.check_options(id, queue, delay)))
+        return TaskView(self.name, QueueView(self._consumer.client, id, queue, delay))
 
     @overload
     def map(
@@ -94,44 +101,14 @@ class Task(Generic[P, R]):
         results name out of it. An item that fails for good raises `JobFailed`, or yields a `Failure` with
         `errors="return"`.
         """
-        from .batch import Batch  # loads the pool, which a process that only pushes never needs
+        from .task_map import TaskMap  # loads the pool, which a process that only pushes never needs
 
         if not iterables:
             raise TypeError("map() needs at least one iterable")
         checks.choice("errors", errors, ("raise", "return"))
         if max_workers is not None:
             checks.count("max_workers", max_workers)
-        batch = Batch(self._consumer, self.name, self.fn, zip(*iterables, strict=False), version)
+        batch = TaskMap(self._consumer, self.name, self.fn, zip(*iterables, strict=False), version)
         results = batch.results(fresh, outputs_count, errors == "return", progress, max_workers)
-        next(
-            results
-        )  # It has pushed the jobs and started its workers, which end when it is closed or dropped.
+        next(results)  # This pushes the jobs and starts the workers, which end when it is closed or dropped.
         return results
-
-
-class QueueView:
-    """What `JobQueue.options` returns."""
-
-    def __init__(self, client: Client, options: PushOptions) -> None:
-        self._client = client
-        self._options = options
-
-    def push(self, name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
-        return self._client.push(name, args, kwargs, self._options)
-
-    def push_many(self, name: str, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[Any]]:
-        return self._client.push_many(name, arg_tuples, self._options)
-
-
-class TaskView(Generic[P, R]):
-    """What `Task.options` returns."""
-
-    def __init__(self, name: str, view: QueueView) -> None:
-        self._name = name
-        self._view = view
-
-    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        return self._view.push(self._name, *args, **kwargs)
-
-    def push_many(self, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[R]]:
-        return self._view.push_many(self._name, arg_tuples)

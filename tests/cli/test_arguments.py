@@ -9,7 +9,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from mpqueue._cli.placeholders import Template
+from mpqueue._cli.arguments.placeholders import Template
 from mpqueue._cli.quoting import quote
 from tests.cli.shell import Shell
 from tests.durable.servers import require

@@ -8,7 +8,7 @@ import sys
 import click
 import pytest
 
-from mpqueue._cli.placeholders import Template
+from mpqueue._cli.arguments.placeholders import Template
 from tests.durable.support import on_each_store
 
 ROWS = '<a b.jpg|1,5>\n<é.png|say "x">\n'

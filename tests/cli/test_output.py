@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from mpqueue._cli.ordering import Order
+from mpqueue._cli.jobs.ordering import Order
 from tests.jobs import eventually
 
 FIRST_WAITS = "echo >> started; until [ $0 != 0 -o -e go ]; do sleep 0.02; done; "
@@ -96,7 +96,9 @@ def test_output_does_not_wait_for_a_retry_that_was_removed(mpq):
 
 
 def test_no_job_starts_while_too_many_wait_but_the_first_ones_retry_does(mpq, tmp_path):
-    program = "from mpqueue._cli import main, shell_work; shell_work._MOST_PLACES = 5; main()"
+    program = (
+        "import mpqueue._cli.jobs.shell_work as work, mpqueue._cli as cli; work._MOST_PLACES = 5; cli.main()"
+    )
     script = "echo >> started; [ $0 != 0 -o $Qn = 2 ] && echo $0 $(wc -l < started)"
     call = f"map -k -j2 --retries=1 --backoff=1 sh -c '{script}' ::: $(seq 0 199)"
     lines = [

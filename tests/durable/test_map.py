@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 import mpqueue
-from mpqueue.durable.items import item_id
+from mpqueue.durable import LOCK
+from mpqueue.durable.task_map import item_id
 from tests.jobs import eventually, note, notes
 from tests.programs import is_gone
 
@@ -262,3 +263,16 @@ def test_results_of_a_runner_with_an_older_file_are_announced_and_not_reused(mak
         runner.run(1, until_empty=True)
         assert (list(results), list(task.map([10]))) == ([11], [10 + number])
     assert caplog.text.count("another version of the task's file") == caplog.text.count("1 of 1 results") == 1
+
+
+def test_a_job_that_a_map_has_left_to_newer_workers_is_not_stored_as_made_by_its_code(jobs, monkeypatch):
+    task = jobs.task(scaled)
+    jobs.start(1)
+    jobs._store.swap(LOCK, None, b"so that nothing is claimed yet")
+    task.map([1])
+    monkeypatch.setitem(globals(), "RATE", 2)
+    results = task.map([5])
+    jobs._store.swap(LOCK, jobs._store.value(LOCK), None)
+    assert (list(results), jobs.stats().done) == ([10], 2)
+    monkeypatch.setitem(globals(), "RATE", 1)
+    assert list(task.map([1])) == [1]

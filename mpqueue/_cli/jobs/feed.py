@@ -9,10 +9,10 @@ from itertools import islice
 
 import click
 
-from ..durable.liveness import may_go_on
-from ..durable.store import MAP_QUEUE, STATES, WAITING, NewJob, State, Store, pages
-from ..errors import StoreError
-from .invocation import Refusal
+from ...durable.liveness import may_go_on
+from ...durable.store import MAP_QUEUE, STATES, WAITING, NewJob, State, Store, pages
+from ...errors import StoreError
+from ..invocation import Refusal
 from .resuming import Resumption
 
 _STEP = 250
@@ -39,7 +39,8 @@ class Feed:
         self._batches = batches
         self._ready = ready
         self._resumption = resumption
-        self._ahead: deque[NewJob] = deque()
+        self.ahead: deque[NewJob] = deque()
+        """The jobs that have been read, and not yet pushed."""
         self._size = 0
         self._push_failed = False
         self.started = False
@@ -49,21 +50,17 @@ class Feed:
         self.error: click.UsageError | OSError | StoreError | None = None
         """The fault that ended the input early. The jobs before it still run."""
 
-    @property
-    def unpushed(self) -> int:
-        return len(self._ahead)
-
     def supply(self, waiting: int, tell: Callable[[str], None]) -> float | None:
         """As `Work.supply`."""
         if not self.started:
             self._take_over()
             self.started = True
             return 0
-        if self._ahead and waiting < _STEP:
+        if self.ahead and waiting < _STEP:
             self._push_or_give_up(tell)
             return 0
         if self.at_end or self._size >= _READ_AHEAD:
-            return math.inf if self._ahead else None
+            return math.inf if self.ahead else None
         if not self._ready():
             return _POLL
         self._read()
@@ -86,7 +83,7 @@ class Feed:
         except (click.UsageError, OSError) as error:
             self.error = error
         self.at_end = batch is None
-        self._ahead.extend(batch or ())
+        self.ahead.extend(batch or ())
         self._size += sum(map(_size, batch or ()))
 
     def _push_or_give_up(self, tell: Callable[[str], None]) -> None:
@@ -98,12 +95,12 @@ class Feed:
                 self._push_failed = True
                 raise
             self.error, self.at_end = error, True
-            self._ahead.clear()
+            self.ahead.clear()
         else:
             self._push_failed = False
 
     def _push(self, tell: Callable[[str], None]) -> None:
-        step = jobs = list(islice(self._ahead, _STEP))
+        step = jobs = list(islice(self.ahead, _STEP))
         if self._resumption is None:
             self._remove(("done", "fail"))
         elif jobs := self._resumption.to_run(step, tell):
@@ -112,7 +109,7 @@ class Feed:
         if jobs:
             self._store.push(jobs)
         for _ in step:  # only now, so that an outage of the store loses none
-            self._size -= _size(self._ahead.popleft())
+            self._size -= _size(self.ahead.popleft())
 
     def _remove(self, states: Sequence[State]) -> None:
         for state in states:

@@ -9,14 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from .._policy.redaction import digest
-from .._resume.rule import OUTPUT_CHANGED, UNRECORDED, Basis, Item, Receipt, Rule
-from .._resume.stamps import possible_paths, stamp_of, stamps_of
-from ..durable.payload import decode_call, encode_call
-from ..durable.store import SHELL, NewJob, Record, Store, receipts
-from .invocation import WRONG_CALL, Refusal
-from .placeholders import Template
-from .quoting import shortened
+from ..._policy.redaction import digest
+from ..._resume.rule import OUTPUT_CHANGED, UNRECORDED, Basis, Item, Receipt, Rule
+from ..._resume.stamps import possible_paths, stamp_of, stamps_of
+from ...durable.payload import decode_call, encode_call
+from ...durable.store import SHELL, NewJob, Record, Store, receipts
+from ..arguments.placeholders import Template
+from ..invocation import WRONG_CALL, Refusal
+from ..quoting import shortened
 
 
 def basis_of(template: Template) -> Basis:

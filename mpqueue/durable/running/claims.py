@@ -6,10 +6,10 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from .._policy.attempts import Attempts, Verdict
-from .._policy.batching import BatchSizer
-from .._policy.weights import pick
-from .store import MAX_DEATHS, Record, Store, Survey, is_served
+from ..._policy.attempts import Attempts, Verdict
+from ..._policy.batching import BatchSizer
+from ..._policy.weights import pick
+from ..store import MAX_DEATHS, Record, Store, Survey, is_served
 
 _MOST_AHEAD = 256
 _LAST_CHANCE = MAX_DEATHS - 1
@@ -41,22 +41,15 @@ class Claimer:
         self._credits = [0] * len(self._queues)
         self._suspects: dict[str, int] = {}
         """The deaths of each suspect that is held."""
-        self._sizer = BatchSizer(ahead, _MOST_AHEAD)
+        self.sizer = BatchSizer(ahead, _MOST_AHEAD)
+        """Its size is the number of jobs to hold for each worker."""
 
     @property
     def capacity(self) -> int:
         """How many jobs the runner may hold."""
         if not self._suspects:
-            return self._workers * self._sizer.size
+            return self._workers * self.sizer.size
         return 1 if _LAST_CHANCE in self._suspects.values() else self._workers
-
-    def observe(self, jobs: int, seconds: float) -> None:
-        """Adjust the capacity, given that this many jobs took these seconds together."""
-        self._sizer.observe(jobs, seconds)
-
-    def stop_claiming_ahead(self) -> None:
-        """Hold one job for each worker, until later jobs prove short."""
-        self._sizer.size = 1
 
     def refuses(self, record: Record) -> bool:
         """Whether the breaker has opened for a job since it was claimed."""
@@ -75,7 +68,8 @@ class Claimer:
                 names_by_queue.setdefault(self._number(queue), []).append(name)
                 left[self._number(queue)] += n
             elif verdict is Verdict.PROBE and held < min(self.capacity, most):
-                probe = self._probe(queue, name, held)
+                if probe := self._take(queue, [name], 1, held):
+                    self._attempts.admit(name, probe[0], time.monotonic())
                 held += len(probe)
                 yield probe
 
@@ -116,12 +110,6 @@ class Claimer:
         records = self._store.claim(self._runner, queue, names, limit, deaths)
         if records and records[0].deaths:
             self._suspects[records[0].id] = records[0].deaths
-        return records
-
-    def _probe(self, queue: str, name: str, held: int) -> list[Record]:
-        records = self._take(queue, [name], 1, held)
-        if records:
-            self._attempts.admit(name, records[0], time.monotonic())
         return records
 
     def _verdict(self, name: str) -> Verdict:

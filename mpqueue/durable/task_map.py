@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import time
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
@@ -21,12 +23,11 @@ from .._resume.rule import ORDER_CHANGED, Basis, Item, Receipt, Rule, announce_d
 from ..errors import JobFailed, JobKilled, StoreError
 from ..events import logger
 from .consumer import Consumer
-from .items import item_id
 from .job import has_ended, poll_intervals, result_of
 from .payload import decode_call
-from .runner import Runner
+from .running.runner import Runner
+from .running.task_work import OTHER_SOURCE
 from .store import PAGE_BYTES, STATES, WAITING, NewJob, Record, State, Store, receipts
-from .task_work import OTHER_SOURCE
 
 _STEP = 500
 """The most jobs that one call to the store reads or moves."""
@@ -34,7 +35,7 @@ _LOOK_AHEAD, _LOOK_SECONDS = 32, 0.1
 _AGAIN: tuple[State, ...] = ("done", "fail", "retry")
 
 
-class Batch:
+class TaskMap:
     """Each job has the basis that it was pushed for, and each result a receipt."""
 
     def __init__(
@@ -49,9 +50,7 @@ class Batch:
         for index, args in enumerate(calls):
             payload = client.encode(name, args, {}, index)
             job = NewJob(item_id(name, payload), name, queue, payload)
-            if (
-                self._jobs.get(job.id, job).payload != payload
-            ):  # It differs from an earlier one in a dict's order.
+            if self._jobs.get(job.id, job).payload != payload:  # An earlier one has a dict in another order.
                 job = job._replace(id=item_id(name, payload, ordered=True))
             client.validate(job, args, {})
             self._items.append(args if len(args) > 1 else args[0])
@@ -62,7 +61,7 @@ class Batch:
         self._basis = self._program.basis.with_parts(self._memmaps.parts)
         self._digest = self._basis.digest.hex()
         # A runner in another process cannot compare its own basis with this one, but it can compare the task's file.
-        self._stored_basis = f"{self._digest}:{client.registry.definitions[name].source * (version is None)}"
+        self._stored_basis = f"{self._digest}:{client.tasks[name].source * (version is None)}"
         self._warned = False
 
     def _find_reusable(self, fresh: bool, outputs_count: bool) -> set[str]:
@@ -181,13 +180,13 @@ class Batch:
             yield None
             if runner:
                 runner.start()
-            counter = None
+            tally = None
             if progress:
-                counter = stack.enter_context(closing(_Counter(self._store, self._name, self._ids, pending)))
-            for index, record in enumerate(self._ended(runner, counter)):
-                if counter:
-                    counter.count(self._ids[index], failed=record is None or record.state == "fail")
-                    counter.look_ahead()
+                tally = stack.enter_context(closing(_Tally(self._store, self._name, self._ids, pending)))
+            for index, record in enumerate(self._ended(runner, tally)):
+                if tally:
+                    tally.count(self._ids[index], failed=record is None or record.state == "fail")
+                    tally.look_ahead()
                 try:
                     result = result_of(self._ids[index], record)
                 except JobFailed as error:
@@ -197,7 +196,7 @@ class Batch:
                     result = Failure(index, self._items[index], error)
                 yield result
 
-    def _ended(self, runner: Runner | None, counter: _Counter | None) -> Iterator[Record | None]:
+    def _ended(self, runner: Runner | None, tally: _Tally | None) -> Iterator[Record | None]:
         """Each item's job once it has ended, or `None` if it was removed, if only to be pushed for another basis."""
         position, window, pause = 0, 1, poll_intervals()
         while position < len(self._ids):
@@ -224,12 +223,12 @@ class Batch:
             elif runner is not None and stopped:
                 raise JobKilled(f"the runner stopped before item {position} ended") from runner.error
             if len(ready) < len(ids):
-                if counter:
-                    counter.look_ahead()
+                if tally:
+                    tally.look_ahead()
                 time.sleep(next(pause))
 
 
-class _Counter:
+class _Tally:
     """Shows how many of a map's items have ended, in whatever order they do."""
 
     def __init__(self, store: Store, name: str, ids: list[str], pending: list[str]) -> None:
@@ -264,6 +263,12 @@ class _Counter:
         self._due = 0.0
         self.look_ahead()
         self._bar.close()
+
+
+def item_id(name: str, payload: str, *, ordered: bool = False) -> str:
+    """Unless it is `ordered`, it is the same for equal items, in whatever order their dicts were filled."""
+    text = payload if ordered else json.dumps(json.loads(payload), sort_keys=True)
+    return f"{name}:{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}"
 
 
 def _steps(ids: Iterable[str], size: int = _STEP) -> Iterator[list[str]]:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from time import perf_counter
 from typing import Any
 
-from .._policy.middleware import Middleware, call_through
-from .._worker.context import current_job
-from ..validators import JobInfo
-from .payload import Unfit, decode_call, encode
+from ..._policy.middleware import Middleware, call_through
+from ..._resume.stamps import stamps_of_job, texts_in, working_folder
+from ..._worker.context import current_job
+from ...validators import JobInfo
+from ..payload import Unfit, decode_call, encode
 
 Call = Callable[[JobInfo], Any]
+
+_DIGEST = re.compile(":[0-9a-f]{32}")
+"""Follows the task's name in the ID of a map's item."""
 
 _calls: Mapping[str, Call] = {}
 
@@ -45,10 +50,17 @@ def execute(payload: str, call: Call | None) -> tuple[Any, float]:
     return value, perf_counter() - start
 
 
-def call_task(middleware: Sequence[Middleware], task: Callable[..., Any], job: JobInfo) -> tuple[Any, str]:
-    """Return the task's result, and its JSON."""
+def call_task(
+    middleware: Sequence[Middleware], task: Callable[..., Any], job: JobInfo
+) -> str | tuple[str, bytes, bytes]:
+    """Return the JSON of the result. That of a map's item comes with the stamps of its inputs and its outputs."""
+    if is_item := job.id.startswith(job.name) and _DIGEST.fullmatch(job.id, len(job.name)):
+        from ..._resume.fingerprint import paths_in  # A worker that runs no map never needs it.
+
+        paths, folder = paths_in(job.args), working_folder()
     result = call_through(middleware, job, task) if middleware else task(*job.args, **job.kwargs)
     try:
-        return result, encode(result)
+        text = encode(result)
     except Unfit as unfit:
         raise UnfitResult(str(unfit.error(f"the result of {job.name}"))) from None
+    return (text, *stamps_of_job(paths, texts_in(result), folder)) if is_item else text

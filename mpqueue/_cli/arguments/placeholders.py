@@ -41,7 +41,7 @@ Filler = Callable[[Sequence[str], Mapping[str, Any], int], str]
 """From a job's arguments, its extras and its worker's index to a text."""
 
 
-class Unfit(Exception):
+class Unfillable(Exception):
     """The command cannot run this job, and no further attempt would change that."""
 
 
@@ -72,9 +72,9 @@ class Template:
 
     def fill(self, arguments: Sequence[str], extras: Mapping[str, Any], worker: int = 0) -> list[str]:
         if refusal := extras.get("refusal"):
-            raise Unfit(refusal)
+            raise Unfillable(refusal)
         if self.takes_one and len(arguments) > 1:
-            raise Unfit(
+            raise Unfillable(
                 f"it has {len(arguments):,} arguments, and a placeholder stands for only one; "
                 f"'mpqueue push --each' makes a job of each argument"
             )

@@ -11,21 +11,23 @@ import math
 import os
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._policy.retry import Retry
-from ..durable.payload import decode_call
-from ..durable.store import DIED, PAGE_BYTES, SHELL, WAITING, NewJob, Record, Store
-from ..durable.work import Attempt, Handler, Work
-from ..errors import JobFailed, JobTimeout
+from ..._policy.retry import Retry
+from ...durable.payload import decode_call
+from ...durable.running.work import Attempt, Handler, Work
+from ...durable.settings import Settings
+from ...durable.store import DIED, PAGE_BYTES, SHELL, WAITING, NewJob, Record, Store
+from ...errors import JobFailed, JobTimeout
+from ..arguments.placeholders import Unfillable
+from ..invocation import FAILED, WRONG_CALL, counted
+from ..quoting import printable, quote, shortened
 from .feed import Feed
-from .invocation import FAILED, WRONG_CALL, counted
 from .ordering import Order
-from .output import Printer, Stream, discard, kept, size_in_memory, spooled
-from .placeholders import Unfit
+from .output import Printer
 from .process import CannotStart, Command, adopt_orphans
-from .quoting import printable, quote, shortened
+from .stream import Stream
 
 TIMED_OUT = 124
 """The exit code that `timeout` gives."""
@@ -36,6 +38,19 @@ _MOST_IN_MEMORY = 4 << 20
 _CHECK_INTERVAL = 0.5
 
 
+class Manner(NamedTuple):
+    """How shell jobs are run and shown, beside the runner's `Settings`."""
+
+    nowait: bool = True
+    keep_order: bool = False
+    halt: bool = False
+    tag: bool = False
+    progress: bool = True
+    max_attempts: float = math.inf
+    stored: bool = True
+    """If not, the store is a scratch store: it keeps no output, and jobs are not told of it."""
+
+
 class _Ending(NamedTuple):
     """An attempt whose output has yet to be printed."""
 
@@ -43,41 +58,36 @@ class _Ending(NamedTuple):
     attempt: Attempt
     state: str
     code: int
-    streams: tuple[Stream, ...]
+    streams: Sequence[Stream]
 
 
 class ShellWork(Work):
-    """Unless `stored`, the store is a scratch store and gets no results. A `feed` brings the jobs."""
+    """A `feed` brings the jobs."""
 
     ahead = 0.04  # few processes start in 10 ms, so the trips to the store would take a tenth of the cores
 
     def __init__(
         self,
         command: Command,
-        retry: Retry,
-        time_limit: float | None,
-        printer: Printer,
         store: Store,
-        *,
-        keep_order: bool,
-        stored: bool,
-        halt: bool,
-        tag: bool,
+        settings: Settings,
+        manner: Manner,
+        printer: Printer,
         feed: Feed | None,
     ) -> None:
         self._command = command
-        self._handlers = {SHELL: Handler(command, retry, time_limit)}
-        self.initializer = adopt_orphans if time_limit else None
+        retry = Retry(settings.retries, Exception, settings.backoff)
+        self._handlers = {SHELL: Handler(command, retry, settings.time_limit)}
+        self.initializer = adopt_orphans if settings.time_limit else None
         self._printer = printer
         self._store = store
-        self._keep_order = keep_order
-        self._stored, self._halt, self._tag = stored, halt, tag
+        self._manner = manner
         self._has_failure = False
-        if halt:
+        if manner.halt:
             self.ahead = 0  # A job that was claimed ahead could start after a failure.
         self._feed = feed
         self._order: Order[_Ending] = Order()
-        self._streams: tuple[Stream, ...] = ()
+        self._streams: Sequence[Stream] = ()
         """Those of the attempt that was interpreted last."""
         self._in_memory = 0
         self._check_at = 0.0
@@ -93,7 +103,7 @@ class ShellWork(Work):
 
     @property
     def halted(self) -> bool:
-        return self._halt and self._has_failure
+        return self._manner.halt and self._has_failure
 
     @property
     def room(self) -> float:
@@ -109,24 +119,23 @@ class ShellWork(Work):
 
     def claimed(self, record: Record) -> None:
         self._first_is_due = False
-        if self._keep_order:
+        if self._manner.keep_order:
             self._order.reserve(record.id)
 
     def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
         if isinstance(error, CannotStart):
             self.start_error = error
             return None
-        refused = isinstance(error, Unfit)
+        refused = isinstance(error, Unfillable)
         if error is None:
-            self.last_code, problem = _describe_status(value.completed[0])
+            self.last_code, problem = _describe_status(value.status)
             problem = problem or value.problem
         elif isinstance(error, JobTimeout):
             self.last_code, problem = TIMED_OUT, f"timed out after {self._handlers[SHELL].time_limit:g} s"
         else:
             self.last_code, problem = WRONG_CALL if refused else FAILED, str(error)
-        self._streams = tuple(
-            self._spool_file(record, number) if data is None else data
-            for number, data in enumerate(value.completed[1:] if error is None else (None, None))
+        self._streams = (
+            value.streams if value else self._command.streams_of(record.id, record.attempts, spilled=True)
         )
         if problem is None:
             return Attempt(None, receipt=value.receipt)
@@ -134,7 +143,8 @@ class ShellWork(Work):
 
     def decided(self, record: Record, state: str, attempt: Attempt) -> Attempt | None:
         self._has_failure |= state == "fail"
-        ending = _Ending(record, attempt, state, self.last_code, self._hold(record, self._streams))
+        self._hold(self._streams)
+        ending = _Ending(record, attempt, state, self.last_code, self._streams)
         self._order.add(record.id, ending)
         if state == "retry":  # a retry does not wait for the jobs before it
             self._order.suspend(record.id)
@@ -146,8 +156,7 @@ class ShellWork(Work):
         released: list[tuple[Record, Attempt | None]] = []
         size = 0
         while size < PAGE_BYTES and (ending := self._order.pop()):
-            stdout, stderr = ending.streams
-            printed = self._printer.print(stdout, stderr, _tag_of(ending.record) if self._tag else b"")
+            printed = self._printer.print(ending.streams, _tag_of(ending.record) if self._manner.tag else b"")
             if ending.state != "done":
                 verb = "will retry" if ending.state == "retry" else "failed"
                 self._printer.tell(f"{verb}: {name_of(ending.record)}: {ending.attempt.summary}")
@@ -156,8 +165,8 @@ class ShellWork(Work):
                 released.append((ending.record, attempt))
                 size += len(attempt.result or "") if attempt else 0
             for stream in ending.streams:
-                self._in_memory -= size_in_memory(stream)
-                discard(stream)
+                self._in_memory -= len(stream.in_memory)
+                stream.discard()
         return released
 
     def recorded(self, record: Record, state: str, attempt: Attempt) -> None:
@@ -172,10 +181,9 @@ class ShellWork(Work):
     def surveyed(self, left: int) -> None:
         while (job_id := self._order.awaited) is not None and time.monotonic() > self._check_at:
             self._check_awaited(job_id)
-        if (status := self._printer.status) and (feed := self._feed):
-            status.draw(self.done, self.failed, left + feed.unpushed, more=not feed.at_end)
-        elif status:
-            status.draw(self.done, self.failed, left)
+        if status := self._printer.status:
+            unpushed, more = (len(self._feed.ahead), not self._feed.at_end) if self._feed else (0, False)
+            status.draw(self.done, self.failed, left + unpushed, more=more)
 
     def stopping(self, running: int) -> None:
         if running and not (self.broken or self.halted) and not self._printer.overdue():
@@ -193,25 +201,21 @@ class ShellWork(Work):
         else:
             self._order.close(job_id)
 
-    def _hold(self, record: Record, streams: tuple[Stream, ...]) -> tuple[Stream, ...]:
-        """Return the streams in the form in which they wait for their turn."""
-        size = sum(map(size_in_memory, streams))
-        if self._in_memory + size > _MOST_IN_MEMORY:
-            try:
-                return tuple(spooled(each, self._spool_file(record, n)) for n, each in enumerate(streams))
-            except OSError as error:
-                self._printer.error = error  # this ends the run, and the job goes back
-        self._in_memory += size
-        return streams
-
-    def _spool_file(self, record: Record, stream: int) -> str:
-        return self._command.spool_file(record.id, record.attempts, stream)
+    def _hold(self, streams: Sequence[Stream]) -> None:
+        """They wait for their turn in memory, as far as there is room."""
+        for stream in streams:
+            if self._in_memory + len(stream.in_memory) > _MOST_IN_MEMORY:
+                try:
+                    stream.spill()
+                except OSError as error:
+                    self._printer.error = error  # this ends the run, and the job goes back
+            self._in_memory += len(stream.in_memory)
 
     def _with_result(self, ending: _Ending) -> Attempt:
         """The attempt, with what the store keeps of it."""
-        if not self._stored:
+        if not self._manner.stored:
             return ending.attempt
-        stdout, stderr = map(kept, ending.streams)
+        stdout, stderr = map(Stream.kept, ending.streams)
         result = {"exit_code": ending.code, "stdout": stdout, "stderr": stderr}
         return ending.attempt._replace(result=json.dumps(result))
 

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from .._engine.callbacks import OwnThread
-from .._engine.future import Future
-from .._engine.job import JobOptions
-from .._engine.lifecycle import State
-from .._engine.process_engine import ProcessEngine
-from .._engine.trace import Trace
-from .._pool.pool import settings_of
-from .._worker.runner import Identity
-from ..events import Event, Listener
+from ..._engine.future import Future
+from ..._engine.job import JobOptions
+from ..._engine.lifecycle import State
+from ..._engine.process_engine import ProcessEngine
+from ..._engine.trace import Trace
+from ..._pool.pool import settings_of
+from ..._worker.runner import Identity
+from ...events import Event, Listener
+from ..job_events import JobEvents, shown_id
+from ..store import Record
 from .execution import execute, install
-from .job_events import JobEvents, shown_id
-from .store import Record
 from .work import Handler, Work
 
 
@@ -66,6 +65,8 @@ class Workers:
         self._settings = settings._replace(listeners=(*listeners,), trace=None, follow=False, endless=True)
         self._crews = [self._new_crew()]
         self._newest_basis: str | None = None
+        self._bases: set[str] = set()
+        """All that have been pinned."""
         self._pins: list[tuple[str, _Crew]] = []
         self._changing = threading.RLock()
         self._options = cache(lambda limit: JobOptions(settings, {"time_limit": limit} if limit else {}))
@@ -102,11 +103,16 @@ class Workers:
                 self._crews = [*(each for each in self._crews if not each.engine.closed), crew]
             crew, self._newest_basis = self._crews[-1], basis
             crew.engine.start()
+            self._bases.add(basis)
             self._pins.append(pin := (basis, crew))
         try:
             yield
         finally:
             self._pins.remove(pin)
+
+    def sees(self, basis: str) -> bool | None:
+        """Whether jobs of this basis go to workers that were started for it. `None` if none ever were."""
+        return basis in (self._newest_basis, *dict(self._pins[:])) if basis in self._bases else None
 
     def stop(self, grace: float | None = None) -> None:
         """Interrupt the running jobs. Those inside a critical section get the grace."""
@@ -132,13 +138,9 @@ class Workers:
         """Whether no worker will ever run a job again."""
         return self._engine.lifecycle.broken
 
-    def pids(self) -> list[int | None]:
-        """`None` stands for a worker that has no process yet."""
-        return [pid for crew in self._crews if not crew.engine.closed for pid in crew.engine.pids()]
-
-    def restarts(self) -> list[tuple[int, int]]:
-        """It changes whenever the processes may have."""
-        return [(id(crew), crew.engine.stats().restarts) for crew in self._crews]
+    def pids(self) -> list[int]:
+        """Those of the workers that have a process."""
+        return [pid for crew in self._crews if not crew.engine.closed for pid in crew.engine.pids() if pid]
 
     def paused_since(self, moment: float) -> float:
         return self._engine.paused_since(moment)
@@ -179,15 +181,3 @@ class Workers:
         elif event.kind == "started" and (submission := self._by_id.get(event.job_id)) is not None:
             submission.worker = event.worker
             self._events.send("started", submission.record, worker=event.worker)
-
-
-def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
-    """Start a daemon thread that pools know as mpqueue's own, so that it has no bearing on how they fork."""
-    thread = OwnThread(name, target)
-    thread.start()
-    return thread
-
-
-def in_own_thread() -> bool:
-    """Whether the caller runs in one of mpqueue's threads, as a listener does."""
-    return isinstance(threading.current_thread(), OwnThread)

@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .._policy.retry import Retry
+from ..._policy.retry import Retry
+from ..store import Record
 from .execution import Call
-from .store import Record
 
 
 class Handler(NamedTuple):

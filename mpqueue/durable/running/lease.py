@@ -8,10 +8,11 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ..errors import StoreError
-from .liveness import About
-from .store import Store
-from .workers import Workers, start_thread
+from ..._engine.callbacks import OwnThread
+from ...errors import StoreError
+from ..liveness import About
+from ..store import Store
+from .workers import Workers
 
 
 class LeaseKeeper:
@@ -24,14 +25,10 @@ class LeaseKeeper:
         self._seconds = seconds
         self._workers = workers
         self._about = ""
-        self._restarts: object = None
 
     def update_processes(self) -> None:
-        """Look up the workers' processes for the next renewal, if they may have changed."""
-        if (restarts := self._workers.restarts()) != self._restarts:
-            pids = self._workers.pids()
-            self._restarts = None if None in pids else restarts
-            self._about = str(About.of_this_process(pid for pid in pids if pid is not None))
+        """Look up the workers' processes for the next renewal."""
+        self._about = str(About.of_this_process(self._workers.pids()))
 
     def renew(self) -> set[str]:
         """Take or extend the lease, and return the IDs of the jobs that it covers."""
@@ -50,7 +47,7 @@ class LeaseKeeper:
                     with suppress(StoreError):  # the runner's loop reports the outage
                         self.renew()
 
-        thread = start_thread("mpqueue-lease", beat)
+        (thread := OwnThread("mpqueue-lease", beat)).start()
         try:
             yield
         finally:

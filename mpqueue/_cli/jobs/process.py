@@ -8,34 +8,33 @@ import os
 import signal
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
-from .._channel.segment import LINUX, libc
-from .._policy.redaction import digest
-from .._resume.outputs import Staging
-from .._resume.rule import Receipt, new_run
-from .._resume.stamps import pack_stamps, possible_paths, stamps_of, stamps_of_job, unpack_stamps
-from .._worker import tree
-from .._worker.context import current_worker
-from ..errors import Interrupted
-from ..validators import JobInfo
+from ..._channel.segment import LINUX, libc
+from ..._policy.redaction import digest
+from ..._resume.outputs import Staging
+from ..._resume.rule import Receipt, new_run
+from ..._resume.stamps import pack_stamps, possible_paths, stamps_of, stamps_of_job, unpack_stamps
+from ..._worker import tree
+from ..._worker.context import current_worker
+from ...errors import Interrupted
+from ...validators import JobInfo
+from ..arguments.placeholders import Template
+from ..invocation import as_message
 from .capture import Capture
-from .invocation import as_message
-from .placeholders import Template
 from .resuming import basis_of, item_of
+from .stream import Stream
 
 _CLEANUP = 0.1
 """Seconds from SIGTERM to SIGKILL, in which a program can remove a half-written file. The pool waits longer."""
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-Completed = tuple[int, bytes | None, bytes | None]
-"""The exit status, negative for a signal; then stdout and stderr, each `None` if it is in its spool file."""
-
-
-class Ended(NamedTuple):
-    completed: Completed
+class Completed(NamedTuple):
+    status: int
+    """The exit status, negative for a signal."""
+    streams: Sequence[Stream]
     receipt: str | None = None
     problem: str | None = None
     """Why the job has failed although its command has not."""
@@ -54,9 +53,10 @@ class Command:
         self._basis, self._run_id = basis_of(template).digest, new_run()
         self._locale = _locale_at_start()
 
-    def spool_file(self, job_id: str, attempt: int, stream: int) -> str:
-        """Where long output goes. The runner computes the same path, even for a job that never returned."""
-        return os.path.join(self._spool, f"{digest(job_id)}-{attempt}-{stream}")
+    def streams_of(self, job_id: str, attempt: int, *, spilled: bool = False) -> list[Stream]:
+        """Its stdout and stderr. The runner finds their spool files so, if the job never returned."""
+        prefix = os.path.join(self._spool, f"{digest(job_id)}-{attempt}")
+        return [Stream(f"{prefix}-{number}", spilled=spilled) for number in (0, 1)]
 
     @cached_property
     def _environment(self) -> dict[bytes, bytes]:
@@ -65,40 +65,39 @@ class Command:
             variables[b"Q"] = variables[b"MPQUEUE_STORE"] = os.fsencode(self._store)
         return {name: value for name, value in variables.items() if value is not None}
 
-    def __call__(self, job: JobInfo) -> Ended:
+    def __call__(self, job: JobInfo) -> Completed:
         worker, output = current_worker() or 0, job.kwargs.get("output")
         texts = self._template.filled_texts(job.args, job.kwargs, worker) if self._store else []
         before = {*unpack_stamps(stamps_of(possible_paths(texts)))}
+        streams = self.streams_of(job.id, job.attempt)
         with Staging(output, "") if output else nullcontext() as staging:
             extras = {**job.kwargs, "output": staging.path} if staging else job.kwargs
-            completed = self._run(self._template.expand(job.args, extras, worker), job)
+            status = self._run(self._template.expand(job.args, extras, worker), job, streams)
             try:
-                written = staging.commit() if staging and completed[0] == 0 else []
+                written = staging.commit() if staging and status == 0 else []
             except OSError as error:
-                return Ended(completed, problem=f"{output}: {error.strerror}")
+                return Completed(status, streams, problem=f"{output}: {error.strerror}")
         if self._store is None:
-            return Ended(completed)
+            return Completed(status, streams)
         item = item_of(job.args, job.kwargs)
         inputs, outputs = stamps_of_job(item.paths, texts + written, "")
         read = pack_stamps([stamp for stamp in unpack_stamps(outputs) if stamp in before])
-        return Ended(
-            completed, Receipt(self._basis, inputs, outputs, b"", self._run_id, item.place, read).to_json()
-        )
+        receipt = Receipt(self._basis, inputs, outputs, b"", self._run_id, item.place, read)
+        return Completed(status, streams, receipt.to_json())
 
-    def _run(self, words: list[str], job: JobInfo) -> Completed:
-        capture = Capture(partial(self.spool_file, job.id, job.attempt))
+    def _run(self, words: list[str], job: JobInfo, streams: Sequence[Stream]) -> int:
+        capture = Capture(streams)
         try:
             try:
                 pid = self._spawn(words, job, capture.open())
             except OSError as error:
-                return self._not_started(error)
-            status = os.waitstatus_to_exitcode(capture.read_until_exit(pid))
-            return status, capture.stdout.take(), capture.stderr.take()
+                return self._not_started(error, streams[1])
+            return os.waitstatus_to_exitcode(capture.read_until_exit(pid))
         except Interrupted:
             os.killpg(0, signal.SIGTERM)  # the worker leads the group, and outlives this signal
             capture.read_until_closed(_CLEANUP)
-            capture.stdout.spill()
-            capture.stderr.spill()
+            for stream in streams:
+                stream.spill()
             _end_descendants()
             raise
         finally:
@@ -115,16 +114,13 @@ class Command:
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two
         )
 
-    def _not_started(self, error: OSError) -> Completed:
+    def _not_started(self, error: OSError, stderr: Stream) -> int:
         """Fail the job if it names the program or its arguments are too long. Otherwise blame the command."""
         if error.errno != errno.E2BIG and self._template.program is not None:
             hint = " (does it start with a correct #! line?)" * (error.errno in (errno.ENOEXEC, errno.ENOENT))
             raise CannotStart(f"cannot run {self._template.program}: {error.strerror}{hint}")
-        return (
-            127 if error.errno == errno.ENOENT else 126,
-            b"",
-            os.fsencode(f"{as_message(str(error))}\n"),
-        )
+        stderr.add(os.fsencode(f"{as_message(str(error))}\n"))
+        return 127 if error.errno == errno.ENOENT else 126
 
 
 def adopt_orphans() -> None:

@@ -12,13 +12,13 @@ from collections.abc import Callable, Collection
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from .._policy.attempts import Attempts, Decision
-from .._policy.retry import Retry
-from ..errors import JobFailed, JobKilled, WorkerCrashed
+from ..._policy.attempts import Attempts, Decision
+from ..._policy.retry import Retry
+from ...errors import JobFailed, JobKilled, WorkerCrashed
+from ..job_events import JobEvents
+from ..settings import Settings
+from ..store import DIED, Outcome, Record, Store, Survey
 from .claims import Claimer
-from .job_events import JobEvents
-from .settings import Settings
-from .store import DIED, Outcome, Record, Store, Survey
 from .work import Attempt, Work
 from .workers import Submission, Workers
 
@@ -133,7 +133,7 @@ class Dispatcher:
             stale, oldest = time.monotonic() - START_WITHIN, next(iter(self._held.values()))
             if oldest.since < stale and self.give_back(lambda submission: submission.since < stale):
                 self.give_back()
-                self._claimer.stop_claiming_ahead()
+                self._claimer.sizer.size = 1
 
     def give_back(self, chosen: Callable[[Submission], bool] = lambda submission: True) -> bool:
         """Cancel jobs that have not started, and say whether there were any.
@@ -174,10 +174,10 @@ class Dispatcher:
                     self._unrecorded.append((Outcome(submission.record.id, "todo"), None))
         self.attempts_ended += count
         if failed and self._settings.breaker is not None:  # held jobs must not start once a circuit is open
-            self._claimer.stop_claiming_ahead()
+            self._claimer.sizer.size = 1
             self.give_back(lambda submission: self._claimer.refuses(submission.record))
         elif count:
-            self._claimer.observe(count, spent)
+            self._claimer.sizer.observe(count, spent)
 
     def record(self) -> None:
         """Write the outcomes and report them. If the store fails, they are kept for the next call."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import click
 
-Row = list[str]
+Cells = list[str]
 
 _USUAL = {";": "';'", "\t": r"'\t'", ",": "','"}
 
@@ -29,7 +29,7 @@ class Columns:
         self._line = self._row_line = 0
         lines = self._lines()
         if separator and quoted:
-            self._rows: Iterator[Row] = csv.reader(
+            self._rows: Iterator[Cells] = csv.reader(
                 (f"{each}\n" for each in lines), delimiter=separator, strict=True
             )
         else:
@@ -44,7 +44,7 @@ class Columns:
         self._header = first if header else None
         self._first = [first] if first and not header else []
 
-    def batches(self) -> Iterator[list[Row]]:
+    def batches(self) -> Iterator[list[Cells]]:
         """It waits for more input only between two batches, or inside a cell."""
         rows = self._first
         for lines in itertools.chain([[]], self._batches):
@@ -67,7 +67,7 @@ class Columns:
             else:
                 self._waiting += lines or ()
 
-    def _first_row(self) -> Row:
+    def _first_row(self) -> Cells:
         while (row := self._next_row()) == [] or row == ["sep=", ""] or row == [f"sep={self._separator}"]:
             pass  # Excel reads the separator from a first line of that form.
         if row and len(row) == 1 and self._separator:
@@ -80,7 +80,7 @@ class Columns:
             raise self._fault(f"has a space after each separator; {hint}")
         return row or []
 
-    def _next_row(self) -> Row | None:
+    def _next_row(self) -> Cells | None:
         """It is empty for a blank one, and `None` at the end."""
         self._row_line = self._line + 1
         try:
@@ -93,7 +93,7 @@ class Columns:
             raise self._fault(f"has a cell whose double quotes do not end with it ({error})") from None
         return [] if row and not any(map(str.strip, row)) else row
 
-    def _checked(self, row: Row) -> Row:
+    def _checked(self, row: Cells) -> Cells:
         if len(row) not in (self.width, self._length) or any(row[self.width :]):
             first = "the header" if self._header else "the first row"
             raise self._fault(f"has {len(row)} column{'s' * (len(row) != 1)}, and {first} has {self.width}")

@@ -8,13 +8,12 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
-from .._policy.retry import Retry
-from .._resume.rule import Receipt, new_run
-from .execution import UnfitResult
-from .items import call_and_stamp
-from .registry import Definition, Registry
-from .settings import Settings
-from .store import Record
+from ..._policy.retry import Retry
+from ..._resume.rule import Receipt, new_run
+from ..client import Definition
+from ..settings import Settings
+from ..store import Record
+from .execution import UnfitResult, call_task
 from .work import Attempt, Handler, Work
 
 OTHER_SOURCE = b"\0"
@@ -25,32 +24,36 @@ _LONGEST_TRACEBACK = 50_000
 
 
 class TaskWork(Work):
-    """The jobs of all the registry's tasks, or of the one that `only` names, for its maps."""
+    """The jobs of all the tasks, or of the one that `only` names, for its maps."""
 
     def __init__(
-        self, registry: Registry, settings: Settings, initializer: Callable[[], None], only: str | None
+        self,
+        tasks: dict[str, Definition],
+        settings: Settings,
+        initializer: Callable[[], None],
+        only: str | None,
     ) -> None:
         self.initializer = initializer
-        self._registry = registry
+        self._tasks = tasks
         self._settings = settings
         self._only = only
-        self.bases: set[str] = set()
-        """Those of the maps for which the runner has started workers."""
+        self.sees: Callable[[str], bool | None] = lambda basis: None
+        """As `Workers.sees`."""
         self.left_out: Callable[[], Collection[str]] = tuple
         """Gives the names of the tasks that are not to be run for now."""
-        self._version, self._run = 0, new_run()
+        self._run = new_run()
         self._definitions: dict[str, Definition] = {}
         self._handlers: dict[str, Handler] = {}
 
     def handlers(self) -> Mapping[str, Handler]:
-        if self._version != self._registry.version:  # tasks may be registered while the runner runs
-            version, definitions = self._registry.version, dict(self._registry.definitions)
+        if self._definitions != self._tasks:  # tasks may be registered while the runner runs
+            definitions = dict(self._tasks)
             self._handlers = self._handlers | {
                 name: self._handler(definition)
                 for name, definition in definitions.items()
                 if self._only in (None, name) and self._definitions.get(name) is not definition
             }
-            self._version, self._definitions = version, definitions  # last, as another thread may ask too
+            self._definitions = definitions  # last, as another thread may ask too
         if left_out := self.left_out():
             return {name: each for name, each in self._handlers.items() if name not in left_out}
         return self._handlers
@@ -62,7 +65,7 @@ class TaskWork(Work):
             own.get("retry_on", Exception),
             own.get("backoff", shared.backoff),
         )
-        call = partial(call_and_stamp, shared.middleware, definition.task)
+        call = partial(call_task, shared.middleware, definition.task)
         return Handler(call, retry, own.get("time_limit", shared.time_limit))
 
     def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt:
@@ -87,7 +90,8 @@ class TaskWork(Work):
 
     def _basis_of(self, record: Record) -> bytes:
         """That of the code and data with which the job has run. It is empty if the job was meant for others."""
-        if self._only is not None and record.basis not in self.bases:  # Another map has left it.
+        is_seen = self.sees(record.basis or "")
+        if is_seen is False or (is_seen is None and self._only):  # Another map has left it.
             return b""
         digest, _, source = (record.basis or "").partition(":")
         own = self._definitions[record.name].source

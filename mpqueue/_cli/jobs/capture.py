@@ -8,44 +8,16 @@ from __future__ import annotations
 import os
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 
-KEPT = 1 << 20
-"""Bytes of each stream that the store keeps. Longer output travels to the runner in a file."""
+from .stream import Stream
+
 _EXIT_POLL_MS = 50
 
 
-class Stream:
-    """What has been read, in memory or, once it is long, in a spool file."""
-
-    def __init__(self, spool_file: Callable[[int], str], number: int) -> None:
-        self._spool_file = spool_file
-        self._number = number
-        self._data = bytearray()
-        self._spilled = False
-
-    def add(self, chunk: bytes) -> None:
-        self._data += chunk
-        if len(self._data) > KEPT:
-            self.spill()
-
-    def spill(self) -> None:
-        if self._data:
-            with open(self._spool_file(self._number), "ab" if self._spilled else "wb") as file:
-                file.write(self._data)
-            self._data, self._spilled = bytearray(), True
-
-    def take(self) -> bytes | None:
-        """The bytes, or `None` if they are in the spool file."""
-        if not self._spilled:
-            return bytes(self._data)
-        self.spill()
-        return None
-
-
 class Capture:
-    def __init__(self, spool_file: Callable[[int], str]) -> None:
-        self.stdout, self.stderr = Stream(spool_file, 0), Stream(spool_file, 1)
+    def __init__(self, streams: Sequence[Stream]) -> None:
+        self._streams = streams
         self._reading: dict[int, Stream] = {}
         """The pipes that have not reached their end."""
         self._write_ends: list[int] = []
@@ -53,7 +25,7 @@ class Capture:
 
     def open(self) -> list[int]:
         """Return the descriptors that the process is to write to."""
-        for stream in self.stdout, self.stderr:
+        for stream in self._streams:
             read_fd, write_fd = os.pipe()
             self._reading[read_fd] = stream
             self._write_ends.append(write_fd)
@@ -72,6 +44,9 @@ class Capture:
         for _ in range(16):  # a pipe holds at most this many reads
             if not self._reading or not self._read(0):
                 break
+        for stream in self._streams:
+            if stream.spilled:
+                stream.spill()
         return status
 
     def read_until_closed(self, seconds: float) -> None:

@@ -9,21 +9,22 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
-from ..errors import StoreError
-from ..events import logger
+from ..._engine.callbacks import OwnThread
+from ..._service import signals_handled
+from ...errors import StoreError
+from ...events import logger
+from ..job_events import JobEvents
+from ..liveness import Peers, kill_paused_workers
+from ..settings import Settings
+from ..store import WAITING, Store, Survey, is_served
 from .dispatcher import Dispatcher
-from .job_events import JobEvents
 from .lease import LeaseKeeper
-from .liveness import Peers, kill_paused_workers
-from .settings import Settings
-from .store import WAITING, Store, Survey, is_served
 from .work import Work
-from .workers import Workers, in_own_thread, start_thread
+from .workers import Workers
 
 _RENEW_INTERVAL = 0.5
 """Seconds between renewals of the lease. Each is followed by a check for dead runners."""
@@ -58,10 +59,10 @@ class Runner:
         self._until_empty = until_empty
         self._max_attempts = max_attempts
         events = JobEvents(str(store), settings)
-        self._workers = Workers(max_workers, settings.grace, work, events, **pool_settings)
-        self._lease = LeaseKeeper(store, settings.lease, self._workers)
+        self.workers = Workers(max_workers, settings.grace, work, events, **pool_settings)
+        self._lease = LeaseKeeper(store, settings.lease, self.workers)
         self._dispatcher = Dispatcher(
-            store, self._lease.runner, settings, work, self._workers, events, self._wake
+            store, self._lease.runner, settings, work, self.workers, events, self._wake
         )
         self._peers = Peers(self._lease.runner)
         self._pid = os.getpid()
@@ -76,6 +77,7 @@ class Runner:
         """The moment and the grace of each."""
         self._stopping = False
         """Whether the loop has acted on the first request."""
+        self._signalled_at = math.inf
         self._renew_at = 0.0
         self._busy_at = time.monotonic()
         self._wait_token: object = None
@@ -104,7 +106,7 @@ class Runner:
 
     def run(self) -> None:
         self._thread = threading.current_thread()
-        with self._stop_on_signals():
+        with signals_handled([signal.SIGINT, signal.SIGTERM], self._on_signal):
             self._start_workers()
             self._serve()
 
@@ -115,26 +117,26 @@ class Runner:
         self._start_workers()
         atexit.register(self.stop)
         # In a copy of this context, jobs get this thread's decimal context and NumPy modes.
-        start_thread("mpqueue-runner", partial(contextvars.copy_context().run, self._serve_in_background))
+        OwnThread(
+            "mpqueue-runner", partial(contextvars.copy_context().run, self._serve_in_background)
+        ).start()
         self._lease_tried.wait()  # so that `health()` counts this runner as soon as `start` returns
 
     def stop(self, grace: float | None = None) -> None:
         """Request a stop and wait for it. A listener does not wait, because the stop waits for listeners."""
         self._request_stop(self._settings.grace if grace is None else grace)
-        if self.active and threading.current_thread() is not self._thread and not in_own_thread():
+        thread = threading.current_thread()
+        if self.active and thread is not self._thread and not isinstance(thread, OwnThread):
             try:
                 self._ended.wait()
             except KeyboardInterrupt:
                 self.stop(0)
                 raise
 
-    def pinned(self, basis: str, *, exact: bool) -> AbstractContextManager[None]:
-        return self._workers.pinned(basis, exact=exact)
-
     def interrupt(self) -> None:
         """Stop with no grace, other than for critical sections."""
         self._request_stop(self._settings.grace)
-        self._workers.stop()
+        self.workers.stop()
         if self._begun:
             self.stop()
 
@@ -147,7 +149,7 @@ class Runner:
         least = math.inf
         for moment, grace in self._stop_requests:
             if (left := moment + grace - time.monotonic()) <= 0 < grace:
-                left += self._workers.paused_since(moment)
+                left += self.workers.paused_since(moment)
             least = min(least, left)
         return least
 
@@ -155,35 +157,19 @@ class Runner:
         with suppress(RuntimeError):  # the lock has been released already
             self._asleep.release()
 
-    @contextmanager
-    def _stop_on_signals(self) -> Iterator[None]:
+    def _on_signal(self, number: int, frame: object) -> None:
         """The first SIGINT or SIGTERM gives the grace, and a second one skips it."""
-        first_at = math.inf
-
-        def handle(number: int, frame: object) -> None:
-            nonlocal first_at
-            now = time.monotonic()
-            self.signal = self.signal or number
-            first_at = min(first_at, now)
-            self._request_stop(0 if now - first_at > _SAME_SIGNAL else self._settings.grace)
-
-        numbers = (
-            (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        )
-        earlier = {number: signal.signal(number, handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in earlier.items():
-                signal.signal(number, handler)
+        now = time.monotonic()
+        self.signal, self._signalled_at = self.signal or number, min(self._signalled_at, now)
+        self._request_stop(0 if now - self._signalled_at > _SAME_SIGNAL else self._settings.grace)
 
     def _start_workers(self) -> None:
         self._begun = True
         try:
-            self._workers.start()
+            self.workers.start()
         except BaseException:
             self._ended.set()
-            self._workers.close()
+            self.workers.close()
             raise
 
     def _serve_in_background(self) -> None:
@@ -200,7 +186,7 @@ class Runner:
             cleanup.callback(self._ended.set)
             cleanup.callback(self._end_lease)
             cleanup.enter_context(self._lease.heartbeat())
-            cleanup.callback(self._workers.close)
+            cleanup.callback(self.workers.close)
             try:
                 while self._step():
                     pass
@@ -217,7 +203,7 @@ class Runner:
                 dispatcher.give_back()
                 self._work.stopping(dispatcher.held)
             if self.overdue:
-                self._workers.stop(0)  # the jobs that this ends go back, and their attempt is not counted
+                self.workers.stop(0)  # the jobs that this ends go back, and their attempt is not counted
         if 0 < self._renew_at < time.monotonic() - self._settings.lease:
             with suppress(StoreError):  # after a freeze, jobs that others have taken must not be reported
                 self._renew_lease()
@@ -225,7 +211,7 @@ class Runner:
         dispatcher.collect()
         if dispatcher.breakdown is not None:
             raise dispatcher.breakdown
-        if (self._work.broken or self._workers.stopping) and not self._stopping:
+        if (self._work.broken or self.workers.stopping) and not self._stopping:
             self._request_stop(self._settings.grace)
         elif self._work.halted and not self._stopping:
             self._request_stop(math.inf)

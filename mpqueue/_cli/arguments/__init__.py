@@ -1,0 +1,1 @@
+"""From lines and columns to a job's arguments, and from those to the words of its command."""
