@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from .._tuples import NamedTuple
 from .mapping import Mapping
-from .segment import LINUX, map_range
+from .segment import LINUX, map_range, open_descriptors
 
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory. Python names it from 3.13.
 _COPY_ON_WRITE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000 if LINUX else 0)
@@ -139,9 +139,9 @@ def _is_locked(fd: int, offset: int) -> bool:
 def is_open(path: str) -> bool:
     """Whether this process has a descriptor of the file that the path names."""
     if (status := _stat(path)) is not None:
-        for fd in os.listdir("/dev/fd"):
+        for fd in open_descriptors():
             with contextlib.suppress(OSError):  # the listing's own
-                if os.path.samestat(os.fstat(int(fd)), status):
+                if os.path.samestat(os.fstat(fd), status):
                     return True
     return False
 

@@ -56,9 +56,14 @@ def open_unusable() -> int:
     return os.open(os.devnull, os.O_PATH) if LINUX else os.open("/", os.O_RDONLY)
 
 
+def open_descriptors() -> list[int]:
+    """With that of the listing itself, which is closed by now. AWS Lambda has no `/dev/fd`."""
+    return [*map(int, os.listdir("/proc/self/fd" if LINUX else "/dev/fd"))]
+
+
 def has_unusable() -> bool:
     """Whether such a descriptor has taken the place of another than a standard stream."""
-    for fd in map(int, os.listdir("/proc/self/fd") if LINUX else ()):
+    for fd in open_descriptors() if LINUX else ():
         with contextlib.suppress(OSError):  # the listing's own
             if fd > 2 and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_PATH:
                 return True

@@ -21,6 +21,32 @@ def test_under_gvisor(tmp_path):
     assert (done.returncode, done.stdout, done.stderr) == (0, "all held\n", "")
 
 
+LIKE_LAMBDA = """
+set -e
+mount -t tmpfs none "$TMPDIR"
+for name in null zero random urandom; do touch "$TMPDIR/$name"; mount --bind "/dev/$name" "$TMPDIR/$name"; done
+mount --no-mtab --move "$TMPDIR" /dev
+mount --bind "$TMPDIR" "$TMPDIR"
+mount -o remount,bind,ro /dev
+mount -o remount,bind,ro /
+cd /
+exec "$@"
+"""
+
+
+def test_among_the_mounts_of_aws_lambda(tmp_path):
+    def run(*command):
+        sandbox = ["unshare", "--map-root-user", "--mount", "sh", "-c", LIKE_LAMBDA, "sh"]
+        environment = os.environ | {"TMPDIR": str(tmp_path)}
+        return subprocess.run([*sandbox, *command], capture_output=True, text=True, env=environment)
+
+    if not shutil.which("unshare") or run("true").returncode:
+        pytest.skip("needs unshare, and the right to make a mount namespace")
+    done = run(sys.executable, PROGRAM.with_name("lambda_program.py"))
+    assert not done.stderr, done.stderr
+    assert (done.returncode, done.stdout) == (0, "all held\n")
+
+
 def test_on_the_portable_paths(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "portable"), "TMPDIR": str(tmp_path)}
     done = subprocess.run(

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ..._channel.segment import open_descriptors
 from ..._tuples import NamedTuple
 from ..attributes import is_instance
 
@@ -43,7 +44,7 @@ class Position(NamedTuple):
 
 def descriptors() -> Iterator[tuple[int, os.stat_result, int]]:
     """Each open descriptor but the standard streams, with its status and its access mode."""
-    for fd in map(int, os.listdir("/dev/fd")):
+    for fd in open_descriptors():
         with contextlib.suppress(OSError):  # the listing's own
             if fd > 2 or _replaces_closed_stream(fd):
                 yield fd, os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
