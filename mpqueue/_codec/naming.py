@@ -86,9 +86,8 @@ def is_dispatcher(function: types.FunctionType) -> bool:
 
 def is_hidden_generator(obj: Any) -> bool:
     """Whether it is the one behind `random.random` or `numpy.random.rand`. A copy would repeat its numbers."""
-    return obj is vars(random)["_inst"] or obj is getattr(
-        sys.modules.get("numpy.random.mtrand"), "_rand", None
-    )
+    numpy = sys.modules.get("numpy.random.mtrand")
+    return obj is not None and (obj is getattr(random, "_inst", None) or obj is getattr(numpy, "_rand", None))
 
 
 def name_of(fn: Any) -> str:

@@ -189,12 +189,11 @@ def test_a_global_in_shared_memory_is_written_to_or_fails_the_job(programs):
 @forked_only
 def test_an_object_that_needs_a_thread_of_the_callers_fails_the_job(programs):
     programs.run("""
-        from concurrent.futures import ThreadPoolExecutor
-        TOOLS = {"threads": ThreadPoolExecutor(1)}
-        TOOLS["threads"].submit(abs, 1).result()
+        TOOLS = {"thread": threading.Thread(target=time.sleep, args=(1000,), daemon=True)}
+        TOOLS["thread"].start()
         with Pool(1) as pool:
-            error = pool.submit(lambda: TOOLS["threads"].submit(abs, 1).result()).exception()
-            assert "'TOOLS'" in str(error) and "executor" in str(error)
+            error = pool.submit(lambda: TOOLS["thread"].join()).exception()
+            assert "'TOOLS'" in str(error) and "a live thread" in str(error)
     """)
 
 

@@ -76,7 +76,8 @@ def test_polars_rules_out_a_fork_once_it_has_run_and_the_log_and_errors_say_so(r
     ("module", "reason"),
     [
         ("HELD = threading.Timer(99, print); HELD.daemon = True; HELD.start()", "a live thread"),
-        ("class HELD: threads = [ThreadPoolExecutor()]\nHELD.threads[0].submit(int)", "an executor that has run"),
+        ("class HELD: work = [Future()]", "a future that is not done"),
+        ("USED = ThreadPoolExecutor(); DONE = USED.submit(int); DONE.result()", None),
         ("HELD = asyncio.new_event_loop(); keep_running(HELD)", "a running event loop"),
         ("HELD = types.SimpleNamespace(rows=queue.Queue())", "a queue"),
         ("IDLE = ThreadPoolExecutor(), threading.Thread(), threading.main_thread(), mpqueue.Pool", None),
@@ -88,7 +89,7 @@ def test_polars_rules_out_a_fork_once_it_has_run_and_the_log_and_errors_say_so(r
 def test_a_module_that_needs_a_thread_of_the_caller_is_imported_again(programs, run, module, reason):
     (programs.folder / "own.py").write_text(
         "import asyncio, logging.handlers, mpqueue, queue, threading, types\n"
-        "from concurrent.futures import ThreadPoolExecutor\n"
+        "from concurrent.futures import Future, ThreadPoolExecutor\n"
         "def keep_running(loop):\n"
         "    threading.Thread(target=loop.run_forever, daemon=True).start()\n"
         "    asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop).result()\n" + module

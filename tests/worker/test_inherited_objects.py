@@ -12,13 +12,14 @@ from mpqueue._state.forking.files import shares_position
 from mpqueue._state.libraries.threaded import needs_callers_thread
 
 
-def test_an_executor_and_a_thread_need_the_caller_only_while_they_live():
+def test_a_thread_needs_the_caller_only_while_it_lives_and_an_executor_never():
     release = threading.Event()
     thread = threading.Thread(target=release.wait)
     with ThreadPoolExecutor() as executor:
         assert not needs_callers_thread(executor) and not needs_callers_thread(thread)
         executor.submit(int), thread.start()
-        found = [needs_callers_thread(each) for each in (executor, thread, queue.SimpleQueue())]
+        found = [needs_callers_thread(each) for each in (thread, queue.SimpleQueue())]
+        found += [not needs_callers_thread(each) for each in (executor, *executor._threads)]
         release.set(), thread.join()
     assert all(found) and not needs_callers_thread(executor) and not needs_callers_thread(thread)
 

@@ -8,115 +8,124 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 from ..._tuples import NamedTuple
 from ..attributes import subclasses_of
 from ..forking.threads import other_threads
-from . import videos
-from .loading import is_being_imported
+from . import thread_pools, videos
+from .loading import attempt, loaded
+
+Steps = Generator[None, bool, None]
+"""It yields once, for the fork, and is then told whether it is in the child."""
 
 
 class Library(NamedTuple):
     name: str
-    module: str | None
-    """The row applies once this is imported; with `None`, always."""
-    remedy: Callable[[Any], Iterator[None]] | None = None
-    """Takes the module, and yields for the fork. What follows the `yield` runs in both processes."""
-    is_active: Callable[[Any], object] | None = None
-    """Takes the module, and says whether a runtime has started that cannot survive a fork."""
+    module: str
+    """The row applies once this is imported. Each of its functions takes the module."""
+    around: Callable[[Any], Steps] | None = None
+    in_child: Callable[[Any], object] | None = None
+    is_active: Callable[[Any], bool] | None = None
+    """Says whether a runtime has started that cannot survive a fork."""
 
 
-def _stop_opencv_threads(cv2: Any) -> Iterator[None]:
+def _stop_opencv_threads(cv2: Any) -> Steps:
     """A child that changes the count would wait for the parent's threads to end. New ones start on demand."""
     count = cv2.getNumThreads()
     cv2.setNumThreads(1)
-    try:
-        yield
-    finally:
-        cv2.setNumThreads(count)
-
-
-def _reopen_videos(_: Any) -> Iterator[None]:
-    caller, readers = os.getpid(), videos.held_readers()
     yield
-    for reader, path in readers if os.getpid() != caller else ():
-        videos.reopen(reader, path)
+    cv2.setNumThreads(count)
 
 
-def _keep_onnx_sessions(runtime: Any) -> Iterator[None]:
+def _reopen_videos(_: Any) -> Steps:
+    readers = videos.held_readers()
+    if (yield):
+        for reader, path in readers:
+            videos.reopen(reader, path)
+
+
+def _keep_onnx_sessions(runtime: Any) -> None:
     """A session runs without its threads, but a child that let go of one would wait for them to end."""
-    caller = os.getpid()
-    yield
-    if os.getpid() != caller:
-        _kept.extend(gc.get_referrers(runtime.InferenceSession, *subclasses_of(runtime.InferenceSession)))
+    _kept.extend(gc.get_referrers(runtime.InferenceSession, *subclasses_of(runtime.InferenceSession)))
 
 
 _kept: list[object] = []
 
 
-def _stop_openmp_threads(_: None) -> Iterator[None]:
+def _stop_openmp_threads(_: Any) -> Steps:
     """A child would wait for the team of the thread that forked. Each wheel brings a copy with its own team."""
-    caller = os.getpid()
     with contextlib.ExitStack() as in_caller:
-        for copy in _copies_of_gnu_openmp() if other_threads() else ():
+        for copy in _copies_of(b"libgomp") if other_threads() else ():
             if hasattr(copy, "omp_pause_resource_all"):
                 copy.omp_pause_resource_all(1)  # omp_pause_soft, which keeps the settings
             else:  # before GCC 9 a team cannot be stopped, but a child can do without one
                 in_caller.callback(copy.omp_set_num_threads, copy.omp_get_max_threads())
                 copy.omp_set_num_threads(1)
-        yield
-        if os.getpid() != caller:
+        if (yield):
             in_caller.pop_all()
 
 
-def _copies_of_gnu_openmp() -> Iterator[ctypes.CDLL]:
+def _copies_of(library: bytes) -> Iterator[ctypes.CDLL]:
     with contextlib.suppress(FileNotFoundError), open("/proc/self/maps", "rb") as maps:
-        for path in {line[line.index(b"/") : -1] for line in maps if b"/libgomp" in line}:
+        for path in {line[line.index(b"/") : -1] for line in maps if b"/" + library in line}:
             with contextlib.suppress(OSError):  # mapped as data
                 yield ctypes.CDLL(os.fsdecode(path.removesuffix(b" (deleted)")), os.RTLD_NOLOAD)
 
 
-def _unshare_tqdm_lock(std: Any) -> Iterator[None]:
+def _renew_executors(_: Any) -> Steps:
+    executors = thread_pools.executors_with_threads()
+    if (yield):
+        for executor in executors:
+            thread_pools.renew_executor(executor)
+
+
+def _renew_thread_pools(module: Any) -> Steps:
+    pools = thread_pools.running_thread_pools(module)
+    if (yield):
+        for pool in pools:
+            thread_pools.renew_thread_pool(module, pool)
+
+
+def _renew_gdal_pools(_: Any) -> None:
+    for copy in _copies_of(b"libgdal"):
+        attempt(thread_pools.renew_gdal_pool, copy)
+
+
+def _stop_parallel_tokenizers(_: Any) -> None:
+    """Before version 1, they see to this themselves only if the variable is unset. `os.environ` stays the caller's."""
+    if "TOKENIZERS_PARALLELISM" in os.environ:
+        os.putenv("TOKENIZERS_PARALLELISM", "false")
+
+
+def _unshare_tqdm_lock(std: Any) -> None:
     """It spans processes, so a worker that was killed while it drew a bar would stop the caller's for good."""
-    caller = os.getpid()
-    yield
-    if os.getpid() != caller:
-        default = std.TqdmDefaultWriteLock
-        default.mp_lock = None
-        for bar in std.tqdm, *subclasses_of(std.tqdm):
-            if isinstance(lock := vars(bar).get("_lock"), default):
-                lock.locks = [default.th_lock]
+    default = std.TqdmDefaultWriteLock
+    default.mp_lock = None
+    for bar in std.tqdm, *subclasses_of(std.tqdm):
+        if isinstance(lock := vars(bar).get("_lock"), default):
+            lock.locks = [default.th_lock]
 
 
-def _forward_notebook_streams(iostream: Any) -> Iterator[None]:
+def _forward_notebook_streams(iostream: Any) -> None:
     """Whatever holds on to one in a child, as a log sink does, would write under the cell that forked."""
-    caller = os.getpid()
-    yield
-    for name in ("stdout", "stderr") if os.getpid() != caller else ():
+    for name in "stdout", "stderr":
         if isinstance(stream := getattr(sys, name), iostream.OutStream):
             stream.write = lambda text, name=name: getattr(sys, name).write(text)
             stream.flush = lambda name=name: getattr(sys, name).flush()
 
 
-def _forget_event_loop(events: Any) -> Iterator[None]:
-    """A job may run a loop of its own. Only from Python 3.12 does asyncio see to part of this."""
-    caller = os.getpid()
-    yield
-    if os.getpid() != caller:
-        events._set_running_loop(None)  # noqa: SLF001
-        sys.set_asyncgen_hooks(None, None)
-        if local := getattr(events._event_loop_policy, "_local", None):  # noqa: SLF001
-            vars(local).clear()
+def _forget_event_loop(events: Any) -> None:
+    """A job may run a loop of its own. From Python 3.12, asyncio sees to all but the first step."""
+    sys.set_asyncgen_hooks(None, None)
+    events._set_running_loop(None)  # noqa: SLF001
+    vars(events._event_loop_policy._local).clear()  # noqa: SLF001
 
 
-def _forget_fork_server(forkserver: Any) -> Iterator[None]:
+def _forget_fork_server(forkserver: Any) -> None:
     """Only its parent can use one, so a job that needs one starts its own."""
-    caller = os.getpid()
-    yield
-    if os.getpid() != caller:
-        forkserver._forkserver._forkserver_pid = None  # noqa: SLF001
+    forkserver._forkserver._forkserver_pid = None  # noqa: SLF001
 
 
 def _has_thread(pattern: str) -> Callable[[Any], bool]:
@@ -126,41 +135,58 @@ def _has_thread(pattern: str) -> Callable[[Any], bool]:
 _TABLE = (
     Library("OpenCV", "cv2", _stop_opencv_threads),
     Library("OpenCV's video readers", "cv2", _reopen_videos),
-    Library("ONNX Runtime", "onnxruntime", _keep_onnx_sessions),
-    Library("GNU OpenMP", None, _stop_openmp_threads),
-    Library("tqdm", "tqdm.std", _unshare_tqdm_lock),
-    Library("Jupyter", "ipykernel.iostream", _forward_notebook_streams),
-    Library("asyncio", "asyncio.events", _forget_event_loop),
-    Library("multiprocessing", "multiprocessing.forkserver", _forget_fork_server),
+    Library("GNU OpenMP", "sys", _stop_openmp_threads),
+    Library("executors", "concurrent.futures.thread", _renew_executors),
+    Library("pools of threads", "multiprocessing.pool", _renew_thread_pools),
+    Library("rasterio", "rasterio", in_child=_renew_gdal_pools),
+    Library("GDAL", "osgeo", in_child=_renew_gdal_pools),
+    Library("tokenizers", "tokenizers", in_child=_stop_parallel_tokenizers),
+    Library("ONNX Runtime", "onnxruntime", in_child=_keep_onnx_sessions),
+    Library("tqdm", "tqdm.std", in_child=_unshare_tqdm_lock),
+    Library("Jupyter", "ipykernel.iostream", in_child=_forward_notebook_streams),
+    Library("asyncio", "asyncio.events", in_child=_forget_event_loop),
+    Library("multiprocessing", "multiprocessing.forkserver", in_child=_forget_fork_server),
     Library("polars", "polars", is_active=_has_thread(r"polars-\d|async-executor")),
     Library(
         "numba's GNU OpenMP layer",
         "numba.np.ufunc.omppool",
         is_active=lambda layer: layer.openmp_vendor == "GNU",
     ),
-    Library("JAX", "jax._src.xla_bridge", is_active=lambda bridge: bridge._backends),  # noqa: SLF001
-    Library("TensorFlow", "tensorflow", is_active=_has_thread("tf_")),
+    Library("JAX", "jax._src.xla_bridge", is_active=lambda bridge: bool(bridge._backends)),  # noqa: SLF001
+    Library("TensorFlow", "tensorflow.python", is_active=_has_thread("tf_")),
     Library("gRPC", "grpc", is_active=_has_thread("grpc|event_engine|default-executo")),
-    Library("PyTorch's CUDA runtime", "torch.cuda", is_active=lambda cuda: cuda.is_initialized()),
+    Library("PyTorch's CUDA runtime", "torch.cuda", is_active=lambda cuda: bool(cuda.is_initialized())),
 )
 
 
-def _loaded() -> Iterator[tuple[Library, Any]]:
-    for library in _TABLE:
-        module = sys.modules.get(library.module or "")
-        if library.module is None or (module and not is_being_imported(library.module)):
-            yield library, module
+def _loaded() -> list[tuple[Library, Any]]:
+    return [(library, module) for library in _TABLE if (module := loaded(library.module))]
 
 
 def active_runtime() -> str | None:
-    """The name of a library that is in a state which no fork survives."""
-    return next((each.name for each, module in _loaded() if each.is_active and each.is_active(module)), None)
+    """The name of a library that is in a state which no fork survives, or of which there is no telling."""
+    for library, module in _loaded():
+        if library.is_active and attempt(library.is_active, module) is not False:
+            return library.name
+    return None
 
 
 @contextlib.contextmanager
 def remedies() -> Iterator[None]:
-    with contextlib.ExitStack() as applied:
-        for library, module in _loaded():
-            if library.remedy:
-                applied.enter_context(contextlib.contextmanager(library.remedy)(module))
+    """Around a fork. One that does not fit its library's version is left out, and the others still apply."""
+    caller = os.getpid()
+
+    def finish(steps: Steps) -> None:
+        with contextlib.suppress(StopIteration):
+            attempt(steps.send, os.getpid() != caller)
+
+    libraries = _loaded()
+    with contextlib.ExitStack() as begun:
+        for library, module in libraries:
+            if library.around:
+                attempt(next, steps := library.around(module))
+                begun.callback(finish, steps)
         yield
+    for library, module in libraries if os.getpid() != caller else ():
+        if library.in_child:
+            attempt(library.in_child, module)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import random
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..._codec.naming import is_hidden_generator
 from ..._tuples import NamedTuple
 from ..holdings import Held
 from .loading import loaded
@@ -56,14 +58,18 @@ def is_generator(obj: object) -> bool:
     """Whether it is a generator with a state of its own, and not the one behind a module's functions."""
     if not is_generator_class(type(obj)):
         return False
-    source, numpy, torch = source_of(obj), loaded("numpy.random"), loaded("torch")
+    source, torch = source_of(obj), loaded("torch")
     if _is_seed_sequence(obj):  # Its children are each meant for one job, which must get exactly that seed.
         return not source.spawn_key
     return not (
-        source is vars(random)["_inst"]
-        or (numpy and source is source_of(numpy.mtrand._rand))  # noqa: SLF001
+        is_hidden_generator(source)
+        or source is source_of(_hidden_in_numpy())
         or (torch and source is torch.default_generator)
     )
+
+
+def _hidden_in_numpy() -> Any:
+    return getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None)
 
 
 def generators_among(held: Iterable[Held]) -> list[Any]:
@@ -109,8 +115,10 @@ def drop_gaussian(generator: Any) -> None:
 def source_of(generator: Any) -> Any:
     """The object that holds the state, which several of NumPy's generators can share."""
     numpy = loaded("numpy.random")
-    if numpy and isinstance(generator, numpy.Generator | numpy.RandomState):
-        return generator._bit_generator  # noqa: SLF001
+    if numpy and isinstance(generator, numpy.Generator):
+        return generator.bit_generator
+    if numpy and isinstance(generator, numpy.RandomState):
+        return getattr(generator, "_bit_generator", generator)
     return generator
 
 
@@ -153,18 +161,23 @@ def _seed(source: Any, seed: int) -> None:
         # `spawn` makes children from the seed sequence and not from the state, so both are replaced.
         sequence = loaded("numpy.random").SeedSequence(seed)
         source.__setstate__(type(source)(sequence).__getstate__())
-        if source._seed_seq is not sequence:  # Before NumPy 2, only the constructor sets it.  # noqa: SLF001
+        if getattr(source, "seed_seq", None) is not sequence:  # Before NumPy 2, only the constructor sets it.
             source.__init__(sequence)
-    else:
+    elif hasattr(source, "manual_seed"):
         source.manual_seed(seed % 2**64)
+    else:  # It is a `RandomState` that does not tell its source.
+        source.seed(_words_of(seed))
+
+
+def _words_of(seed: int) -> list[int]:
+    return [seed >> shift & 0xFFFFFFFF for shift in range(0, 256, 32)]
 
 
 def _seed_numpy(module: Any, seed: int) -> None:
-    module.seed([seed >> shift & 0xFFFFFFFF for shift in range(0, 256, 32)])
+    module.seed(_words_of(seed))
     # With a bit generator other than the default, `seed` keeps the cached gaussian.
-    hidden = module.mtrand._rand  # noqa: SLF001
-    if type(hidden._bit_generator) is not module.MT19937:  # noqa: SLF001
-        hidden.set_state(hidden._bit_generator.state)  # noqa: SLF001
+    if type(source_of(hidden := _hidden_in_numpy())) is not module.MT19937:
+        drop_gaussian(hidden)
 
 
 def digest_of(*parts: Any) -> int:
