@@ -15,7 +15,16 @@ from xxhash import xxh3_64_digest, xxh3_128_digest
 
 from .._tuples import NamedTuple
 from ..events import logger
-from .stamps import count_stamps, pack_stamps, stamp_of, stamps_of, texts_in, unpack_stamps, working_folder
+from .stamps import (
+    count_stamps,
+    pack_stamps,
+    paths_of,
+    stamp_of,
+    stamps_of,
+    texts_in,
+    unpack_stamps,
+    working_folder,
+)
 from .table import SEVERAL, Table
 
 INPUT_CHANGED = "a file that the item names has changed"
@@ -25,6 +34,7 @@ MOVED = "the item has moved, and with a seed its random numbers depend on its pl
 UNRECORDED = "an earlier mpqueue did not record the output files, or the order of a dict"
 
 _MOST_NAMED = 3
+_STAMPS = "inputs", "outputs", "read"
 _FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{0,7}\Z")
 
 
@@ -87,7 +97,7 @@ class Receipt(NamedTuple):
 
     basis: bytes
     inputs: bytes
-    """The stamps, or their digest."""
+    """The stamps or, in a store of format 1, their digest."""
     outputs: bytes | None
     """`None` if format 1 has kept the result, which recorded neither these nor the order."""
     order: bytes = b""
@@ -99,17 +109,16 @@ class Receipt(NamedTuple):
 
     def to_json(self) -> str:
         """As a store keeps it."""
-        digests = {"basis": self.basis.hex(), "inputs": _digest(self.inputs).hex()}
-        files = {"outputs": unpack_stamps(self.outputs or b""), "read": unpack_stamps(self.read)}
-        return json.dumps({**digests, **files, "run": self.run, "place": self.place.decode()})
+        files = {key: unpack_stamps(getattr(self, key)) for key in _STAMPS}
+        return json.dumps({"basis": self.basis.hex(), **files, "run": self.run, "place": self.place.decode()})
 
     @classmethod
     def from_json(cls, text: str | None) -> Receipt:
         fields = json.loads(text or '{"basis": "", "inputs": ""}')
-        basis, inputs = bytes.fromhex(fields["basis"]), bytes.fromhex(fields["inputs"])
+        basis = bytes.fromhex(fields["basis"])
         if "outputs" not in fields:
-            return cls(basis, inputs, None)
-        outputs, read = (pack_stamps([*map(tuple, fields[key])]) for key in ("outputs", "read"))
+            return cls(basis, bytes.fromhex(fields["inputs"]), None)
+        inputs, outputs, read = (pack_stamps([*map(tuple, fields[key])]) for key in _STAMPS)
         return cls(basis, inputs, outputs, b"", fields["run"], fields["place"].encode(), read)
 
 
@@ -144,7 +153,7 @@ class Rule:
         # A path that named no file then may name one now.
         if item.paths and not (listed and count_stamps(receipt.inputs) == len(item.paths)):
             now = stamps_of(item.paths, self._folder)
-            if receipt.inputs != now and receipt.inputs != _digest(now):
+            if receipt.inputs != now and (receipt.outputs is not None or receipt.inputs != _digest(now)):
                 return INPUT_CHANGED
         if receipt.read and self._any_changed(receipt.read):
             return INPUT_CHANGED
@@ -164,7 +173,7 @@ class Rule:
             self._owners.clear()
 
     def _any_changed(self, stamps: bytes) -> bool:
-        return stamps != stamps_of([path for path, _, _ in unpack_stamps(stamps)], self._folder)
+        return stamps != stamps_of(paths_of(stamps), self._folder)
 
     def _judge_outputs(self, outputs: bytes | None, own: str) -> str | None:
         for stamp in unpack_stamps(outputs) if outputs and self._outputs_count else ():
@@ -185,10 +194,11 @@ class Rule:
         if self._owners is None:
             self._owners = owners = Table()
             for key, receipt in self._kept():
-                for named, _, _ in unpack_stamps(receipt.outputs or b""):
-                    if receipt.basis == self.basis.digest and stamp_of(named, self._folder):
-                        owners.claim(file := self._key_of(named), abs(hash(receipt.inputs or key)) or 1)
-                        if owners.claim(file + receipt.run.encode(), abs(hash(key)) or 1) == SEVERAL:
+                if receipt.outputs and receipt.basis == self.basis.digest:
+                    source = paths_of(receipt.inputs) or key
+                    for stamp in unpack_stamps(stamps_of(paths_of(receipt.outputs), self._folder)):
+                        owners.claim(file := self._key_of(stamp[0]), _owner(source))
+                        if owners.claim(file + receipt.run.encode(), _owner(key)) == SEVERAL:
                             owners.put(file, SEVERAL)
         return self._owners.get(self._key_of(path)) == SEVERAL
 
@@ -209,6 +219,11 @@ def announce_discards(subject: str, reasons: Mapping[str, int]) -> None:
 def new_run() -> str:
     """For `Receipt.run`."""
     return os.urandom(4).hex()
+
+
+def _owner(value: object) -> int:
+    """A number for `Table.claim`."""
+    return abs(hash(value)) or 1
 
 
 def _digest(stamps: bytes) -> bytes:

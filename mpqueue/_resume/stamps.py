@@ -74,6 +74,10 @@ def unpack_stamps(stamps: bytes) -> list[Stamp]:
     return marshal.loads(stamps) if stamps else []
 
 
+def paths_of(stamps: bytes) -> tuple[str, ...]:
+    return tuple([path for path, _, _ in unpack_stamps(stamps)])
+
+
 def count_stamps(stamps: bytes) -> int:
     """A marshalled list starts with a byte for its type, and four for its length."""
     return int.from_bytes(stamps[1:5], "little")

@@ -148,7 +148,8 @@ class TaskMap:
 
     def _run_for_another(self, records: Iterable[Record]) -> list[str]:
         """The IDs of those that the runner of another map has run, with other code or data."""
-        bases = {each.id: Receipt.from_json(each.receipt).basis for each in records if each.receipt}
+        done = [each for each in records if each.state == "done" and each.receipt]
+        bases = {each.id: Receipt.from_json(each.receipt).basis for each in done}
         if OTHER_SOURCE in bases.values() and not self._warned:
             self._warned = True
             logger.warning(

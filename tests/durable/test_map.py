@@ -276,3 +276,20 @@ def test_a_job_that_a_map_has_left_to_newer_workers_is_not_stored_as_made_by_its
     assert (list(results), jobs.stats().done) == ([10], 2)
     monkeypatch.setitem(globals(), "RATE", 1)
     assert list(task.map([1])) == [1]
+
+
+def test_an_output_that_a_run_with_another_setting_has_replaced_is_made_again(jobs, tmp_path):
+    @jobs.task
+    def shrink(photo, quality):
+        (tmp_path / "small").write_text(str(quality))
+        return tmp_path / "small"
+
+    note(tmp_path / "photo", "new")
+    for quality in 80, 900, 80:
+        list(shrink.map([tmp_path / "photo"], [quality], max_workers=1))
+        assert (tmp_path / "small").read_text() == str(quality)
+    note(tmp_path / "photo", "edited")
+    for _ in range(2):
+        (tmp_path / "small").write_text("damaged")
+        list(shrink.map([tmp_path / "photo"], [80], max_workers=1))
+        assert (tmp_path / "small").read_text() == "80"
