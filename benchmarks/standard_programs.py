@@ -55,7 +55,8 @@ def test_users(self):
         self.assertEqual(User.objects.filter(username__startswith="user").count(), n + 1)
 
 for number in range(30):
-    globals()[f"Users{number}"] = type(f"Users{number}", (TestCase,), {"test_users": test_users, "__module__": __name__})
+    name = f"Users{number}"
+    globals()[name] = type(name, (TestCase,), {"test_users": test_users, "__module__": __name__})
 """
 
 

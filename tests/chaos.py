@@ -1,4 +1,4 @@
-"""Random SIGKILLs of workers, the template and its spare, under a mixed load.
+"""Random SIGKILLs of workers, the template and its spare, under a mixed load and under restarts.
 
 The long run: `python -m tests.chaos --kills 10000`.
 """
@@ -15,6 +15,7 @@ import signal
 import tempfile
 import threading
 import time
+import warnings
 import zlib
 
 import psutil
@@ -116,6 +117,70 @@ def run(kills, seed, context=None, pause=0.008, *, listen=False):
     return total, crashed
 
 
+class Rate:
+    """Its hook makes an edit of it call for new workers, yet a copy is right too."""
+
+    def __getstate__(self):
+        return vars(self)
+
+
+RATES = [Rate()]
+
+
+def rate(_=None):
+    return RATES[0].value
+
+
+def follow(pool, chance, counts, pace):
+    """Edit, and check that jobs see it, until the pool is closed. SIGALRM stands in for Ctrl-C."""
+    while True:
+        RATES[0].value = expected = chance.random()
+        try:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 5 * pace))
+                got = [pool.submit(rate).result(PATIENCE), *pool.map(rate, range(3), timeout=PATIENCE)]
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            assert got == [expected] * 4, f"{got} is not {expected}"
+            counts["right"] += 1
+        except KeyboardInterrupt:
+            counts["interrupted"] += 1
+        except (mpqueue.WorkerCrashed, mpqueue.JobKilled, cf.CancelledError):
+            counts["failed"] += 1
+            time.sleep(pace)  # A pool that has lost its template and the spare fails every job at once.
+        except RuntimeError as error:
+            assert "after shutdown" in str(error), error
+            return
+
+
+def disturb(pool, chance, kills, pace):
+    for _ in range(kills):
+        time.sleep(chance.uniform(0, 5 * pace))
+        with contextlib.suppress(psutil.Error, IndexError):  # psutil makes sure that the pid is not stale
+            chance.choice(psutil.Process().children(recursive=True)).kill()
+    chance.choice([pool.shutdown, functools.partial(pool.stop, 0)])()
+
+
+def run_restarts(kills, seed):
+    """Kills, Ctrl-C and shutdown meet a pool that restarts for almost every job. Returns what happened how often."""
+    chance, counts = random.Random(seed), collections.Counter()
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for _ in range(kills // 5):
+            with warnings.catch_warnings(), cf.ThreadPoolExecutor(1) as thread, mpqueue.Pool(2) as pool:
+                warnings.simplefilter("ignore", RuntimeWarning)
+                began = time.monotonic()
+                pool.submit(int).result()
+                pace = time.monotonic() - began  # about that of a restart, however loaded the machine is
+                disturbed = thread.submit(disturb, pool, random.Random(chance.random()), 5, pace)
+                follow(pool, chance, counts, pace)
+                disturbed.result()
+            counts["restarts"] += pool.stats().restarts
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    return counts
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=10_000)
@@ -128,6 +193,7 @@ if __name__ == "__main__":
     me = psutil.Process()
     before = me.num_fds(), threading.active_count(), me.children(), set(os.listdir("/dev/shm"))
     total, crashed = run(options.kills, options.seed, listen=options.listen)
+    print(dict(run_restarts(options.kills // 5, options.seed)))
     assert before == (me.num_fds(), threading.active_count(), me.children(), set(os.listdir("/dev/shm")))
     print(
         f"{options.kills} kills, {total} jobs, {crashed} crashed; none wrong, lost or run too often; nothing left"

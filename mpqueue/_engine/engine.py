@@ -227,7 +227,11 @@ class Engine:
 
     def _freeze(self, fn: Any) -> Scope:
         with self.codec.just_started() if self.start() else contextlib.nullcontext():
-            scope = self.codec.freeze(fn)
+            try:
+                scope = self.codec.freeze(fn)
+            except pickle.PicklingError:
+                self.lifecycle.refuse_if_closed()  # Another thread may have closed the codec meanwhile.
+                raise
         self.codec.issue_warnings()
         return scope
 

@@ -1,4 +1,7 @@
-"""What a job sees of its caller: the user's code and data, and the settings of the process."""
+"""What a job sees of its caller: the user's code and data, and the settings of the process.
+
+`docs/architecture.md` names its parts.
+"""
 
 from .._compiled import prefer
 

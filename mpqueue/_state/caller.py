@@ -1,4 +1,4 @@
-"""The caller's end: makes the scopes of calls. `docs/architecture.md` explains the layer."""
+"""The caller's end: makes the scopes of calls."""
 
 from __future__ import annotations
 

@@ -1,5 +1,7 @@
 """Short forms of the long runs."""
 
+import pytest
+
 from tests import chaos, soak
 from tests.programs import EXHAUSTIVE, on_both_platforms
 
@@ -10,6 +12,12 @@ def test_random_kills_cost_one_job_each_at_most(platform):
     kills //= 1 if EXHAUSTIVE else 4
     total, crashed = chaos.run(kills, seed=1, context=platform.context, pause=pause, listen=not platform.fork)
     assert total > crashed >= EXHAUSTIVE * platform.fork  # a few kills may all find their workers idle
+
+
+@pytest.mark.timeout(method="thread")  # The run has SIGALRM.
+def test_kills_interrupts_and_shutdown_meet_restarts():
+    counts = chaos.run_restarts(200 if EXHAUSTIVE else 60, seed=1)
+    assert counts["right"] and counts["failed"] + counts["interrupted"] and counts["restarts"], counts
 
 
 def test_memory_and_descriptors_stay_flat():

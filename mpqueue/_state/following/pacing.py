@@ -72,7 +72,8 @@ class Pacer:
     def note_wait(self) -> None:
         """The caller waits for results. If that ends a burst, see whether the burst has passed over an edit."""
         for paced, thread in list(self.passed_over.items()) if self.passed_over else ():
-            if thread == threading.get_ident() and self.passed_over.pop(paced, None):
+            if thread == threading.get_ident():
+                self.passed_over.pop(paced, None)
                 value = paced.fetch and paced.fetch()
                 if value is not None and not paced.stale and not self.look(paced, value):
                     self._warn(f"late edit of {paced.label}", _LATE.format(paced.label))
