@@ -50,7 +50,7 @@ def test_a_carriage_return_and_an_empty_argument_reach_the_command(mpq):
         ("--csv echo", "a,b\rc,d\r", "line 1 has a carriage return", ""),
         ("--csv echo {}", "a,b\n", "{1}", ""),
         ("--csv --header echo {scr}", "src,b\n", "the header has 'src', 'b'", ""),
-        ("--csv --header touch out/{Name}.png", "name,b\n", "the header has 'name', 'b'", ""),
+        ("--csv --header touch out/{title}.png", "name,b\n", "the header has 'name', 'b'", ""),
         ("--csv --header echo {file.name}", "file name,b\n", "the header has 'file name'", ""),
         ("--csv --header echo {a}", "a,a\n", "either", ""),
         ("--csv --header --output {a} touch {out}", "a,out\n", "no column may be called out", ""),

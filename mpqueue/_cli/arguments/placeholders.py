@@ -122,20 +122,18 @@ class Template:
     def _refuse_unless_text(self, found: re.Match[str], name: str) -> None:
         text, has_part = found[0], name != found[0][1:-1]
         is_word = text == found.string
+        is_placed = has_part or is_word or _is_in_path(found)
         if re.fullmatch(r"\{[0-9]*=.*=\}", text):
             raise click.UsageError(f"{text} is a Perl expression of GNU parallel, which mpqueue does not run")
-        if text == "{#}" or (_NUMBER.fullmatch(name) and (has_part or is_word or _is_in_path(found))):
+        if text == "{#}" or (_NUMBER.fullmatch(name) and is_placed):
             if not self._width:
                 raise click.UsageError(f"only map has the placeholder {text}")
             raise click.UsageError(
                 f"there is no column for {text}, since a job has {self._width}; split each line with --colsep SEP or "
                 f"--csv, or give more lists after :::"
             )
-        is_unknown = self.names and _NAME.fullmatch(name) and (has_part or is_word) and text not in _AWK
-        is_misspelt = difflib.get_close_matches(
-            name.lower(), [each.lower() for each in self.names], cutoff=0.75
-        )
-        if is_unknown or (is_misspelt and (is_word or _is_in_path(found))):
+        is_name = _NAME.fullmatch(name) or difflib.get_close_matches(name, self.names, cutoff=0.75)
+        if self.names and is_name and is_placed and text not in _AWK:
             raise click.UsageError(
                 f"there is no column for {text}; the header has {', '.join(map(repr, self.names))}"
             )
