@@ -147,6 +147,11 @@ class Launcher:
         codec.forked(inheritance, asking, plan.settings, _users_code(setup))
 
     def _start_fresh(self, why: str, hand_over: Callable[[Template], object]) -> None:
+        if getattr(sys, "frozen", False) and not hasattr(sys, "_mpqueue_hook"):
+            raise RuntimeError(
+                f"{fresh_notice(self._settings.name, why)}. But this program is frozen, so it has no interpreter to "
+                "start. Freeze it with PyInstaller, or give the pool mp_context=multiprocessing.get_context('fork')"
+            )
         occupy_closed_streams()
         codec, handlers = self._codec, signals.for_workers()
         logger.info("%s", fresh_notice(self._settings.name, why))
@@ -284,8 +289,9 @@ def _start_interpreter(
     ours, theirs = Pipe()
     with theirs:
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
+        boot = ["--mpqueue-template"] if getattr(sys, "frozen", False) else [*flags, "-c", _BOOT]
         child = subprocess.Popen(
-            [sys.executable, *flags, "-c", _BOOT, str(theirs.fileno()), *codec.surroundings.now()[1]],
+            [sys.executable, *boot, str(theirs.fileno()), *codec.surroundings.now()[1]],
             pass_fds=[
                 fd for fd in (theirs.fileno(), *plan.fds, *handed_over, fresh.tracker or -1) if fd >= 0
             ],
