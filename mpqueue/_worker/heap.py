@@ -17,8 +17,8 @@ from . import cgroups, footprint
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
-_LARGEST_BLOCK = 160 << 20
-"""A larger one gets a mapping of its own, so that a sparse array of zeros stays sparse."""
+_LARGEST_BLOCK = 320 << 20
+"""It holds 12 megapixels in float64. A larger block is mapped apart, so that a sparse array of zeros stays sparse."""
 _KEPT = 512 << 20
 """The most that stays at the end of the heap."""
 _USUAL_BLOCK, _USUAL_KEPT = 32 << 20, 64 << 20
