@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection
 
 from .._worker import tree
-from .._worker.plan import BUSY, NEWS, REQUEST, STACK_FILE, socket_of
+from .._worker.plan import NEWS, REQUEST, STACK_FILE, socket_of
 
 _LAST_MOMENT = 0.25
 
@@ -41,10 +41,10 @@ class Template:
         with contextlib.suppress(OSError):  # its death is the next news
             os.write(self.link.fileno(), b"".join(REQUEST.pack(self._pid, index) for index in indexes))
 
-    def tell_busy(self) -> None:
+    def tell(self, notice: tuple[int, int]) -> None:
         """It never waits, since the template may be stopped."""
         with contextlib.suppress(OSError), socket_of(self.link) as link:
-            link.send(REQUEST.pack(*BUSY), socket.MSG_DONTWAIT)
+            link.send(REQUEST.pack(*notice), socket.MSG_DONTWAIT)
 
     def has_news(self) -> bool:
         return not self.link.closed and bool(self._poller.poll(0))

@@ -23,7 +23,9 @@ from .._tuples import NamedTuple
 from .._worker import tree
 from .._worker.context import INTERRUPT
 from .._worker.plan import (
+    BUSY,
     BUSY_EVERY,
+    CLOSING,
     EXITED,
     NOT_FORKED,
     PAUSED,
@@ -300,7 +302,7 @@ class Processes(Workers):
             return 0
         if now - self._told_busy_at > BUSY_EVERY:
             self._told_busy_at = now
-            self.template.tell_busy()
+            self.template.tell(BUSY)
         stop_at += self._pauses.between(self._stop_seen_at, now)
         self._ring.wake_if_overlooked()
         if self.successors:
@@ -370,6 +372,7 @@ class Processes(Workers):
 
     def dismiss(self) -> None:
         self._dismissed_at = time.monotonic()
+        self.template.tell(CLOSING)
         self._ring.dismiss_workers()
 
     def abandon(self) -> None:

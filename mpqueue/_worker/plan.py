@@ -23,6 +23,8 @@ REQUEST = struct.Struct("ii")
 BUSY = 0, 0
 """In place of a request: jobs may be running, so the template has to keep watch."""
 BUSY_EVERY = 0.5
+CLOSING = 0, 1
+"""In place of a request: the workers are leaving, so the spare can end while they do."""
 NEWS = struct.Struct("iiq")
 """From the template: one of the kinds below, a worker's index, and a number."""
 SPAWNED = 0  # with the pid

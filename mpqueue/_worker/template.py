@@ -33,6 +33,7 @@ from .pausing import Pause
 from .plan import (
     BUSY,
     BUSY_EVERY,
+    CLOSING,
     EXITED,
     NEWS,
     NOT_FORKED,
@@ -94,7 +95,9 @@ class _Template:
         self._generation = 0
         self._workers: dict[int, ForkProcess] = {}
         self._serials = itertools.count()
-        self._helpers: list[int] = []  # the children that answer the caller's questions
+        self._helpers: list[
+            int
+        ] = []  # children that are only to be reaped, such as those that answer questions
         self._spare: tuple[int, int] | None = None  # its pid, and a pipe whose closing wakes it
         self._pause: Pause | None = None
         self._look_at, self._busy_until = math.inf, 0.0
@@ -167,13 +170,16 @@ class _Template:
             raise EOFError
         now = time.monotonic()
         self._look_at, self._busy_until = min(self._look_at, now + _FIRST_LOOK), now + 2 * BUSY_EVERY
-        requests = [request for request in REQUEST.iter_unpack(data) if request != BUSY]
+        messages = list(REQUEST.iter_unpack(data))
+        requests = [each for each in messages if each not in (BUSY, CLOSING)]
         for number, (template, index) in enumerate(requests, 1):
             if number == min(2, len(requests)):  # while the first worker gets ready
                 self._keep_spare()
             if template == self._pid:
                 self._spawn(index)
                 os.sched_yield()  # a worker that shares this core gets to its first job sooner
+        if CLOSING in messages:
+            self._end_spare()
 
     def _tell(self, kind: int, index: int, number: int) -> None:
         os.write(self._link.fileno(), NEWS.pack(kind, index, number))
@@ -220,6 +226,13 @@ class _Template:
             else:
                 self._take_over(asleep)
 
+    def _end_spare(self) -> None:
+        if self._spare:
+            (pid, alarm), self._spare = self._spare, None
+            tree.send(pid, signal.SIGKILL)
+            os.close(alarm)
+            self._helpers.append(pid)
+
     def _take_over(self, asleep: int) -> None:
         os.read(asleep, 1)
         os.close(asleep)
@@ -245,9 +258,9 @@ class _Template:
             self._keep_spare()
 
     def _kill_all(self) -> None:
-        others = [*self._helpers, *(self._spare or ())[:1]]
+        self._end_spare()
         strays = tree.descendants(self._pid) if self._workers else []
-        for pid in others:
+        for pid in self._helpers:
             tree.send(pid, signal.SIGKILL)
         for worker in self._workers.values():
             worker.kill()
@@ -256,5 +269,5 @@ class _Template:
         tree.kill_each(strays)
         for worker in self._workers.values():
             worker.join()
-        for pid in others:
+        for pid in self._helpers:
             os.waitpid(pid, 0)
