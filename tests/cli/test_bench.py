@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import re
 import subprocess
 import sys
@@ -12,12 +13,12 @@ from mpqueue._cli.bench import workloads
 from mpqueue._cli.bench.chart import chart
 from mpqueue._cli.bench.comparison import Comparison, compare
 from mpqueue._cli.bench.report import figure, table
-from mpqueue._cli.bench.rows import ROWS
-from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, StandardExecutor, Subject
+from mpqueue._cli.bench.rows import ALL_ROWS
+from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, StandardExecutor, StandardPool, Subject
 from mpqueue._cli.bench.timing import QUICK, Sample, WrongResult
 from tests.programs import EXHAUSTIVE
 
-ROW = {row.name: row for row in ROWS}
+ROW = {row.name: row for row in ALL_ROWS}
 
 
 def bench(*arguments, cwd=None):
@@ -64,10 +65,25 @@ def test_it_prints_a_table_and_on_request_bars_and_a_chart(tmp_path):
     assert row.title in ElementTree.parse(tmp_path / "chart.svg").getroot().itertext()
 
 
+def test_real_jobs_come_first_and_their_gain_is_explained():
+    done = bench("--only", "map,pillow-2", "--subjects", "mpqueue,multiprocessing.Pool")
+    assert re.search(r"(?s)Pillow: 2 MP +photos/s .*map: integers.*MALLOC_MMAP_THRESHOLD_=", done.stdout)
+
+
+def glibcs_variables(subject, effort):
+    return Sample(sum(name.startswith("MALLOC_") for name in os.environ), 1, 100 + 20 * (subject is Mpqueue))
+
+
+def test_only_the_peer_is_tuned_and_peak_memory_is_compared():
+    comparison = compare(ROW["tuned"]._replace(workload=glibcs_variables), QUICK, [Mpqueue, StandardPool])
+    assert comparison.values == {"mpqueue": 0, "multiprocessing.Pool": 2}
+    assert comparison.memory_ratio == 1.2
+
+
 def test_the_table_gives_each_row_one_line_of_a_narrow_terminal():
     comparisons = [measured(name, mpqueue=1e6, **{"multiprocessing.Pool": 3e6}) for name in ROW]
     console = Console(width=80)
-    assert len(console.render_lines(table(comparisons))) == 1 + len(ROWS)
+    assert len(console.render_lines(table(comparisons))) == 1 + len(ALL_ROWS)
 
 
 @pytest.mark.parametrize("option", ["--only", "--subjects", "--chart"])
@@ -122,9 +138,10 @@ class Muddler(Subject):
 
 
 @pytest.mark.parametrize(
-    "row", ["submit", "array-1k", "paths", "vectors", "views", "images", "frames", "photos"]
+    "row", ["submit", "array-1k", "paths", "vectors", "views", "images", "frames", "pillow-2"]
 )
-def test_a_wrong_result_is_caught(row):
+def test_a_wrong_result_is_caught(row, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(WrongResult):
         ROW[row].workload(Muddler, QUICK)
 

@@ -16,7 +16,7 @@ from typing import TypeVar
 import click
 
 from mpqueue._cli.bench.comparison import compare
-from mpqueue._cli.bench.rows import ROWS, Row
+from mpqueue._cli.bench.rows import ALL_ROWS, GLIBC, Row
 from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, Subject
 from mpqueue._cli.bench.timing import FULL, QUICK
 
@@ -40,15 +40,15 @@ def _some_of(known: Mapping[str, T]) -> Callable[[click.Context, click.Parameter
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option("--bars", is_flag=True, help="Also draw a bar for every pool in each row.")
 @click.option(
-    "--quick", is_flag=True, help="Take one short sample of each: rough figures, in under a minute."
+    "--quick", is_flag=True, help="Take one short sample of each: rough figures, in about a minute."
 )
 @click.option(
     "--only",
     "rows",
     multiple=True,
     metavar="ROW,...",
-    callback=_some_of({row.name: row for row in ROWS}),
-    help=f"Measure only these rows: {', '.join(row.name for row in ROWS)}.",
+    callback=_some_of({row.name: row for row in ALL_ROWS}),
+    help=f"Measure only these rows: {', '.join(row.name for row in ALL_ROWS)}.",
 )
 @click.option(
     "--subjects",
@@ -100,6 +100,10 @@ def bench(
             console.print(f"Measured {len(comparisons)} of {len(rows)} rows", end="\r")
     console.print(report.table(comparisons))
     console.print("\nA ratio above 1x means that mpqueue is ahead.")
+    if any(comparison.memory_ratio for comparison in comparisons):
+        console.print("On photos, its gain comes from workers that keep the memory which jobs free.")
+        console.print("With glibc, any pool can have that, as the tuned peer does, by setting these:")
+        console.print(" ".join(map("=".join, GLIBC)))
     for comparison in comparisons:
         for name, trace in comparison.errors.items():
             console.print(f"{name} failed in the row {comparison.row.name!r}: {trace.splitlines()[-1]}")

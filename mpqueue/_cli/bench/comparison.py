@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -25,7 +25,7 @@ class TrialFailed(Exception):
     """A subject crashed, hung or gave a wrong result."""
 
 
-def in_clean_process(measure: Callable[[], Sample]) -> Sample:
+def in_clean_process(measure: Callable[[], Sample], variables: Mapping[str, str]) -> Sample:
     with tempfile.TemporaryDirectory(prefix="mpqueue-bench-") as folder:
         try:
             trial = subprocess.run(
@@ -33,7 +33,11 @@ def in_clean_process(measure: Callable[[], Sample]) -> Sample:
                 input=pickle.dumps(measure),
                 capture_output=True,
                 cwd=folder,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={
+                    **os.environ,
+                    **variables,
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+                },
                 timeout=PATIENCE,
             )
         except subprocess.TimeoutExpired:
@@ -70,6 +74,13 @@ class Comparison:
             return None
         return self.lead(self.values[self.best_peer])
 
+    @property
+    def memory_ratio(self) -> float | None:
+        """mpqueue's peak memory over the best peer's."""
+        own, peer = (self.samples.get(name or "", []) for name in (Mpqueue.name, self.best_peer))
+        peaks = [max((sample.memory for sample in samples), default=0) for samples in (own, peer)]
+        return peaks[0] / peaks[1] if all(peaks) else None
+
     def lead(self, other: float) -> float:
         """How many times better than that figure mpqueue's is."""
         own = self.values[Mpqueue.name]
@@ -88,7 +99,8 @@ def compare(row: Row, effort: Effort, subjects: Collection[type[Subject]] = SUBJ
             if subject.name in comparison.errors:
                 continue
             try:
-                sample = in_clean_process(partial(row.workload, subject, effort))
+                variables = {} if subject is Mpqueue else dict(row.peers_environment)
+                sample = in_clean_process(partial(row.workload, subject, effort), variables)
                 comparison.samples.setdefault(subject.name, []).append(sample)
             except TrialFailed as error:
                 comparison.errors[subject.name] = str(error)

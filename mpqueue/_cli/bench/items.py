@@ -64,6 +64,15 @@ def images(count: int) -> list[Any]:
     return [Image.frombytes("RGB", (1000, 1000), pixels) for pixels in _noise(count, 3_000_000)]
 
 
+def save_photo(megapixels: float) -> str:
+    """Blurred noise, which makes a JPEG file about as large as a camera's."""
+    from PIL import Image
+
+    side, path = round(megapixels**0.5 * 1000), f"{megapixels}.jpg"
+    Image.fromarray(_noise(side // 16, side // 16, 3)).resize((side, side)).save(path, quality=90)
+    return path
+
+
 def equal(got: Any, wanted: Any) -> bool:
     if type(got) is not type(wanted):
         return False

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import io
+import resource
+from collections.abc import Callable
+from importlib import import_module
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -28,10 +31,39 @@ def stamp(frame: Any) -> Any:
     return frame
 
 
-def thumbnail(path: str) -> bytes:
-    from PIL import Image
+def with_peak_memory(job: Callable[[str], T], path: str) -> tuple[T, int]:
+    return job(path), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
-    with Image.open(path) as photo:
-        photo.thumbnail((256, 256))
-        photo.convert("RGB").save(output := io.BytesIO(), "JPEG")
+
+def resize(path: str) -> bytes:
+    with import_module("PIL.Image").open(path) as photo:
+        photo.resize((photo.width // 2, photo.height // 2)).save(output := io.BytesIO(), "JPEG")
     return output.getvalue()
+
+
+def _pixels(path: str) -> Any:
+    with import_module("PIL.Image").open(path) as photo:
+        return import_module("numpy").asarray(photo)
+
+
+def normalise(path: str) -> float:
+    pixels = _pixels(path).astype("float32") / 255
+    return float(((pixels - pixels.mean()) / pixels.std()).clip(-2, 2).sum())
+
+
+def edges(path: str) -> int:
+    cv2 = import_module("cv2")
+    blurred = cv2.GaussianBlur(cv2.imread(path), (5, 5), 0)
+    return int(cv2.countNonZero(cv2.Canny(cv2.cvtColor(blurred, cv2.COLOR_BGR2GRAY), 20, 60)))
+
+
+def segment(path: str) -> int:
+    color, filters = import_module("skimage.color"), import_module("skimage.filters")
+    slopes = filters.sobel(color.rgb2gray(_pixels(path)))
+    return int((slopes > filters.threshold_otsu(slopes)).sum())
+
+
+def tabulate(path: str) -> Any:
+    table = import_module("pandas").DataFrame(_pixels(path).reshape(-1, 3), columns=["r", "g", "b"])
+    table["light"] = 0.299 * table.r + 0.587 * table.g + 0.114 * table.b
+    return table[table.light > 64].groupby("r").light.mean().to_dict()

@@ -84,19 +84,11 @@ def as_data(comparisons: Iterable[Comparison], quick: bool) -> dict[str, Any]:
         for subject in SUBJECTS
         if subject.installed()
     }
+    of_row = "name", "title", "unit", "higher_is_better"
+    measured = "values", "best_peer", "ratio", "memory_ratio", "skipped", "errors"
     rows = [
-        {
-            "name": comparison.row.name,
-            "title": comparison.row.title,
-            "unit": comparison.row.unit,
-            "higher_is_better": comparison.row.higher_is_better,
-            "values": comparison.values,
-            "best_peer": comparison.best_peer,
-            "ratio": comparison.ratio,
-            "skipped": comparison.skipped,
-            "errors": comparison.errors,
-        }
-        for comparison in comparisons
+        {key: getattr(each.row, key) for key in of_row} | {key: getattr(each, key) for key in measured}
+        for each in comparisons
     ]
     return {
         "machine": machine(),

@@ -6,23 +6,13 @@ from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from mpqueue._cli.bench import items, workloads
-from mpqueue._cli.bench.subjects import (
-    SUBJECTS,
-    THREADS,
-    Joblib,
-    Loky,
-    Mpire,
-    Mpqueue,
-    Pebble,
-    StandardExecutor,
-    StandardPool,
-    Subject,
-)
+from mpqueue._cli.bench import items, jobs, subjects, workloads
+from mpqueue._cli.bench.subjects import THREADS, Job, Mpqueue, StandardExecutor, StandardPool, Subject
 
-EVERY_PEER = SUBJECTS[1:]
-SUBMITTERS = tuple(peer for peer in EVERY_PEER if peer is not Joblib)
-_DISTRIBUTIONS = {"numpy": "NumPy", "PIL": "Pillow", "skimage": "scikit-image", "sklearn": "scikit-learn"}
+EVERY_PEER = subjects.SUBJECTS[1:]
+SUBMITTERS = tuple(peer for peer in EVERY_PEER if peer is not subjects.Joblib)
+_NAMES = {"numpy": "NumPy", "PIL": "Pillow", "cv2": "OpenCV"}
+_NAMES |= {"skimage": "scikit-image", "sklearn": "scikit-learn"}
 
 
 class Row(NamedTuple):
@@ -33,6 +23,7 @@ class Row(NamedTuple):
     peers: tuple[type[Subject], ...]
     higher_is_better: bool = True
     needs: tuple[str, ...] = ()
+    peers_environment: tuple[tuple[str, str], ...] = ()
 
     @property
     def subjects(self) -> tuple[type[Subject], ...]:
@@ -40,16 +31,17 @@ class Row(NamedTuple):
 
     def missing(self) -> list[str]:
         """The libraries that the workload needs, and that are not installed."""
-        return [_DISTRIBUTIONS.get(module, module) for module in self.needs if find_spec(module) is None]
+        return [_NAMES.get(module, module) for module in self.needs if find_spec(module) is None]
 
 
 # A row leaves out the peers that do not lead in it, since they would only make the run longer.
 _MAPPERS = (StandardExecutor, StandardPool, *THREADS)
+_STREAMERS = (subjects.Loky, subjects.Joblib, subjects.Mpire)
 _NUMPY = ("numpy",)
 
 
 def _round_trip(name: str, title: str, workload: workloads.Workload, needs: tuple[str, ...] = ()) -> Row:
-    return Row(name, f"round trip: {title}", "µs", workload, (*_MAPPERS, Pebble), False, needs)
+    return Row(name, f"round trip: {title}", "µs", workload, (*_MAPPERS, subjects.Pebble), False, needs)
 
 
 def _array_round_trip(kilobytes: int) -> Row:
@@ -62,16 +54,31 @@ def _map(name: str, title: str, make: items.Maker, count: int, needs: tuple[str,
     return Row(name, f"map: {title}", "items/s", workload, _MAPPERS, needs=needs)
 
 
-def _speed_up(name: str, title: str, workload: workloads.Workload, needs: tuple[str, ...] = ()) -> Row:
-    return Row(name, f"speed-up: {title}", "times", workload, _MAPPERS, needs=needs)
+def _real(library: str, job: Job, count: int, megapixels: int) -> Row:
+    """`count` photos of 12 megapixels take a second or two."""
+    name, peers = _NAMES.get(library, library), (StandardPool, *THREADS)
+    workload = partial(workloads.real_jobs, job=job, megapixels=megapixels, count=count * 12 // megapixels)
+    row = Row(f"{name.lower()}-{megapixels}", f"{name}: {megapixels} MP", "photos/s", workload, peers)
+    one_thread = ("OMP_NUM_THREADS", "1"), ("OPENCV_FOR_THREADS_NUM", "1")
+    return row._replace(needs=tuple(sorted({library, "PIL", "numpy"})), peers_environment=one_thread)
 
 
+_REAL = [
+    ("PIL", jobs.resize, 16),
+    ("numpy", jobs.normalise, 16),
+    ("cv2", jobs.edges, 16),
+    ("skimage", jobs.segment, 8),
+    ("pandas", jobs.tabulate, 8),
+]
+GLIBC = ("MALLOC_MMAP_THRESHOLD_", str(320 << 20)), ("MALLOC_TRIM_THRESHOLD_", str(512 << 20))
+REAL_JOBS = tuple(_real(*each, megapixels) for each in _REAL for megapixels in (2, 12))
+TUNED = _real(*_REAL[1], 12)._replace(name="tuned", title="NumPy: 12 MP, tuned peer", peers_environment=GLIBC)
 ROWS = (
     Row("submit", "submit: empty jobs", "jobs/s", workloads.submit, SUBMITTERS),
     _round_trip("round-trip", "an empty job", workloads.round_trip),
     _array_round_trip(1),
     _array_round_trip(10),
-    Row("map", "map: integers", "items/s", workloads.map_items, (StandardPool, Mpire)),
+    Row("map", "map: integers", "items/s", workloads.map_items, (StandardPool, subjects.Mpire)),
     _map("paths", "Paths", items.paths, 20_000),
     _map("dicts", "small dicts", items.dicts, 40_000),
     _map("dataclasses", "dataclasses", items.records, 20_000),
@@ -81,17 +88,17 @@ ROWS = (
     _map("views", "12 KB tiles, as views", items.tile_views, 2000, _NUMPY),
     _map("large-tiles", "200 KB tiles", partial(items.tiles, side=256), 300, _NUMPY),
     _map("images", "1-megapixel images", items.images, 24, ("numpy", "PIL")),
+    Row("frames", "map: 4K frames, streamed", "frames/s", workloads.frames, _STREAMERS, needs=_NUMPY),
     Row(
-        "frames",
-        "map: 4K frames, streamed",
+        "shared",
+        "map: shared 4K frames",
         "frames/s",
-        workloads.frames,
-        (Loky, Joblib, Mpire),
+        workloads.shared_frames,
+        (subjects.Joblib,),
         needs=_NUMPY,
     ),
-    Row("shared", "map: shared 4K frames", "frames/s", workloads.shared_frames, (Joblib,), needs=_NUMPY),
-    _speed_up("20us", "20 µs jobs", partial(workloads.even_jobs, microseconds=20)),
-    _speed_up("skewed", "skewed jobs", workloads.skewed_jobs),
-    _speed_up("photos", "photo thumbnails", workloads.photos, needs=("PIL", "skimage")),
+    Row("20us", "speed-up: 20 µs jobs", "times", partial(workloads.even_jobs, microseconds=20), _MAPPERS),
+    Row("skewed", "speed-up: skewed jobs", "times", workloads.skewed_jobs, _MAPPERS),
     Row("script", "a whole script of one job", "ms", workloads.whole_script, (StandardExecutor,), False),
 )
+ALL_ROWS = (*REAL_JOBS, TUNED, *ROWS)

@@ -31,6 +31,8 @@ class Sample(NamedTuple):
     """The figure, in its row's unit."""
     seconds: float
     """The time for one job, which is what pytest-benchmark tabulates."""
+    memory: int = 0
+    """The peak of the largest worker, in the unit of `ru_maxrss`, if it was measured."""
 
 
 class WrongResult(Exception):

@@ -7,15 +7,14 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from importlib.resources import files
 from typing import Any
 
 from mpqueue._cli.bench import jobs
-from mpqueue._cli.bench.items import Maker, arrays, equal
-from mpqueue._cli.bench.subjects import WORKERS, Job, Mpqueue, StandardExecutor, Subject
+from mpqueue._cli.bench.items import Maker, arrays, equal, save_photo
+from mpqueue._cli.bench.subjects import WORKERS, Job, Mpqueue, StandardExecutor, StandardPool, Subject
 from mpqueue._cli.bench.timing import Effort, Sample, WrongResult, expect, median_time, rate
 
 FRAME_SHAPE = (2160, 3840, 3)
@@ -30,6 +29,20 @@ def warm(
         pool.map(time.sleep, [0.002] * 4 * workers, 1)
         pool.map(job, [item] * 2 * workers, 1)
         yield pool
+
+
+def real_jobs(subject: type[Subject], effort: Effort, job: Job, megapixels: int, count: int) -> Sample:
+    """From making the pool to closing it. Until then this process frees nothing large, which would tune glibc."""
+    with StandardPool(1) as maker:
+        tiny, photo = maker.call_each(save_photo, [0.01, megapixels])
+    job(tiny)  # These two lines import what a script would have at its top.
+    exec(OPENINGS.get(subject, [""])[0], {})
+    photos, start = [photo] * effort.size(count, least=max(count // 4, 2 * WORKERS)), time.perf_counter()
+    with subject(WORKERS) as pool:
+        results = pool.map(partial(jobs.with_peak_memory, job), photos, None if subject is Mpqueue else 1)
+    sample = rate(len(photos), time.perf_counter() - start)
+    expect([job(photo)] * len(photos))([result[0] for result in results])
+    return sample._replace(memory=max(result[1] for result in results))
 
 
 # Empty jobs
@@ -145,12 +158,9 @@ def steps_for(microseconds: float) -> int:
     return max(round(2000 * microseconds * 1e-6 / seconds), 1)
 
 
-def speed_up(
-    subject: type[Subject], effort: Effort, job: Job, items: Sequence[Any], chunksize: int
-) -> Sample:
+def speed_up(subject: type[Subject], effort: Effort, items: list[int], chunksize: int) -> Sample:
     """Peers are told the `chunksize` that suits the items. mpqueue has to find its own."""
-    wanted = {item: job(item) for item in set(items)}
-    check = expect([wanted[item] for item in items])
+    job, check = jobs.count, expect(items)
     seconds = max(effort.seconds, 0.3)  # the ratios are near 1, so one short batch would show only noise
     alone = median_time(lambda: list(map(job, items)), check, seconds)
     with warm(subject, job, items[0]) as pool:
@@ -161,22 +171,14 @@ def speed_up(
 
 def even_jobs(subject: type[Subject], effort: Effort, microseconds: int) -> Sample:
     items = [steps_for(microseconds)] * (effort.size(400_000, least=200_000) // microseconds)
-    return speed_up(subject, effort, jobs.count, items, math.ceil(len(items) / (4 * WORKERS)))
+    return speed_up(subject, effort, items, math.ceil(len(items) / (4 * WORKERS)))
 
 
 def skewed_jobs(subject: type[Subject], effort: Effort) -> Sample:
     """One job in fifty takes fifty times as long, and these come together, like a folder of panoramas."""
     short, long = steps_for(100), effort.size(40, least=20)
     items = [short] * (30 * long) + [50 * short] * long + [short] * (19 * long)
-    return speed_up(subject, effort, jobs.count, items, 8)
-
-
-def photos(subject: type[Subject], effort: Effort) -> Sample:
-    folder = files("skimage") / "data"
-    paths = sorted(str(path) for path in folder.iterdir() if path.name.endswith((".jpg", ".png")))
-    return speed_up(
-        subject, effort, jobs.thumbnail, (paths * 4)[: effort.size(4 * len(paths), least=len(paths))], 1
-    )
+    return speed_up(subject, effort, items, 8)
 
 
 # A whole script
