@@ -34,7 +34,7 @@ TRAY = 1 << 18
 """Bytes for the outcomes of a batch's items."""
 LARGEST_BATCH = 4096
 TIMES = 8 * LARGEST_BATCH + 64
-"""Bytes, behind the tray, for when the first item started and when each ended."""
+"""Bytes, behind the tray, for when the first item started and when each ended. Then comes the form of each outcome."""
 ENTRY = 4096
 """The largest packet inside a batch or on a tray."""
 OVERRUN = 30_000_000
@@ -71,10 +71,12 @@ BATCH = 2  # items of a map
 CHUNK = 3  # items of a map that travel, and crash, together
 
 # Kinds of report.
-VALUE, ERROR = 0, 1
-OUTCOMES = 2  # of a batch's items
-STRETCHES = 3  # of a chunk's items
-START_FAILED = 4  # the error of an initializer, under the ticket NO_JOB
+VALUE, ERROR = (
+    0,
+    1,
+)  # A batch's report is a value if all its items have returned, and it names no other block.
+OUTCOMES = 2  # of a chunk, or of any other batch
+START_FAILED = 3  # the error of an initializer, under the ticket NO_JOB
 NO_JOB = -1
 
 
@@ -98,7 +100,7 @@ class Layout(NamedTuple):
         return self.ring(len(self.weights))
 
     def tray(self, worker: int) -> int:
-        return self.reports() + REPORT_SLOTS * SLOT + worker * (TRAY + TIMES)
+        return self.reports() + REPORT_SLOTS * SLOT + worker * (TRAY + TIMES + LARGEST_BATCH)
 
 
 class Descriptors(NamedTuple):

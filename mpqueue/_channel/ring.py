@@ -29,7 +29,6 @@ from .layout import (
     CREDIT,
     CURSOR_WORDS,
     DRY,
-    ERROR,
     GENERATION,
     GLANCE,
     HEAD,
@@ -304,15 +303,14 @@ class WorkerEnd(_Rings):
             lock.wait(code)
         if record:
             position = words[REPORT_TAIL]
-            reasons = RESULT | URGENT if kind == ERROR else RESULT
+            reasons = RESULT if kind == VALUE else RESULT | URGENT
             if position - words[REPORT_HEAD] >= REPORT_SLOTS // 2:
                 row[STARTED] = NOT_YET  # waiting for the caller is not the job's time
                 reasons, position, now = RESULT | URGENT, self._await_room(), monotonic_ns()
             at = self._reports + position % REPORT_SLOTS * SLOT
             memory[at : at + len(record)] = record
             words[REPORT_TAIL] = self.reported = position + 1
-            if kind != VALUE:
-                row[ITEMS] = 0
+            row[ITEMS] = 0
         while claim and words[GENERATION] <= self._generation:
             head, tail, start = self._only_queue or self._choose_queue()
             position = words[head]

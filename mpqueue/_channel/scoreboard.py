@@ -13,7 +13,7 @@ import mmap
 import time
 from typing import Any
 
-from .layout import ROW_WORDS, TIMES, TRAY, Layout
+from .layout import LARGEST_BATCH, ROW_WORDS, TIMES, TRAY, Layout
 from .segment import map_range
 
 TICKET, STARTED, ITEMS, BATCH, QUEUE, STATE, DONE, CRITICAL = range(8)
@@ -75,6 +75,7 @@ class Row:
         self.words = self._bytes.cast("q")
         self.tray = memoryview(memory)[tray : tray + TRAY]
         self.times = memoryview(memory)[tray + TRAY : tray + TRAY + TIMES].cast("q")
+        self.forms = memoryview(memory)[tray + TRAY + TIMES :][:LARGEST_BATCH]
 
     @property
     def status(self) -> str:
@@ -93,9 +94,13 @@ class Row:
         now, item, started = time.monotonic_ns(), self.items, self.started
         return item, max(0, now - started) / 1e9 if item == self.items else 0
 
+    def outcomes(self, count: int) -> tuple[bytes, bytes, list[int]]:
+        """The forms, the tray and the times of the batch's first items."""
+        return self.forms[:count].tobytes(), self.tray.tobytes(), self.times[: count + 1].tolist()
+
     def clear(self) -> None:
         self._bytes[:] = bytes(len(self._bytes))
 
     def release(self) -> None:
-        for view in self.words, self._bytes, self.tray, self.times:
+        for view in self.words, self._bytes, self.tray, self.times, self.forms:
             view.release()

@@ -21,10 +21,10 @@ class Spinner:
         self._now = self._resume_at = 0
         self._rest = _SHORTEST_REST
 
-    def begin(self) -> int:
-        """The time until which a spin that begins now may last."""
+    def begin(self, spins: int = 1) -> int:
+        """The time until which that many spins may last, if they begin now."""
         self._now = now = monotonic_ns()
-        return now + _SPIN if now > self._resume_at else 0
+        return now + spins * _SPIN if now > self._resume_at else 0
 
     def pause(self, until: int) -> bool:
         """Let another process have the core, if one wants it. Returns False instead once the time is up."""

@@ -3,8 +3,7 @@
 The first value is a packet of its own, and the sample. The classes, functions and short strings in it become the
 series' constants, which are pickled once. Each later value is a piece that may refer to them, but never to another
 piece: so a value is private, and is complete as soon as it is written. The data of its arrays goes to the series'
-cargo, which is one block of the caller's arena, whichever way the series travels. If the sample is flat, its form is
-the last constant, and each value of that form is a row instead of a piece: see `forms.py`.
+cargo, which is one block of the caller's arena, whichever way the series travels.
 
 Pieces use protocol 3, the last whose memo has explicit indexes, so that each piece can reuse those of the one before.
 Objects are still asked to reduce themselves for protocol 4, since some leave things out for 3, such as a time's `fold`.
@@ -12,34 +11,28 @@ Objects are still asked to reduce themselves for protocol 4, since some leave th
 
 from __future__ import annotations
 
-import contextlib
 import copyreg
 import enum
 import io
-import itertools
 import operator
 import pickle
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from .._channel.layout import ENTRY
 from . import copies
-from .forms import Form, form_of, places_of_rows
 from .modules import is_users
 from .naming import is_importable
 from .pickler import Pickler
-from .values import PICKLE, Codec, Packed
+from .values import Codec, Packed
 
 MOST_CARGO = 4 << 20
 LARGEST_SAMPLE = 1 << 18
-FEWEST = 4
-"""The fewest values for which a series is worth its start."""
 
 _MOST_MISSES = 16  # values that turn out not to suit it, and so are pickled twice
-_PAUSE = 16  # values that go without a try for a series, after one of their class has failed to begin one
 _MOST_CONSTANTS = 64
 _ALIGNMENT = 64
 _IMMUTABLE = (str, bytes, tuple, type, types.FunctionType, types.BuiltinFunctionType)
@@ -59,43 +52,12 @@ class Series(Pickler):
         """Bytes of the cargo."""
         self.is_full = False
         """Whether an array has found no room in the cargo, that it would find in a new one."""
-        self.form: Form | None = None
         self._cargo: memoryview | None = None
         self._holder: list[Any] = []  # stands for the cargo, which the reader puts in its own copy of this
         self._has_sets = False
         self._ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
         self._base: Any = None
         self._patience = _MOST_MISSES
-
-    @classmethod
-    def pack_sample(
-        cls, codec: Codec, value: Any, cargo: Callable[[int], memoryview | None]
-    ) -> tuple[Packed, Series | None]:
-        """A packet of the value, and a series for more like it if it is small.
-
-        If it has arrays, `cargo` is asked for room, with the bytes that they take.
-        """
-        unsuited, left = codec.unsuited
-        if left and unsuited == id(type(value)):
-            codec.unsuited = unsuited, left - 1
-            return codec.pack(value, ENTRY), None
-        parts: list[list[Any]] = []
-
-        def look(pickler: Pickler, packed: Packed) -> None:
-            # A piece leaves the sample's small arrays to the cargo.
-            if packed.size <= LARGEST_SAMPLE and (size := sum(map(len, pickler.pieces))) <= 8 * ENTRY:
-                memoized = _memoized(pickler)
-                sizes = (each.nbytes for each in memoized if type(each).__name__ == "ndarray")
-                if size - sum(each for each in sizes if each < copies.IN_BAND) <= ENTRY:
-                    parts.append(memoized)
-
-        packed = codec.pack(value, ENTRY, look)
-        if parts:
-            series = cls(codec)
-            if series._begin(parts[0], series._form_of(value), cargo):
-                return packed, series
-        codec.unsuited = id(type(value)), _PAUSE
-        return packed, None
 
     def add(self, value: Any) -> bytes | None:
         """The value's piece, or `None` if it needs a packet of its own."""
@@ -114,29 +76,6 @@ class Series(Pickler):
                 raise
             self._give_up_piece()
         return None
-
-    def add_all(self, values: Sequence[Any]) -> list[bytes]:
-        """Rows or pieces for the first values, with less Python for each than `add`. There may be none."""
-        with contextlib.suppress(Exception):
-            if self.form and (rows := self.form.flatten_all(values)):
-                return rows
-        dump, base, pieces, tensors, count = self.dump, self._base, self.pieces, self.tensors, 0
-        with contextlib.suppress(Exception):
-            for value in values if self._patience else ():
-                dump(value)
-                self.memo = base
-                if tensors:
-                    tensors.clear()
-                if len(pieces[count]) > ENTRY or pieces[count] is not pieces[-1]:
-                    break
-                count += 1
-        if self._has_sets:
-            count = next((index for index in range(count) if _REENTRY.search(pieces[index])), count)
-        added = pieces[:count]
-        pieces.clear()
-        if count < len(values) and self._patience:
-            self._give_up_piece()
-        return added
 
     def _give_up_piece(self) -> None:
         self.memo = self._base
@@ -168,28 +107,15 @@ class Series(Pickler):
         return super().reducer_override(obj)
 
     def reducer_for(self, cls: Any) -> Callable[[Any], Any] | None:
-        heeds_protocol = cls.__reduce_ex__ is not object.__reduce_ex__ and cls not in copyreg.dispatch_table
-        return super().reducer_for(cls) or (_REDUCE_FOR_4 if heeds_protocol else None)
+        return super().reducer_for(cls) or reducer_for_protocol_4(cls)
 
-    def _form_of(self, value: Any) -> Form | None:
-        cls = type(value)
-        if (
-            self.goes_by_class(value)
-            and not self.process_reducer_for(cls)
-            and cls not in copyreg.dispatch_table
-        ):
-            with contextlib.suppress(Exception):
-                return form_of(value, self.reducer_for(cls))
-        return None
-
-    def _begin(self, sample: list[Any], form: Form | None, cargo: Callable[[int], memoryview | None]) -> bool:
+    def begin(self, sample: list[Any], cargo: Callable[[int], memoryview | None]) -> bool:
+        """Takes `parts_of_sample`, and returns whether it can. `cargo` is asked for room, if those have arrays."""
         constants = [self._holder, *_constants_among(sample)][:_MOST_CONSTANTS]
         if volume := sum(each.nbytes + _ALIGNMENT for each in sample if type(each) is self._ndarray):
             constants.append(_array_at)
         if any(type(each) is pickle.PickleBuffer for each in sample):
             constants.append(bytearray)  # which protocol 3 has to name
-        if form:
-            constants.append((form.kind, form.cls, form.names))
         try:
             for each in constants:
                 self.dump(each)
@@ -208,78 +134,44 @@ class Series(Pickler):
             return False
         if sum(map(len, self.constants)) > ENTRY // 2:
             return False
-        self.form, self._cargo = form, cargo(volume) if volume else None
+        self._cargo = cargo(volume) if volume else None
         return True
 
 
-class Reader:
-    """Loads the pieces of a series in their order."""
+def parts_of_sample(pickler: Pickler, packed: Packed) -> list[Any] | None:
+    """The objects in the value that the pickler has just packed, if it is small enough to begin a series."""
+    if packed.size > LARGEST_SAMPLE or (size := sum(map(len, pickler.pieces))) > 8 * ENTRY:
+        return None
+    parts = _memoized(pickler)
+    arrays = (each.nbytes for each in parts if type(each).__name__ == "ndarray")
+    # A piece leaves the sample's small arrays to the cargo.
+    return parts if size - sum(each for each in arrays if each < copies.IN_BAND) <= ENTRY else None
 
-    def __init__(self, constants: list[bytes], cargo: memoryview | None) -> None:
-        self._constants, self._cargo = list(constants), cargo
-        self._missing: Exception | None = None
-        self._last: Any = None
 
-    def open(self, pieces: list[bytes]) -> Callable[[], Any]:
-        """A function that loads the next of the pieces. Once it has raised, open the rest anew."""
-        while True:
-            stream = b"".join(self._constants + pieces)
-            load = pickle.Unpickler(io.BufferedReader(io.BytesIO(stream), len(stream))).load
-            load().append(self._cargo)
-            loaded = 1
+def open_series(
+    constants: list[bytes], cargo: memoryview | None, pieces: list[bytes]
+) -> tuple[Callable[[], Any], Exception | None]:
+    """A function that loads the next of the pieces, until it has raised; and why a constant is missing, if one is."""
+    constants, missing = list(constants), None
+    while True:
+        stream = b"".join(constants + pieces)
+        load = pickle.Unpickler(io.BufferedReader(io.BytesIO(stream), len(stream))).load
+        load().append(cargo)
+        for index in range(1, len(constants)):
             try:
-                for _ in self._constants[1:]:
-                    self._last = load()
-                    loaded += 1
-            except Exception as error:  # only the pieces that refer to this constant are to fail
-                del self._constants[loaded]
-                self._missing = self.cause_of(error)
-            else:
-                return load
-
-    def form(self) -> Form:
-        """That of the rows. Raises if their class cannot be loaded."""
-        self.open([])
-        if type(self._last) is not tuple:
-            assert self._missing
-            raise self._missing
-        return Form(*self._last)
-
-    def load_all(self, entries: list[Any]) -> tuple[list[Any], dict[int, Exception]]:
-        """The entries with each piece and row loaded, and by their indexes the errors of those that cannot be."""
-        values, failures = entries[:], dict[int, Exception]()
-        rows = places_of_rows(entries)
-        try:
-            if rows:
-                self.form().rebuild_all(values, rows, failures)
-        except Exception as error:
-            failures = dict.fromkeys(rows, error)
-        if len(rows) < operator.countOf(map(type, entries), bytes):
-            self._load_pieces(entries, values, failures)
-        return values, failures
-
-    def _load_pieces(self, entries: list[Any], values: list[Any], failures: dict[int, Exception]) -> None:
-        places = [index for index, each in enumerate(entries) if type(each) is bytes and each[0] == PICKLE]
-        pieces, loaded = [entries[index] for index in places], list[Any]()
-        while rest := pieces[len(loaded) :]:
-            try:
-                load = self.open(rest)
-                loaded.append(load())  # `extend` would take this piece's `StopIteration` for the end, again
-                loaded.extend(itertools.starmap(load, itertools.repeat((), len(rest) - 1)))
-            except Exception as error:
-                failures[places[len(loaded)]] = self.cause_of(error)
-                loaded.append(None)
-        for place, value in zip(places, loaded, strict=True):
-            values[place] = value
-
-    def cause_of(self, error: Exception) -> Exception:
-        """Why a piece has raised that."""
-        unknown_index = isinstance(error, pickle.UnpicklingError) and "Memo value" in str(error)
-        return self._missing if unknown_index and self._missing else error
+                load()
+            except Exception as error:  # Only the pieces that refer to this constant are to fail.
+                del constants[index]
+                missing = missing or error
+                break
+        else:
+            return load, missing
 
 
-def pieces_among(entries: Iterable[Any]) -> list[bytes]:
-    return [each for each in entries if type(each) is bytes and each[0] == PICKLE]
+def reducer_for_protocol_4(cls: Any) -> Callable[[Any], Any] | None:
+    """For a class whose pickle may depend on the protocol."""
+    heeds_protocol = cls.__reduce_ex__ is not object.__reduce_ex__ and cls not in copyreg.dispatch_table
+    return _REDUCE_FOR_4 if heeds_protocol else None
 
 
 def _memoized(pickler: pickle.Pickler) -> list[Any]:

@@ -50,8 +50,6 @@ class Codec(End):
         self.arena = arena
         self.tracebacks: dict[int, TracebackType] | None = None
         """For an inline pool: those of the errors that are on their way, by their addresses."""
-        self.unsuited = 0, 0
-        """The address of the last class that has failed to begin a series, and how many values go without a try."""
         self._idle: list[Pickler] = []  # making a pickler costs three times a small pickle
         codecs[key] = self
 
@@ -107,7 +105,7 @@ class Codec(End):
         return self.unpack(packet)
 
 
-class Captured:
+class Pickled:
     """A value as it is now. Pickled later, it still loads as that, or fails as that would have."""
 
     def __init__(self, codec: Codec, value: Any) -> None:
@@ -130,7 +128,7 @@ def embedded(packed: Packed, pickler: Pickler) -> Reduction:
     return unpack, (pickler.codec.key, packed.packet)
 
 
-REDUCERS[Captured] = lambda pickler, captured: captured.reduce(pickler)
+REDUCERS[Pickled] = lambda pickler, pickled: pickled.reduce(pickler)
 
 
 def size_of(packet: Detached) -> int:

@@ -20,4 +20,4 @@ cdef class Channel:
     cpdef settle(self, Job job, int64_t status, outcome)
     cdef _tell(self, Job job)
     cpdef poll(self)
-    cpdef spin_for(self, Job job, bint patient)
+    cpdef spin_for(self, Job job, int64_t spins)

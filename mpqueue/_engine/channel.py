@@ -3,8 +3,8 @@
     add ─▶ backlog ─ flush ─▶ ring ─▶ worker ─▶ report ─ poll, collect ─▶ settle
 
 Ctrl-C can land between any two bytecodes of a user's thread. So such a thread does only three things here, each of
-which is rolled back or simply done again after an interrupt: it adds a job, cancels one, or settles one that nobody
-else waits for. All else happens on the pool's own threads, which signal handlers never interrupt.
+which is rolled back or simply done again after an interrupt: it adds or sends a job, cancels one, or settles one
+that nobody else waits for. All else happens on the pool's own threads, which signal handlers never interrupt.
 """
 
 from __future__ import annotations
@@ -103,8 +103,8 @@ class Channel:
         with self.mutex:
             self.jobs[job.ticket] = job
             self._open[job.options.lane] += 0 if counted else job.weight
-            if job.ids:
-                self._ids.update(dict.fromkeys(job.ids, job))
+            if ids := job.ids:
+                self._ids.update(dict.fromkeys(ids, job))
 
     def holder_of(self, job_id: Any) -> Job | None:
         with self.mutex:
@@ -138,8 +138,12 @@ class Channel:
     def send(self, job: Job) -> None:
         """Put a held job on its way."""
         with self.mutex:
-            if not job.status:
-                self._send(job)
+            try:
+                if not job.status:
+                    self._send(job)
+            except BaseException:
+                self._roll_back(job)
+                raise
 
     def set_aside(self, job: Job) -> bool:
         """A held job must wait for a later `send`. Returns False if it has ended. Call it under the mutex."""
@@ -316,8 +320,8 @@ class Channel:
     def poll(self) -> None:
         """Settle the plain results that have come, if this thread can."""
 
-    def spin_for(self, job: Job, patient: bool) -> None:
-        """`poll`, and if `patient` go on for the few microseconds that a short job takes."""
+    def spin_for(self, job: Job, spins: int) -> None:
+        """`poll`, and go on for so many times the few microseconds that a short job takes."""
 
     def collect(self) -> Iterator[Report]:
         """The reports that need more than settling."""
@@ -329,8 +333,8 @@ class Channel:
     def has_started(self, job: Job) -> bool:
         return job.position >= 0 or job.position == ENDED
 
-    def overrun(self, row: Row, job: Job) -> tuple[int, bytes, list[int]] | None:
-        """If the running item of a batch has overrun, which it is, with the tray and the times of those before it."""
+    def overrun(self, row: Row, job: Job) -> tuple[bytes, bytes, list[int]] | None:
+        """If the running item of a batch has overrun, the `Row.outcomes` of those before it."""
         return None
 
     def vacate(self, row: Row) -> Job | None:

@@ -7,12 +7,14 @@ command for the scheduler; and then it may wait. A subclass says where jobs run.
 from __future__ import annotations
 
 import contextlib
+import math
 import pickle
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from .._channel.layout import JOB
@@ -27,18 +29,18 @@ from ..errors import DuplicateJob, StillRunning
 from ..events import logger
 from ..validators import JobInfo
 from .announcer import Announcer
-from .batch import Batch, Plan
-from .callbacks import TaskThread
-from .capture import Capturer
+from .callbacks import OwnThread, TaskThread
 from .channel import Channel, IdTaken
 from .future import Future
 from .job import CANCELLED, FAILED, Attempt, Job, JobOptions
 from .lifecycle import Lifecycle, State
-from .map import Map
+from .maps.batch import Batch, Pace
+from .maps.capture import Capturer, Plan
+from .maps.map import Map
+from .maps.source import Source
 from .records import Stats, WorkerInfo
 from .scheduler import Scheduler
 from .settings import Settings
-from .source import Source
 from .stored_error import StoredError
 from .wakeup import LOOK_AGAIN, Wakeup
 
@@ -46,7 +48,7 @@ if TYPE_CHECKING:
     from .._resume.keeper import Keeper
 
 _POLL_EVERY = 512
-_OWNER_PATIENCE = 1.0
+_REMEMBERED_PACES = 64
 _KILL_WAIT = 1.0
 
 _pack_job = JOB.pack
@@ -68,9 +70,9 @@ class Engine:
         self.watchers: list[Callable[[None], object]] = []
         """Called whenever jobs may have ended."""
         self.on_close: list[Callable[[], object]] = []
-        self._frozen: dict[
-            int, int
-        ] = {}  # for each scope from `freeze`, how many jobs had been accepted before
+        self._frozen: dict[int, int] = {}
+        """For each scope from `freeze`, how many jobs had been accepted before."""
+        self._pace_of = lru_cache(_REMEMBERED_PACES)(_new_pace)
         listeners = settings.listeners
         if settings.trace is not None:
             from .trace import Trace
@@ -190,10 +192,10 @@ class Engine:
         with self.channel.mutex:
             if (
                 isinstance(holder, Batch)
-                and (each := self._scheduler.maps.get(holder.plan.map))
+                and (map := self._scheduler.maps.get(holder.plan.ticket))
                 and not holder.status
             ):
-                holder = each.item_with(job_id)
+                holder = map.stand_in_for(job_id)
                 holder.future = holder.future or Future(self, holder)
             future = holder.future or (None if isinstance(holder, Batch) else Future(self, holder))
         return DuplicateJob(f"the ID of {label} is taken by a job that has not ended", future)
@@ -246,50 +248,48 @@ class Engine:
         source: Source,
         options: JobOptions,
         chunksize: int | None,
-        ahead: int | None,
+        buffersize: int | None,
         keeper: Keeper | None = None,
     ) -> Map:
         """It does nothing until `run_map`."""
         self.lifecycle.refuse_if_closed()
-        settings, loose = self.settings, None
         try:
-            scope = self._freeze(fn)
-        except pickle.PicklingError:  # its pickle may load only once, so it is tried with each item
-            scope, loose, chunksize = self._freeze(_apply), fn, None
-        breaker = settings.breaker is not None
-        plan = Plan(
-            next(self.channel.tickets),
-            options,
-            name_of(fn),
-            source.star,
-            breaker,
-            settings.shows_ids,
-            keeper,
-        )
-        capturer = Capturer(settings, self.codec, plan, source, loose, scope, self._is_observed(options))
-        capturer.count_function(fn)
-        on_accept = lambda batch: self._scheduler.announce("submitted", batch)  # noqa: E731
-        return Map(
-            settings,
-            self.channel,
-            self.codec,
-            plan,
-            source,
-            capturer,
-            chunksize,
-            ahead,
-            on_accept,
-            self._duplicate,
-        )
+            scope, fn_travels = self._freeze(fn), False
+        except pickle.PicklingError:  # Its pickle may load only once, so it is tried with each item.
+            scope, fn_travels, chunksize = self._freeze(_apply), True, None
+        settings, name, observed = self.settings, name_of(fn), self._is_observed(options)
+        attended = bool(observed or keeper or settings.breaker or options.limited)
+        ticket, star = next(self.channel.tickets), source.star or fn_travels
+        plan = Plan(ticket, name, settings, options, chunksize, keeper, star, observed, attended)
+        capturer = Capturer(self.codec, plan, source, scope, fn, fn_travels=fn_travels)
+        pace = self._pace_of(name, id(fn.__code__) if type(fn) is FunctionType else 0)
+        return Map(capturer, pace, buffersize, self.channel, self._scheduler, self._duplicate)
 
-    def run_map(self, each: Map, seconds: float, *, eager: bool) -> None:
-        """Feed it for about that long. Unless it is `eager`, an inline pool leaves its items to its reader."""
+    def run_map(self, map: Map, seconds: float | None, *, eager: bool = True) -> None:
+        """Feed it for about that long, or not at all. Unless it is `eager`, an inline pool leaves it to its reader."""
         with self.channel.mutex:
             self.lifecycle.refuse_if_closed()
-            self._scheduler.maps[each.plan.map] = each
-        each.feed(seconds)
-        if eager:
-            self.wake()
+            self._scheduler.maps[map.plan.ticket] = map
+        if seconds is None or not map.feed(seconds) or not self.lifecycle.accepting:
+            self.channel.wake()
+
+    def run_map_on_thread(self, map: Map) -> OwnThread:
+        """Have a new thread read all of its input."""
+
+        def feed() -> None:
+            while not (map.exhausted or map.cancelled):
+                if (
+                    self.lifecycle.state >= State.DRAINING and not map.drains
+                ):  # The closing waits for unread items too.
+                    map.drains.append(room)
+                if not map.feed(math.inf):
+                    room.wait(LOOK_AGAIN)
+
+        room = map.wake_feeder = Wakeup()
+        thread = OwnThread(f"{self.settings.name}-input", feed)
+        self.run_map(map, None)
+        thread.start()
+        return thread
 
     def _why_busy(self, asking: Scope | None) -> str | None:
         """A map does not count while its first item is `asking`, since that is still the moment of its call."""
@@ -298,15 +298,15 @@ class Engine:
             if self.channel.jobs:
                 return "it had unfinished jobs"
             me, accepted = threading.get_ident(), self.channel.accepted()
-            maps = (each for each in self._maps_of(None) if not (each.cancelled or each.exhausted))
-            is_open = any(not (asking and each.feeder == me and not each.fed) for each in maps) or any(
+            maps = (map for map in self._maps_of(None) if not (map.cancelled or map.exhausted))
+            is_open = any(not (asking and map.source.feeder == me and not map.fed) for map in maps) or any(
                 not (asking and frozen == (asking.map, accepted)) for frozen in self._frozen.copy().items()
             )
         return "it had a map that was still open" if is_open else None
 
     def cancel_maps(self, view: JobOptions | None = None) -> None:
-        for each in self._maps_of(view):
-            each.cancel()
+        for map in self._maps_of(view):
+            map.cancel()
 
     # Waiting.
 
@@ -384,16 +384,13 @@ class Engine:
         left: list[Job] = []
 
         def step(seconds: float) -> bool:
-            for each in (maps := self._maps_of(view)):
-                if each not in drained:
-                    drained.add(each)
-                    each.drains.append(step)
+            for map in (maps := self._maps_of(view)):
+                if map not in drained:
+                    drained.add(map)
+                    map.drains.append(step)
                     self.channel.wake()
-                # A source may be bound to the thread that reads the map, so that thread gets the first chance.
-                ours = each.owner is threading.current_thread() or not each.owner.is_alive()
-                if ours or time.monotonic() - each.fed_at > _OWNER_PATIENCE:
-                    each.owner = threading.current_thread()
-                    each.feed(seconds)
+                if map.source.is_due_here():
+                    map.feed(seconds)
             if view is None:
                 return self._scheduler.is_idle(in_callback=threading.get_ident() == self._callbacks.ident)
             while left and left[-1].status:
@@ -406,17 +403,17 @@ class Engine:
             yield step
         finally:
             self.lifecycle.insiders.remove(me)
-            for each in drained:
-                each.drains = [drain for drain in each.drains if drain is not step]
+            for map in drained:
+                map.drains = [drain for drain in map.drains if drain is not step]
         self.note_wait()
 
     def drain(self, timeout: float | None, view: JobOptions | None = None) -> None:
         self.refuse_to_deadlock()
         if self._is_feeding():
             raise RuntimeError("cannot drain a pool from the input of one of its maps")
-        for each in self._maps_of(view):
-            if each.source.loop_thread == threading.get_ident():  # this wait keeps its input from coming
-                each.cancel()
+        for map in self._maps_of(view):
+            if map.source.loop_thread == threading.get_ident():  # this wait keeps its input from coming
+                map.cancel()
         with self.draining(view) as step:
             if not self.await_progress(lambda: step(0.02), timeout):
                 raise StillRunning(f"pool {self.settings.name!r} has not drained within {timeout} s")
@@ -487,10 +484,10 @@ class Engine:
 
     def _maps_of(self, view: JobOptions | None) -> list[Map]:
         maps = list(self._scheduler.maps.values())
-        return [each for each in maps if view is None or each.plan.options.derives_from(view)]
+        return [map for map in maps if view is None or map.plan.options.derives_from(view)]
 
     def _is_feeding(self) -> bool:
-        return any(each.feeder == threading.get_ident() for each in self._maps_of(None))
+        return any(map.source.feeder == threading.get_ident() for map in self._maps_of(None))
 
     def _tell_watchers(self) -> None:
         for tell in list(self.watchers):
@@ -530,6 +527,10 @@ class Engine:
         """Called in a forked child."""
         self.lifecycle.advance(State.CLOSED)
         self.channel.disown()
+
+
+def _new_pace(name: str, code: int) -> Pace:
+    return Pace()
 
 
 def _apply(fn: Any, *args: Any) -> Any:

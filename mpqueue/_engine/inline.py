@@ -24,6 +24,7 @@ from .channel import Channel, Report
 from .engine import Engine
 from .job import IN_BACKLOG, Job, JobOptions
 from .lifecycle import State
+from .maps.map import Map
 from .settings import Settings
 from .stored_error import StoredError
 from .workers import Broken
@@ -144,6 +145,11 @@ class InlineEngine(Engine):
         future = super().submit(*args, **kwargs)
         self.wake()
         return future
+
+    def run_map(self, map: Map, seconds: float | None, *, eager: bool = True) -> None:
+        super().run_map(map, seconds)
+        if eager:
+            self.wake()
 
     def _may_wait_for_room(self) -> bool:
         return False

@@ -14,12 +14,12 @@ cdef class RingChannel(Channel):
     cdef Spinner _spinner
     cdef object _bell
     cdef bint _screened
-    cdef int64_t _collected
+    cdef int64_t _collected, _collected_to
 
     @cython.locals(position=int64_t)
     cdef _send(self, Job job)
     @cython.locals(job=Job)
     cpdef poll(self)
-    cpdef spin_for(self, Job job, bint patient)
+    cpdef spin_for(self, Job job, int64_t spins)
     @cython.locals(job=Job, position=int64_t, size=int64_t, kind=int64_t, start=bytes, plain=bint)
     cdef _settle_plain(self, list others)

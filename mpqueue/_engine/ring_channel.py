@@ -46,7 +46,8 @@ class RingChannel(Channel):
     def __init__(self, ring: CallerEnd, *parts: Any) -> None:
         super().__init__(*parts)
         self._ring, self._spinner = ring, Spinner()
-        self._collected, self._screened = 0, self._settings.breaker is not None
+        self._collected = self._collected_to = 0
+        self._screened = self._settings.breaker is not None
         self.is_closed = False
         self._bell = Mutex()  # so that nobody writes to its number once that means something else
 
@@ -109,12 +110,12 @@ class RingChannel(Channel):
                 self.settle(job, PACKED, copy)
                 ring.read = position + 1
 
-    def spin_for(self, job: Job, patient: bool) -> None:
+    def spin_for(self, job: Job, spins: int) -> None:
         if job.attended or self.is_closed or held_here(self.mutex):
             return
         try:
             self.poll()
-            until = self._spinner.begin() if patient and not job.status else 0
+            until = self._spinner.begin(spins) if spins and not job.status else 0
             while not job.status and self._spinner.pause(until):
                 if self._ring.has_reports():
                     self.poll()
@@ -127,7 +128,7 @@ class RingChannel(Channel):
             ring.sync(URGENT | DRY if any(self._backlogs) else URGENT, only=True)
             ring.kept = first = ring.read
             self._settle_plain(others)
-            self._collected = ring.read - first
+            self._collected, self._collected_to = ring.read - first, ring.read
         try:
             yield from others
         finally:
@@ -174,7 +175,7 @@ class RingChannel(Channel):
                 # While results stream in and workers have plenty, taking them in bulk frees the cores.
                 ring.sync(DRY)
                 return _DOZE
-            elif ring.sync(RESULT) != ring.read:
+            elif ring.sync(RESULT) != self._collected_to:  # What another thread has polled counts too.
                 return 0
         return math.inf
 
@@ -201,7 +202,7 @@ class RingChannel(Channel):
             placed = job.position >= 0 and not self.is_closed
             return job.position == ENDED or (placed and self._ring.claimed(job.options.lane, job.position))
 
-    def overrun(self, row: Row, job: Job) -> tuple[int, bytes, list[int]] | None:
+    def overrun(self, row: Row, job: Job) -> tuple[bytes, bytes, list[int]] | None:
         """The worker needs no telling. It looks at the clock after each item, and will find that its time is up."""
         with self.mutex, self._ring.lock.held():  # so the worker cannot go on to another batch
             count, seconds = row.running_item()
@@ -211,7 +212,7 @@ class RingChannel(Channel):
                 or seconds * 1e9 < OVERRUN + _SETTLED
             ):
                 return None
-            return count, row.tray.tobytes(), row.times[: count + 1].tolist()
+            return row.outcomes(count)
 
     def running_item(self, row: Row) -> tuple[int, int, float]:
         """The ticket, item and age of what the worker runs, which for certain belong together."""

@@ -13,14 +13,13 @@ from __future__ import annotations
 import heapq
 import logging
 import math
-import operator
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
-from .._channel.layout import ERROR, OUTCOMES, START_FAILED, STRETCHES
+from .._channel.layout import ERROR, START_FAILED
 from .._channel.scoreboard import Row
 from .._codec.exceptions import add_note
 from .._policy.admission import Admission, Line
@@ -29,12 +28,12 @@ from .._state.caller import CallerState
 from ..errors import CircuitOpen, JobKilled
 from ..events import Kind, logger
 from .announcer import Announcer
-from .batch import Batch, Stretch
 from .callbacks import TaskThread
 from .channel import Channel, Report
 from .job import CANCELLED, ENDED, FAILED, HELD, IN_BACKLOG, PACKED, SUCCEEDED, Job
 from .lifecycle import Lifecycle, State
-from .map import Map
+from .maps.batch import Batch, Stretch
+from .maps.map import Map
 from .settings import Settings
 from .stored_error import StoredError
 from .workers import Broken, Exited, Notice, Started, WorkerEvent, Workers
@@ -60,7 +59,7 @@ class Scheduler:
         self.retried = 0
         self.cancelled_all = False
         self._settings, self._codec, self._lifecycle, self._channel = settings, codec, lifecycle, channel
-        self._announcer, (self._events, self._callbacks) = announcer, threads
+        self._announcer, (self.events, self.callbacks) = announcer, threads
         self._attempts = Attempts(settings.breaker)
         self._admission = Admission[Job](list(settings.queues.values()))
         self._budget_at = -math.inf
@@ -69,7 +68,6 @@ class Scheduler:
         self._passed: deque[tuple[Job, Any, int]] = deque()
         self._broken: Broken | None = None
         self._logged_breakdown = self._woken = False
-        self._shown: dict[int, tuple[int, ...]] = {}
         self._busy_at = self._looked_at = self._look_at = self._watched_at = 0.0
 
     # Any thread may call these.
@@ -85,14 +83,14 @@ class Scheduler:
             self.announce("submitted", job)
         if job.refusal is None and not (self._settings.breaker or job.options.limited):
             return self._channel.send(job)
-        self.command(self._place, job)
+        self.command(self.place, job)
         if not self._woken:
             self._woken = True
             self._channel.wake()
 
     def announce(self, kind: Kind, job: Job) -> None:
         if job.attempt:
-            self._events.post(self._announcer.job, kind, job.attempt, time.monotonic_ns())
+            self.events.post(self._announcer.job, kind, job.attempt, time.monotonic_ns())
 
     def cancel(self, job: Job) -> bool:
         with self._channel.mutex:  # so that the pool cannot close between the job's end and its event
@@ -113,8 +111,8 @@ class Scheduler:
 
     def is_idle(self, *, in_callback: bool = False) -> bool:
         with self._channel.mutex:
-            calling_back = self._callbacks.tasks and not in_callback
-            return not (self._channel.jobs or self.maps or self._events.tasks or calling_back)
+            calling_back = self.callbacks.tasks and not in_callback
+            return not (self._channel.jobs or self.maps or self.events.tasks or calling_back)
 
     # The step.
 
@@ -133,8 +131,8 @@ class Scheduler:
         self._release_retries(now)
         if now >= min(self._look_at, self._looked_at + channel.tick) or state >= State.DRAINING:
             self._supervise(now)
-        for each in list(self.maps.values()):
-            self._advance(each)
+        for map in list(self.maps.values()):
+            self._advance(map, now)
         if self._broken:
             self._fail_all(self._broken)
         self._flush(now)
@@ -170,7 +168,7 @@ class Scheduler:
                 error = explain(job.label)
                 self._admission.release(job)
                 if job.attempt:
-                    self._events.post(self._announcer.job, "failed", job.attempt, time.monotonic_ns(), error)
+                    self.events.post(self._announcer.job, "failed", job.attempt, time.monotonic_ns(), error)
                 self._channel.settle(job, FAILED, StoredError.of(error, quiet=True))
         while self.maps:
             self.maps.popitem()[1].end()
@@ -185,13 +183,13 @@ class Scheduler:
             if (parked := self._channel.park()) and was_awake:
                 self._codec.arena.trim_workers()  # under the mutex, since no job may start meanwhile
         if parked and was_awake:
-            self._events.post(self._codec.trim)
+            self.events.post(self._codec.trim)
         return parked
 
     # Sending.
 
-    def _place(self, job: Job, earlier: BaseException | None = None) -> None:
-        """`earlier` is the error of the attempt before."""
+    def place(self, job: Job, earlier: BaseException | None = None) -> None:
+        """`earlier` is the error of the attempt before. For a job that is not attended, any thread may call this."""
         if job.refusal is not None:
             return self._finish(job, StoredError.of(job.refusal), ran=False)
         if self._attempts.verdict(job.name, time.monotonic()) is Verdict.REFUSE:
@@ -250,40 +248,19 @@ class Scheduler:
         while self._retries and (self._retries[0][0] <= now or self._retries[0][2].status):
             _, _, job, earlier = heapq.heappop(self._retries)
             if not job.status and job.position == HELD:
-                self._place(job, earlier)
+                self.place(job, earlier)
 
-    def _advance(self, each: Map) -> None:
-        channel, ticket = self._channel, each.plan.map
-        if each.cancelled:
-            for batch in list(each.batches):
-                if not self.cancel(batch) and each.killing:
-                    self.kill(batch)
-        each.accept_captured()
-        while not each.cancelled:
-            probing = self._attempts.verdict(each.plan.name, time.monotonic()) is Verdict.PROBE
-            with channel.mutex:
-                chosen = each.next_batch(1 if probing else math.inf)
-            if chosen is None:
-                break
-            self._place(chosen)
-        if each.wants_refill():
-            self._events.post(each.refill)
-        if each.unwanted and each.finished:
-            self._events.post(each.abandon)
-        before = self._shown.get(ticket, (0, 0, 0))
-        if each.progress and each.ended != before[0]:
-            with channel.mutex:
-                self._shown[ticket] = now = each.ended, each.failed, each.reused
-            self._events.post(each.progress.advance, *map(operator.sub, now, before))
-        with channel.mutex:
-            shown = not each.progress or self._shown.get(ticket, (0, 0))[0] == each.ended
-            if (each.cancelled or each.exhausted) and not each.batches and shown:
-                del self.maps[ticket]
-                self._shown.pop(ticket, None)
-                if each.progress or each.unwanted or each.plan.keeper:
-                    self._events.post(each.end)
-                else:
-                    each.end()
+    def _advance(self, map: Map, now: float) -> None:
+        for batch in list(map.batcher.open.values()) if map.cancelled else ():
+            if not self.cancel(batch) and map.killing:
+                self.kill(batch)
+        with self._channel.mutex:
+            map.accept()
+        map.send(1 if self._attempts.verdict(map.plan.name, now) is Verdict.PROBE else math.inf)
+        map.refill_if_due()
+        if map.unwanted and map.finished:
+            self.events.post(map.abandon)
+        map.end_if_done()
 
     # Hearing back.
 
@@ -295,8 +272,12 @@ class Scheduler:
                 self.workers.start_errors[report.worker] = StoredError.packed(
                     self._codec, self._codec.detach(report.packet), None
                 )
-            elif job is None or job.status or job.position < 0:
+            elif job is None or job.position < 0:
                 pass
+            elif job.status:  # Ctrl-C may have kept the thread that polled from settling it to the end.
+                with self._channel.mutex:
+                    if job.ticket in self._channel.jobs:
+                        self._channel.settle(job, job.status, None)
             elif isinstance(job, Batch) and report.kind != ERROR:
                 self._take_items(job, report)
             else:
@@ -309,16 +290,8 @@ class Scheduler:
                 self._finish(job, outcome)
 
     def _take_items(self, batch: Batch, report: Report) -> None:
-        codec, each = self._codec, self.maps[batch.plan.map]
         try:
-            if report.kind == OUTCOMES:
-                count, nanoseconds, plain, full, tray, cargo, times = codec.unpack(report.packet)
-                stretches = list(batch.stretches_on(codec, tray, count, plain, cargo))
-                each.measured(count, nanoseconds / 1e9, sum(stretch.nbytes for stretch in stretches), full)
-            else:
-                assert report.kind == STRETCHES
-                reported, times = codec.unpack(report.packet)
-                stretches = [batch.stretch_of(codec, *stretch) for stretch in reported]
+            stretches, times = batch.stretches_in(self._codec, report.packet)
         except (MemoryError, OSError) as error:
             stretches, times = [Stretch(batch.weight, StoredError.unloadable(batch.name, error), 0)], None
         self._divide(batch, stretches, times, report.worker)
@@ -327,16 +300,15 @@ class Scheduler:
         self, batch: Batch, stretches: Iterable[Stretch], times: Any, worker: int, keep: int = 0
     ) -> None:
         with self._channel.mutex:
-            for part, outcome in self.maps[batch.plan.map].divide(batch, stretches, times, worker, keep=keep):
+            for part, outcome in self.maps[batch.plan.ticket].batcher.divide(
+                batch, stretches, times, worker, keep
+            ):
                 self._finish(part, outcome)
 
     def _supervise(self, now: float) -> None:
         for row, job in self._channel.running():
-            if isinstance(job, Batch) and job.weight > 1 and (seen := self._channel.overrun(row, job)):
-                # Take the outcomes before the slow item, and give the items behind it to other workers.
-                count, tray, times = seen
-                self.maps[job.plan.map].slow_down()
-                self._divide(job, list(job.stretches_on(self._codec, tray, count)), times, row.index, keep=1)
+            if isinstance(job, Batch) and job.weight > 1:
+                self._divide_if_overrun(row, job)
             self._tell_start(row, job, now)
         if now - self._watched_at > _WATCH_SECONDS:
             self._watched_at = now
@@ -345,12 +317,20 @@ class Scheduler:
         due = now + self.workers.supervise(self._channel.jobs, self._lifecycle.stop_at)
         self._look_at = min(self._look_at, due)  # another thread may have killed a job meanwhile
 
+    def _divide_if_overrun(self, row: Row, batch: Batch) -> None:
+        """Take the outcomes before the slow item, and give the items behind it to other workers."""
+        with self._channel.mutex:  # so that no thread that polls settles the batch meanwhile
+            if seen := self._channel.overrun(row, batch):
+                (forms, tray, times), batch.pace.size = seen, 1
+                self._divide(
+                    batch, list(batch.stretches_on(self._codec, forms, tray)), times, row.index, keep=1
+                )
+
     def _show_running(self) -> None:
-        for each in list(self.maps.values()):
-            if each.progress:
-                own = [(row, job) for row, job in self._channel.running() if job in each.batches]
-                running = dict(job.item_at(row) for row, job in own if isinstance(job, Batch))
-                self._events.post(each.progress.watch, running)
+        for map in list(self.maps.values()):
+            if map.progress:
+                own = [(row, map.batcher.open.get(job.ticket)) for row, job in self._channel.running()]
+                self.events.post(map.progress.watch, dict(batch.item_at(row) for row, batch in own if batch))
 
     def _tell_start(self, row: Row, job: Job, now: float) -> None:
         """A short job's start is told with its end. This is for the others."""
@@ -368,7 +348,7 @@ class Scheduler:
             return self.break_down(event)
         if isinstance(event, Notice):
             level, text, cause = event
-            return self._events.post(
+            return self.events.post(
                 lambda: logger.log(level, "%s", text, exc_info=cause.peek() if cause else None)
             )
         if isinstance(event, Exited):
@@ -377,7 +357,7 @@ class Scheduler:
             kind, crash = (
                 ("worker_started", None) if isinstance(event, Started) else ("worker_exited", event.crash)
             )
-            self._events.post(self._announcer.worker, kind, event.row.index, time.time(), crash)
+            self.events.post(self._announcer.worker, kind, event.row.index, time.time(), crash)
 
     def _recover(self, row: Row, explain: Callable[[Job], BaseException]) -> None:
         """Fail the job that died with the row's worker, if one did."""
@@ -386,10 +366,10 @@ class Scheduler:
         self._collect()
         if job is None or job.status or job.position != position:
             return
-        if isinstance(job, Batch) and not job.captured.chunk:
-            stretches = list(job.stretches_on(self._codec, row.tray, row.items))
+        if isinstance(job, Batch) and not job.plan.chunksize:
+            forms, tray, times = row.outcomes(row.items)
             keep = int(row.items - job.done < job.weight)
-            self._divide(job, stretches, row.times[: row.items + 1].tolist(), row.index, keep)
+            self._divide(job, list(job.stretches_on(self._codec, forms, tray)), times, row.index, keep)
             if not keep:
                 return
         if attempt := job.attempt:
@@ -411,7 +391,7 @@ class Scheduler:
             failed = isinstance(outcome, StoredError)
             to_keep = isinstance(job, Batch) and job.plan.keeper
             if job.attempt or self._settings.breaker or (job.options.retry.retries if failed else to_keep):
-                self._events.post(self._review, job, outcome, ran)
+                self.events.post(self._review, job, outcome, ran)
             else:
                 channel.settle(job, FAILED if failed else PACKED, outcome)
 
@@ -423,7 +403,7 @@ class Scheduler:
                 if isinstance(job, Batch) and job.plan.keeper:
                     job.plan.keeper.keep(job.start, job.lookups, value.values, errors)
             except BaseException as error:
-                if isinstance(error, KeyboardInterrupt) and self._events.ident is None:
+                if isinstance(error, KeyboardInterrupt) and self.events.ident is None:
                     raise  # an inline pool does this in the user's thread
                 outcome = StoredError.unloadable(job.name, error)
             else:
@@ -442,8 +422,8 @@ class Scheduler:
             self._announcer.job("succeeded", job.attempt, time.monotonic_ns(), None, unloadable)
         self._passed.append((job, value, len(unloadable)))
         # Several threads may run an inline pool's tasks at once, so there it cannot count on an earlier one.
-        if len(self._passed) == 1 or self._events.ident is None:
-            self._events.post(self._settle_passed)
+        if len(self._passed) == 1 or self.events.ident is None:
+            self.events.post(self._settle_passed)
 
     def _settle_passed(self) -> None:
         """All in one hold of the mutex, as in `_collect`."""
@@ -467,10 +447,10 @@ class Scheduler:
                     if other.name == job.name:
                         self._refuse(other)
         if kind == "failed" or job.refusal is not None or self._lifecycle.state >= State.STOPPING:
-            return self._events.post(self._fail, job, stored, ran)
+            return self.events.post(self._fail, job, stored, ran)
         job.number += 1
         if attempt := job.attempt:
-            self._events.post(self._announcer.job, kind, attempt, time.monotonic_ns(), error)
+            self.events.post(self._announcer.job, kind, attempt, time.monotonic_ns(), error)
             job.attempt = attempt._replace(number=job.number, worker=None, times=(), start_told=False)
         self.retried += job.weight
         self._channel.hold(job)
@@ -486,8 +466,8 @@ class Scheduler:
             self._channel.settle(job, FAILED, stored)
 
     def _cancel_all(self) -> None:
-        for each in list(self.maps.values()):
-            each.cancelled = True
+        for map in list(self.maps.values()):
+            map.cancelled = True
         for job in list(self._channel.jobs.values()):
             self.cancel(job)
         self.cancelled_all = True

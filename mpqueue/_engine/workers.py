@@ -36,8 +36,8 @@ from .._worker.plan import (
     TOO_LARGE,
 )
 from ..errors import ErrorWithStack, WorkerCrashed, WorkerKilled
-from .batch import Batch
 from .job import Job
+from .maps.batch import Batch
 from .pauses import Pauses
 from .records import WorkerInfo
 from .settings import Settings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import threading
 import time
 import weakref
 from collections import deque
@@ -13,10 +14,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from .._engine.engine import Engine
 from .._engine.job import Job, JobOptions
 from .._engine.lifecycle import State
-from .._engine.map import Map
-from .._engine.source import AsyncSource, Source
+from .._engine.maps.map import Map
+from .._engine.maps.source import PushedSource, Source
 from .._engine.wakeup import LOOK_AGAIN
-from .results import Counted, MapOptions, Reader, Stage, raisable
+from .results import Counted, MapOptions, Presenter, Stage, raisable
 
 T = TypeVar("T")
 
@@ -113,7 +114,8 @@ def amap(
 ) -> AsyncResults[Any]:
     awaited = any(hasattr(each, "__aiter__") and not hasattr(each, "__iter__") for each in iterables)
     loop = asyncio.get_running_loop() if awaited else None
-    reader = Reader(engine, job, fn, iterables, options, AsyncSource if awaited else Source)
+    reader = Presenter(engine, job, fn, iterables, options, PushedSource if awaited else Source)
+    reader.map.source.loop_thread = threading.get_ident() if loop else None
     reader.start(0.002)
     task = loop.create_task(_hand_over(iterables, reader.map)) if loop else None
     if task:
@@ -122,26 +124,26 @@ def amap(
     return (AsyncResults if reader.total is None else _SizedAsyncResults)(reader, task)
 
 
-async def _hand_over(iterables: tuple[Any, ...], each: Map) -> None:
+async def _hand_over(iterables: tuple[Any, ...], map: Map) -> None:
     """Asks for an item only once the last has been captured, since a generator may fill the same buffer again."""
-    source = each.source
-    assert isinstance(source, AsyncSource)
+    source = map.source
+    assert isinstance(source, PushedSource)
     source.on_read = _waker(read := asyncio.Event())
     try:
         iterators = [aiter(one) if hasattr(one, "__aiter__") else _awaitable(one) for one in iterables]
-        while not each.cancelled:
+        while not map.cancelled:
             args = tuple([await anext(iterator) for iterator in iterators])
             source.handed.append(args if source.star else args[0])
-            each.feed(0)
-            while source.handed and not each.cancelled:
+            map.feed(0)
+            while source.handed and not map.cancelled:
                 await _pause(read, LOOK_AGAIN)
-                each.feed(0)
+                map.feed(0)
             await asyncio.sleep(0)  # other tasks get their turn even when the input never waits
     except Exception as error:
         source.end(None if isinstance(error, StopAsyncIteration) else error)
-        each.feed(0)
+        map.feed(0)
     except BaseException:
-        each.cancel()
+        map.cancel()
         raise
 
 
@@ -153,7 +155,7 @@ async def _awaitable(iterable: Iterable[Any]) -> AsyncIterator[Any]:
 class AsyncResults(Stage, Generic[T]):
     """The asynchronous iterator that `amap` returns."""
 
-    def __init__(self, reader: Reader, input_task: asyncio.Task[None] | None) -> None:
+    def __init__(self, reader: Presenter, input_task: asyncio.Task[None] | None) -> None:
         self._reader, self._input_task = reader, input_task
         self._parts = reader.parts()
         self._values: deque[T] = deque()
@@ -202,7 +204,7 @@ class AsyncResults(Stage, Generic[T]):
         if self._reader.map.seen:
             self._close()
         else:
-            self._reader.map.abandon()
+            self._reader.abandon()
 
 
 class _SizedAsyncResults(Counted, AsyncResults[T]):

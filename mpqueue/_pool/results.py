@@ -1,4 +1,4 @@
-"""A map as its reader sees it."""
+"""What `map` takes and what it returns."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from .._codec.exceptions import add_note
-from .._engine.batch import Batch, Loaded
 from .._engine.engine import Engine
-from .._engine.job import FAILED, JobOptions
-from .._engine.map import Map
+from .._engine.job import JobOptions
+from .._engine.maps.batch import Batch, Loaded
+from .._engine.maps.map import Map
+from .._engine.maps.reader import Reader
+from .._engine.maps.source import PushedSource, Source
 from .._engine.process_engine import ProcessEngine
 from .._engine.records import Failure
-from .._engine.source import AsyncSource, Source
 from .._engine.wakeup import LOOK_AGAIN, Wakeup
 from .._policy import checks
 from .._policy.brief import brief
@@ -52,8 +53,8 @@ class Stage:
     """What a map returns. As the input of another map, its failures can pass through that."""
 
 
-class Reader:
-    """Makes a map, and turns its finished batches into iterators of what is yielded. It never blocks."""
+class Presenter(Reader):
+    """Makes a map, feeds it, and turns its finished batches into iterators of what is yielded."""
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class Reader:
         options: MapOptions,
         make_source: type[Source] = Source,
     ) -> None:
-        _check(job, fn, iterables, options, make_source is AsyncSource)
+        _check(job, fn, iterables, options, make_source is PushedSource)
         self.engine, self.options = engine, options
         stages = [
             at for at, each in enumerate(iterables) if isinstance(each, Stage) and options.errors == "return"
@@ -74,15 +75,14 @@ class Reader:
         if self.total is None and source.length < math.inf:
             self.total = int(source.length)
         if options.checkpoint is None and options.output is None:
-            self.map = engine.new_map(fn, source, job, options.chunksize, options.buffersize)
+            map = engine.new_map(fn, source, job, options.chunksize, options.buffersize)
         else:
-            self.map = _map_with_keeper(engine, job, fn, source, options)
+            map = _map_with_keeper(engine, job, fn, source, options)
+        super().__init__(engine.channel, map, ordered=options.ordered)
         self.deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
-        self._early: dict[int, Batch] = {}
-        self._next = 0
         if options.progress:
-            label = options.progress if isinstance(options.progress, str) else self.map.plan.name
-            self.map.progress = Progress(label, self.total, engine.settings.workers)
+            label = options.progress if isinstance(options.progress, str) else map.plan.name
+            map.progress = Progress(label, self.total, engine.settings.workers)
 
     def start(self, seconds: float) -> None:
         """Hand the map to the engine, and feed it for about that long."""
@@ -94,29 +94,23 @@ class Reader:
 
     def parts(self) -> Iterator[Iterator[Any] | None]:
         """Yields `None` where the reader has to wait for the map's `wake_reader`."""
-        each = self.map
-        each.seen, each.owner = True, threading.current_thread()
+        map = self.map
+        map.source.owner = threading.current_thread()
         while True:
-            over = each.over  # before the last look for batches, so that none comes after it
-            if batch := self._next_batch():
-                yield from self._present(batch)
-                del batch
+            over = map.over
+            if taken := self.take():
+                yield from self._present(*taken)
+                del taken
             elif over:
                 break
-            elif not (self._work_here() or each.feed(0)):
+            elif not (self._work_here() or map.feed(0) or self.linger()):
                 yield None
-        if each.plan.keeper and (error := each.plan.keeper.take_error()):
+        if map.plan.keeper and (error := map.plan.keeper.take_error()):
             raise error
-        if each.taken < each.fed or not each.exhausted:
-            raise CancelledError(f"a map of {each.plan.name!r} was cancelled")
-        if each.source.error is not None:
-            raise each.source.error
-
-    def close(self) -> None:
-        self.map.cancel()
-        self.map.abandon(self._early.values())
-        self._early.clear()
-        self.map.source.let_go()
+        if not self.complete:
+            raise CancelledError(f"a map of {map.plan.name!r} was cancelled")
+        if map.source.error is not None:
+            raise map.source.error
 
     def _work_here(self) -> bool:
         """An inline pool runs items now. One that ends past the timeout is too late, as it would be in a worker."""
@@ -127,21 +121,10 @@ class Reader:
             )
         return worked or bool(self.map.finished) or self.map.over
 
-    def _next_batch(self) -> Batch | None:
-        if not self.options.ordered:
-            return next(self.map.take_finished(), None)
-        self._early.update({batch.start: batch for batch in self.map.take_finished()})
-        if found := self._early.pop(self._next, None):
-            self._next += found.weight
-        return found
-
-    def _present(self, batch: Batch) -> Iterator[Iterator[Any]]:
-        options, each = self.options, self.map
+    def _present(self, batch: Batch, loaded: Loaded) -> Iterator[Iterator[Any]]:
+        options, (values, errors, plain), error = self.options, loaded, None
         self.engine.note_wait()
-        self.engine.channel.unpack(batch)
-        (values, errors, plain), batch.value = _outcomes_of(batch), None
-        nbytes, error = batch.nbytes + batch.weight * batch.captured.item_bytes, None
-        items = batch.items if errors or options.with_input else ()
+        items = batch.values if errors or options.with_input else ()
         for index in sorted(errors):
             if error is not None:
                 errors[index].dismiss()
@@ -151,18 +134,18 @@ class Reader:
                 error = raisable(errors[index].error())
                 add_note(error, f"raised by item {batch.start + index} of a map: {brief(items[index])}")
                 del values[index:]
-                each.cancel()
+                self.map.cancel()
         if options.with_input:
             values[:] = zip(items, values, strict=False)
         # Under a `buffersize`, the reader's pace must show before it has been through the whole batch.
-        step = max(1, each.ahead // 8 if options.buffersize else len(values))
+        step = max(1, self.map.ahead // 8 if options.buffersize else len(values))
         left = iter(values) if plain and not (errors or options.with_input) else _consuming(values)
         for first in range(0, total := len(values), step):
             count = min(step, total - first)
-            each.took(1, 0 if first else nbytes)
-            each.feed(0.002)
+            self.map.took(1)
+            self.map.feed(0.002)
             yield left if count == total else itertools.islice(left, count)
-            each.took(count - 1, 0)
+            self.map.took(count - 1)
         if error is not None:
             raise error
 
@@ -177,7 +160,7 @@ def _map_with_keeper(engine: Engine, job: JobOptions, fn: Any, source: Source, o
     ahead = options.buffersize and options.buffersize * (options.chunksize or 1)
     try:
         keeper.preview(source.known_items())
-        each = engine.new_map(fn, source, job, None, ahead, keeper)
+        map = engine.new_map(fn, source, job, None, ahead, keeper)
         engine.lifecycle.refuse_if_closed()
     except BaseException:
         keeper.close(complete=False)
@@ -185,11 +168,11 @@ def _map_with_keeper(engine: Engine, job: JobOptions, fn: Any, source: Source, o
 
     def is_abandoned() -> bool:
         engine.wake()  # An inline pool has no thread that would end the map.
-        return each.cancelled
+        return map.cancelled
 
     if checkpoint:
-        checkpoint.on_error, checkpoint.is_abandoned = each.cancel, is_abandoned
-    return each
+        checkpoint.on_error, checkpoint.is_abandoned = map.cancel, is_abandoned
+    return map
 
 
 def _open_checkpoint(
@@ -218,12 +201,6 @@ def _open_checkpoint(
     )
 
 
-def _outcomes_of(batch: Batch) -> Loaded:
-    if batch.status != FAILED:
-        return batch.value  # type: ignore[no-any-return]
-    return Loaded([None] * batch.weight, dict.fromkeys(range(batch.weight), batch.value), False)
-
-
 def _consuming(values: list[Any]) -> Iterator[Any]:
     """Lets go of each value as it yields it."""
     values.reverse()
@@ -241,7 +218,7 @@ else:
 class Results(_Chain[T], Stage):
     """The iterator that `map` returns. As a `chain`, it runs no Python code for most items."""
 
-    _reader: Reader | None = None
+    _reader: Presenter | None = None
     _parts: Any
     _current: list[Iterator[Any]]
 
@@ -251,7 +228,7 @@ class Results(_Chain[T], Stage):
             """How many results there are in all. Raises `TypeError` if that is not known."""
 
     @staticmethod
-    def of(reader: Reader) -> Results[Any]:
+    def of(reader: Presenter) -> Results[Any]:
         current: list[Iterator[Any]] = [iter(())]
         parts = _blocking(reader, current)
         results: Any = (Results if reader.total is None else _SizedResults).from_iterable(parts)
@@ -269,7 +246,7 @@ class Results(_Chain[T], Stage):
 
     def __del__(self) -> None:
         if self._reader and not self._reader.map.seen:
-            self._reader.map.abandon()  # it runs on; one that was read is cancelled by its generator's end
+            self._reader.abandon()  # it runs on; one that was read is cancelled by its generator's end
 
 
 class Counted:
@@ -288,7 +265,7 @@ class _SizedResults(Counted, Results[T]):
     pass
 
 
-def _blocking(reader: Reader, current: list[Iterator[Any]]) -> Iterator[Iterator[Any]]:
+def _blocking(reader: Presenter, current: list[Iterator[Any]]) -> Iterator[Iterator[Any]]:
     reader.map.wake_reader = news = Wakeup()
     try:
         for part in reader.parts():

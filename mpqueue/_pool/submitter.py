@@ -16,7 +16,7 @@ from .._engine.future import Future
 from .._engine.job import JobOptions
 from .._engine.records import Failure
 from .._policy.retry import ErrorTypes
-from .results import MapOptions, Reader, Results
+from .results import MapOptions, Presenter, Results
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -178,7 +178,7 @@ class Submitter(concurrent.futures.Executor):
             output,
             outputs_count,
         )
-        return Results.of(Reader(self._engine, self._options, fn, iterables, options))
+        return Results.of(Presenter(self._engine, self._options, fn, iterables, options))
 
     # fmt: off
     @overload

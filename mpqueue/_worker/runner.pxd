@@ -2,10 +2,10 @@ cimport cython
 from libc.stdint cimport int64_t
 from .._channel cimport primitives
 from .._channel.primitives cimport Directory
-from .._codec.forms cimport Form
+from .._codec.forms cimport Packer, Unpacker
 
-cdef int64_t ARGS, BATCH, CHUNK, ENTRY, INLINE, ITEMS, STARTED, NOT_YET, _TRAY_FULL
-cdef object MARSHAL_VERSION, PICKLE, VALUE, _dumps, _loads, monotonic_ns, state
+cdef int64_t ARGS, ATOM, BATCH, CHUNK, ENTRY, INLINE, ITEMS, STARTED, NOT_YET, _MOST_RESULT_BYTES, _TRAY_FULL
+cdef object MARSHAL_VERSION, VALUE, _dumps, _loads, monotonic_ns, state
 cdef frozenset NUMBERS
 
 @cython.final
@@ -19,9 +19,7 @@ cdef class Runner:
     @cython.locals(mode=int64_t)
     cpdef tuple run(self, tuple claim)
     @cython.locals(
-        at=int64_t, end=int64_t, count=int64_t, now=int64_t, began=int64_t, deadline=int64_t, plain=bint, star=bint,
-        outcome=bytes, items_form=Form, results_form=Form,
+        at=int64_t, end=int64_t, count=int64_t, now=int64_t, began=int64_t, deadline=int64_t, failed=bint, star=bint,
+        outcome=bytes, item_forms=bytes, packer=Packer, unpacker=Unpacker,
     )
-    cpdef bytes _run_batch(self, claim, items, fn)
-
-cdef _row_of(Form form, value)
+    cpdef tuple _run_batch(self, claim, work, fn)

@@ -21,7 +21,6 @@ from .._channel.layout import (
     INLINE,
     OUTCOMES,
     OVERRUN,
-    STRETCHES,
     TRAY,
     VALUE,
 )
@@ -29,12 +28,13 @@ from .._channel.primitives import Directory
 from .._channel.ring import Claim
 from .._channel.scoreboard import BATCH as BATCH_OF
 from .._channel.scoreboard import ITEMS, NOT_YET, STARTED, Row
+from .._codec import forms
 from .._codec.exceptions import pack_error, untravelled
-from .._codec.forms import Form
+from .._codec.forms import ATOM, Packer, Preamble, Unpacker
 from .._codec.functions import Recipe
 from .._codec.naming import name_of
-from .._codec.series import FEWEST, Reader, Series, pieces_among
-from .._codec.values import MARSHAL_VERSION, NUMBERS, PICKLE, Codec, Detached, Packed, size_of
+from .._codec.series import MOST_CARGO
+from .._codec.values import MARSHAL_VERSION, NUMBERS, Codec, Detached, Packed, size_of
 from .._policy.middleware import Middleware, call_through
 from .._resume.errands import Errand, open_parcel, run_errand
 from .._resume.stamps import working_folder
@@ -46,7 +46,8 @@ from ..validators import JobInfo
 from .context import CurrentJob, generated_id, state
 
 _IMPORT_ALLOWANCE = 60_000_000_000  # imports in a new worker are not the job's time, but they must end too
-_TRAY_FULL = TRAY - 2 * ENTRY
+_TRAY_FULL = TRAY - 5 * ENTRY  # The longest outcome is a string with four bytes to each character.
+_MOST_RESULT_BYTES = 2 * MOST_CARGO  # in a batch, which was cut for results that are smaller
 _dumps, _loads = marshal.dumps, marshal.loads
 
 
@@ -63,14 +64,14 @@ class Identity(NamedTuple):
     """Its view's seed, and its number among that view's jobs."""
 
 
-class Items(NamedTuple):
+class Work(NamedTuple):
     """The payload of a batch or a chunk. It travels as a plain tuple."""
 
+    forms: bytes
     entries: Any
-    """For a batch, each item as a scalar, a piece or a row, or `(packet,)`. For a chunk, a packet and a range."""
-    constants: list[bytes] | None
+    """For a batch, those of `_codec/forms.py`. For a chunk, its packet and a range of its items."""
+    preamble: Preamble
     cargo: bytes | None
-    """With `constants`, what it takes to load the pieces."""
     room: bytes | None
     """A block for the cargo of the results."""
     star: bool
@@ -78,15 +79,14 @@ class Items(NamedTuple):
     map: int
     start: int
     """The index of the first item in its map."""
-    ids: Sequence[Any] | None
-    sizes: Sequence[int] | None
+    ids: Sequence[Any]
+    sizes: Sequence[int]
     """For middleware: the bytes of each item's arguments."""
     timed: bool
     """Whether the caller wants to know when the first item started, and when each ended."""
-    careful: bool
-    """For a batch, whether it ends at its first error. For a chunk, whether each item has a time limit."""
+    stops_at_error: bool
     seed: int | None
-    errands: Sequence[Errand] | None
+    errands: Sequence[Errand]
     """For a checkpoint or outputs: what to do around each item."""
 
 
@@ -124,7 +124,7 @@ class Runner:
         self._seeder: Seeder | None = None
         self._claim: Claim | None = None
         self._identity: tuple[Claim, Identity] | None = None
-        self._items: tuple[Claim, Items] | None = None
+        self._work: tuple[Claim, Work] | None = None
 
     def run(self, claim: Claim) -> tuple[int, bytes]:
         """The kind and payload of the job's report."""
@@ -138,9 +138,9 @@ class Runner:
             if mode == ARGS and not self._middleware:
                 value = self._function(*_loads(payload))
             elif mode == BATCH:
-                return OUTCOMES, self._run_items(self._run_batch, claim)
+                return self._run_items(self._run_batch, claim)
             elif mode == CHUNK:
-                return STRETCHES, self._run_items(self._run_chunk, claim)
+                return self._run_items(self._run_chunk, claim)
             else:
                 value = self._call(claim)
             primitives.let_others_run()  # a job that is all C has not
@@ -159,10 +159,10 @@ class Runner:
         job_id, name, queue, attempt, _, seed = (
             self._identity[1] if self._identity and self._identity[0] is claim else Identity()
         )
-        if self._items and self._items[0] is claim:
-            items, at = self._items[1], self._row.items
-            job_id = items.ids[at] if items.ids else generated_id(items.map, items.start + at)
-            seed = None if items.seed is None else (items.seed, items.start + at)
+        if self._work and self._work[0] is claim:
+            work, at = self._work[1], self._row.items
+            job_id = work.ids[at] if work.ids else generated_id(work.map, work.start + at)
+            seed = None if work.seed is None else (work.seed, work.start + at)
         return CurrentJob(
             generated_id(claim[0]) if job_id is None else job_id,
             name or self._scope.name,
@@ -211,91 +211,79 @@ class Runner:
             self._middleware, JobInfo(job.id, job.name, job.queue, job.attempt, args, kwargs, nbytes), fn
         )
 
-    def _run_items(self, run: Callable[[Claim, Items, Any], bytes], claim: Claim) -> bytes:
+    def _run_items(
+        self, run: Callable[[Claim, Work, Any], tuple[int, bytes]], claim: Claim
+    ) -> tuple[int, bytes]:
         """`run` gets what to call for each item."""
-        items, fn, row = Items(*self._load(claim[4])), self._scope.function, self._words
-        self._items = claim, items._replace(entries=None)
-        call, sizes, seed = fn, items.sizes, items.seed
-        if self._middleware and sizes:
+        work, fn, row = Work(*self._load(claim[4])), self._scope.function, self._words
+        self._work = claim, work._replace(entries=None)
+        call, sizes, seed = fn, work.sizes, work.seed
+        if sizes:
             call = lambda *args: self._through_middleware(fn, args, {}, sizes[row[ITEMS]])  # noqa: E731
-        if items.errands:
-            call = partial(self._run_errand, partial(_unless_leaving, call), items.errands, working_folder())
+        if work.errands:
+            call = partial(self._run_errand, partial(_unless_leaving, call), work.errands, working_folder())
         if seed is None:
-            return run(claim, items, call)
+            return run(claim, work, call)
         self._seeder = seeder = self._seeder or Seeder()
 
         def seeded(*args: Any) -> Any:
-            seeder.seed(seed, items.start + row[ITEMS], fn, args, {})
+            seeder.seed(seed, work.start + row[ITEMS], fn, args, {})
             return call(*args)
 
         with seeder.restoring():
-            return run(claim, items, seeded)
+            return run(claim, work, seeded)
 
     def _run_errand(self, call: Any, errands: Sequence[Errand], folder: str, *args: Any) -> Any:
         return run_errand(errands[self._words[ITEMS]], folder, call, args)
 
-    def _run_batch(self, claim: Claim, items: Items, fn: Any) -> bytes:
-        """Each outcome is on the tray before the next item starts, so a crash costs one item.
-
-        An outcome is like an entry, but an error is `(packet, None)` and a series' sample `(packet, constants)`.
-        """
-        entries, star = items.entries[: self.allowance - self.done + 1], items.star
-        row, tray, dumps = primitives.words(self._words), self._row.tray, _dumps
-        times = self._row.times if items.timed else None
-        reader = Reader(items.constants or [], self._view(items.cargo))
-        load: Callable[[], Any] | None = None
-        series: Series | None = None
-        items_form: Form | None = None
-        results_form: Form | None = None
+    def _run_batch(self, claim: Claim, work: Work, fn: Any) -> tuple[int, bytes]:
+        """Each outcome is on the tray before the next item starts, so a crash costs one item."""
+        entries, item_forms, star = work.entries[: self.allowance - self.done + 1], work.forms, work.star
+        row, tray, result_forms, dumps = (
+            primitives.words(self._words),
+            self._row.tray,
+            self._row.forms,
+            _dumps,
+        )
+        times = self._row.times if work.timed else None
+        unpacker = Unpacker(self._codec, item_forms, entries, work.preamble, self._view(work.cargo))
+        packer: Packer | None = None
+        result_forms[: len(entries)] = bytes([ATOM]) * len(entries)
         at = count = 0
-        in_c = type(fn) is not FunctionType
-        plain = True
+        in_c, failed = type(fn) is not FunctionType, False
         row[STARTED] = now = began = monotonic_ns()
         self._row.times[0] = began
         row[BATCH_OF] = claim[0]
         deadline = began + OVERRUN
         for item in entries:
             try:
-                if type(item) is bytes and item[0] != PICKLE:
-                    try:
-                        items_form = self._form_from(reader) if items_form is None else items_form
-                        item = items_form.rebuild(item)
-                    except Exception as error:
-                        raise self._unloadable(error) from error
-                elif type(item) is bytes:
+                if item_forms[count] != ATOM:
                     state.loading = True
                     try:
-                        if load is None:
-                            load = reader.open(pieces_among(entries[count:]))
-                        item = load()
-                    except BaseException as error:
-                        load = None
-                        if not isinstance(error, Exception):
-                            raise
-                        raise self._unloadable(cause := reader.cause_of(error)) from cause
+                        item = unpacker.load(count)
+                    except Exception as error:
+                        raise self._unloadable(error) from error
                     finally:
                         state.loading = False
-                elif type(item) is tuple:
-                    item = self._load(item[0])
                 value = fn(*item) if star else fn(item)
                 if in_c:
                     primitives.let_others_run()
                 if state.leaving:
                     raise Interrupted
-                scalar = type(value) in NUMBERS or (type(value) is str and len(value) < ENTRY)
-                if scalar and len(outcome := dumps(value, MARSHAL_VERSION)) <= ENTRY:
-                    pass
-                elif series and (piece := _row_of(results_form, value) or series.add(value)):
-                    outcome = dumps(piece, MARSHAL_VERSION)
-                elif series or len(entries) - count < FEWEST:
-                    outcome, plain = dumps((self._pack(value, ENTRY),), MARSHAL_VERSION), False
-                else:
-                    sample, series = self._pack_sample(value, items.room)
-                    outcome, plain = dumps(sample, MARSHAL_VERSION), False
-                    results_form = series.form if series else None
+                if type(value) not in NUMBERS or len(outcome := dumps(value, MARSHAL_VERSION)) > ENTRY:
+                    if packer is None:
+                        packer = self._new_packer(len(entries) - count, work.room)
+                    try:
+                        result_forms[count], entry = packer.add(value)
+                    except Exception as error:
+                        raise self._unpicklable(value, error) from error
+                    outcome = dumps(entry, MARSHAL_VERSION)
+                    if packer.nbytes > _MOST_RESULT_BYTES:
+                        deadline = 0
             except BaseException as error:
-                outcome, plain = dumps((self._pack_error(error, ENTRY), None), MARSHAL_VERSION), False
-                deadline = 0 if items.careful else deadline
+                result_forms[count], failed = forms.ERROR, True
+                outcome = dumps(self._pack_error(error, ENTRY), MARSHAL_VERSION)
+                deadline = 0 if work.stops_at_error else deadline
             end = at + len(outcome)
             tray[at:end] = outcome
             at = end
@@ -308,40 +296,30 @@ class Runner:
             if now > deadline or at > _TRAY_FULL:
                 break
         self.done += count - 1
+        is_whole = count == len(item_forms) and not (failed or (packer is not None and packer.pins))
+        cargo = packer.series.used if packer is not None and packer.series else 0
         ends = times[: count + 1].tolist() if times is not None else None
-        cargo = series.used if series else 0
-        self._kept(Packed(b"", series.pins if series else [], frozenset(), 0))
-        return self._pack(
-            (count, now - began, plain, at > _TRAY_FULL, tray[:at].tobytes(), cargo, ends), INLINE
-        )
+        report = result_forms[:count].tobytes(), tray[:at].tobytes(), cargo, now - began, ends
+        return VALUE if is_whole else OUTCOMES, self._pack(report, INLINE)
 
-    def _form_from(self, reader: Reader) -> Form:
-        state.loading = True
-        try:
-            return reader.form()
-        finally:
-            state.loading = False
+    def _new_packer(self, expected: int, room: bytes | None) -> Packer:
+        self._reclaim()
+        packer = Packer(self._codec, expected, lambda _: self._view(room))
+        self.results.append(Packed(b"", packer.pins, frozenset(), 0))
+        return packer
 
     def _view(self, reference: bytes | None) -> memoryview | None:
         return self._codec.arena.view(reference) if reference else None
 
-    def _pack_sample(self, value: Any, room: bytes | None) -> tuple[tuple[Any, ...], Series | None]:
-        self._reclaim()
-        try:
-            packed, series = Series.pack_sample(self._codec, value, lambda _: self._view(room))
-        except Exception as error:
-            raise self._unpicklable(value, error) from error
-        return (self._kept(packed), series.constants) if series else (self._kept(packed),), series
-
-    def _run_chunk(self, claim: Claim, items: Items, fn: Any) -> bytes:
-        """Returns stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
-        (packet, first, end), star = items.entries, items.star
+    def _run_chunk(self, claim: Claim, work: Work, fn: Any) -> tuple[int, bytes]:
+        """Reports stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
+        (packet, first, end), star = work.entries, work.star
         whole = self._load(packet)
         row = primitives.words(self._words)
         stretches: list[tuple[int, bool, bytes]] = []
         results: list[Any] = []
         times = [monotonic_ns()]
-        clocked, in_c = items.timed or items.careful, type(fn) is not FunctionType
+        clocked, in_c = work.timed, type(fn) is not FunctionType
         for row[ITEMS], item in enumerate(whole if end - first == len(whole) else whole[first:end]):
             try:
                 value = fn(*item) if star else fn(item)
@@ -356,7 +334,9 @@ class Runner:
                 times.append(now)
             if state.leaving:
                 raise Interrupted
-        return self._pack(([*stretches, *self._stretch_of(results)], times if items.timed else None), INLINE)
+        return OUTCOMES, self._pack(
+            ([*stretches, *self._stretch_of(results)], times if work.timed else None), INLINE
+        )
 
     def _stretch_of(self, results: list[Any]) -> list[tuple[int, bool, bytes]]:
         try:
@@ -388,7 +368,7 @@ class Runner:
 
     def _unpicklable(self, value: Any, error: Exception) -> Exception:
         job = self.describe()
-        if self._items and self._items[0] is self._claim and self._items[1].errands:
+        if self._work and self._work[0] is self._claim and self._work[1].errands:
             value = open_parcel(value)[0]
         what = f"the result (a {type(value).__name__}) of job {job and job.name!r}"
         return untravelled(pickle.PicklingError, what, error)
@@ -412,10 +392,3 @@ def _unless_leaving(call: Any, *args: Any) -> Any:
     if state.leaving:
         raise Interrupted
     return value
-
-
-def _row_of(form: Form | None, value: Any) -> bytes | None:
-    try:
-        return None if form is None else form.flatten(value)
-    except Exception:  # its pickle will say why
-        return None

@@ -6,18 +6,21 @@ import contextlib
 import math
 import multiprocessing.pool
 import pickle
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Generic, TypeVar
 
 from mpqueue._codec.exceptions import RemoteTraceback, add_note
 from mpqueue._engine.future import Future
+from mpqueue._engine.maps.map import Map
+from mpqueue._engine.maps.reader import Reader
 from mpqueue._engine.stored_error import StoredError
 from mpqueue._engine.wakeup import LOOK_AGAIN, Wakeup
 from mpqueue._pool.results import raisable
 from mpqueue.errors import JobKilled, StillRunning
-from mpqueue.integrations._background_map import BackgroundMap
 from mpqueue.integrations._termination import TerminableEngine
 
 T = TypeVar("T")
@@ -31,7 +34,6 @@ class AsyncResult(Generic[T]):
     def __init__(
         self,
         engine: TerminableEngine,
-        ended: Future[Any],
         callback: Callable[[T], object] | None,
         error_callback: ErrorCallback | None,
     ) -> None:
@@ -41,7 +43,7 @@ class AsyncResult(Generic[T]):
         self._has_callbacks = callback is not None or error_callback is not None
         if self._has_callbacks:
             self._called_back, self._news = False, Wakeup()
-            ended.add_done_callback(lambda _: self._call_back(callback, error_callback))
+            self._when_ended(lambda: self._call_back(callback, error_callback))
 
     def ready(self) -> bool:
         self.wait(0)
@@ -99,6 +101,9 @@ class AsyncResult(Generic[T]):
             stored.log_unless_seen(f"{self._engine.settings.name}: {label}")
         return True
 
+    def _when_ended(self, call: Callable[[], None]) -> None:
+        raise NotImplementedError
+
     def _load(self, timeout: float | None) -> bool:
         """Wait for the work to end, and set `_outcome`. Returns False if there is none."""
         raise NotImplementedError
@@ -113,7 +118,10 @@ class ApplyResult(AsyncResult[T]):
         error_callback: ErrorCallback | None,
     ) -> None:
         self._future = future
-        super().__init__(engine, future, callback, error_callback)
+        super().__init__(engine, callback, error_callback)
+
+    def _when_ended(self, call: Callable[[], None]) -> None:
+        self._future.add_done_callback(lambda _: call())
 
     def _load(self, timeout: float | None) -> bool:
         future = self._future
@@ -127,32 +135,68 @@ class ApplyResult(AsyncResult[T]):
         return True
 
 
+class Collector(Reader):
+    """Lines up a map's outcomes for any number of threads. The map runs on without it."""
+
+    def __init__(self, engine: TerminableEngine, map: Map, *, ordered: bool) -> None:
+        super().__init__(engine.channel, map, ordered=ordered)
+        self.outcomes: deque[Any] = deque()
+        """Results, and a `StoredError` for each item that has failed. What the input raised is the last."""
+        self.first_error: StoredError | None = None
+        self.news = map.wake_reader = Wakeup()
+        self._collecting = threading.Lock()
+        if map.source.length < math.inf:  # An input that may be endless always waits for its reader.
+            map.drains.append(_UNREAD)
+
+    def collect(self) -> bool:
+        """Add the next outcomes, and return whether any had come."""
+        source = self.map.source
+        with self._collecting:
+            if taken := self.take() or (self.linger() and self.take()):
+                values, errors, _ = taken[1]
+            elif self.complete and (cause := source.error) is not None:
+                values, errors, source.error = [None], {0: StoredError(lambda: cause)}, None
+            else:
+                return False
+            for index, error in errors.items():
+                error.dismiss()  # Somebody reads this map, so its failures are theirs to deal with.
+                values[index], self.first_error = error, self.first_error or error
+            self.outcomes.extend(values)
+            self.map.took(len(values) if taken else 0)
+            return True
+
+    def __del__(self) -> None:
+        self.abandon()
+
+
 class MapResult(AsyncResult[list[T]]):
     def __init__(
         self,
         engine: TerminableEngine,
-        running: BackgroundMap,
+        map: Map,
         callback: Callable[[list[T]], object] | None,
         error_callback: ErrorCallback | None,
     ) -> None:
-        self._map = running
-        super().__init__(engine, running.ended, callback, error_callback)
+        self._collector = Collector(engine, map, ordered=True)
+        super().__init__(engine, callback, error_callback)
+
+    def _when_ended(self, call: Callable[[], None]) -> None:
+        self._collector.map.callback = call
 
     def _load(self, timeout: float | None) -> bool:
-        running = self._map
+        collector = self._collector
         self._engine.note_wait()
-        if not (_wait_until(self._engine, self._collect_all, running.news, timeout) and running.complete):
+        if not (_wait_until(self._engine, self._collect_all, collector.news, timeout) and collector.complete):
             return False
-        if running.failed:
-            first = next(each for each in running.outcomes if type(each) is StoredError)
-            return self._fail(first.peek(), f"a map of {running.name!r}")
-        self._outcome = list(running.outcomes)
+        if collector.first_error:
+            return self._fail(collector.first_error.peek(), f"a map of {collector.map.plan.name!r}")
+        self._outcome = list(collector.outcomes)
         return True
 
     def _collect_all(self) -> bool:
-        over = self._map.over  # before the last look for outcomes, so that none comes after it
-        while self._map.collect():
-            pass
+        over = self._collector.map.over
+        while self._collector.collect():
+            over = self._collector.map.over
         return over
 
 
@@ -166,9 +210,10 @@ class EmptyResult(AsyncResult[list[T]]):
 class IMapIterator(Generic[T]):
     """The results of `imap` or `imap_unordered`. It raises the error of an item that failed, and can go on after it."""
 
-    def __init__(self, pool: object, engine: TerminableEngine, running: BackgroundMap) -> None:
+    def __init__(self, pool: object, engine: TerminableEngine, map: Map, *, ordered: bool) -> None:
         self._pool = pool  # which would begin to close if it were dropped
-        self._engine, self._map, self._take = engine, running, running.outcomes.popleft
+        self._engine, self._collector = engine, Collector(engine, map, ordered=ordered)
+        self._take = self._collector.outcomes.popleft
 
     def __iter__(self) -> IMapIterator[T]:
         return self
@@ -188,24 +233,27 @@ class IMapIterator(Generic[T]):
     __next__ = next
 
     def _wait_for_next(self, timeout: float | None) -> Any:
-        running, taken = self._map, list[Any]()
+        collector, map, taken = self._collector, self._collector.map, list[Any]()
 
         def take_or_end() -> bool:
-            over = running.over  # before the last look for outcomes, so that none comes after it
-            while not taken and (running.collect() or running.outcomes):
+            over = map.over
+            while not taken and (collector.collect() or collector.outcomes):
                 with contextlib.suppress(IndexError):  # another thread was quicker
                     taken.append(self._take())
             return bool(taken) or over
 
-        running.wait_for_reader()
+        if _UNREAD in map.drains:
+            map.drains = [each for each in map.drains if each is not _UNREAD]
         self._engine.note_wait()
-        in_time = _wait_until(self._engine, take_or_end, running.news, timeout)
+        in_time = _wait_until(self._engine, take_or_end, collector.news, timeout)
         if taken:
             return taken[0]
-        raise StopIteration if in_time and running.complete else _not_ready(self._engine, timeout)
+        raise StopIteration if in_time and collector.complete else _not_ready(self._engine, timeout)
 
 
 _NONE_YET: Any = object()
+_UNREAD = object()
+"""Among a map's drains: until it is first iterated, it runs on regardless of its reader."""
 
 
 def _as_standard(stored: StoredError) -> BaseException:

@@ -68,7 +68,7 @@ class SharedCopies:
         self._copies.clear()
 
 
-class Batch(NamedTuple):
+class Calls(NamedTuple):
     """Arrives as the calls alone."""
 
     calls: Callable[[], Any]
@@ -93,13 +93,13 @@ class _BatchPickler(Pickler):
         return super().reducer_override(value)
 
 
-def _reduce(outer: Pickler, batch: Batch) -> Reduction:
+def _reduce(outer: Pickler, batch: Calls) -> Reduction:
     pickler = _BatchPickler(outer.codec)
     pickler.copies = batch.copies
     return embedded(codecs[outer.codec.key].pack_with(pickler, batch.calls, 256), outer)
 
 
-REDUCERS[Batch] = _reduce
+REDUCERS[Calls] = _reduce
 
 
 def _read_only_view(shape: Any, dtype: Any, shared: Any, order: Any) -> Any:

@@ -14,7 +14,7 @@ from mpqueue._engine.lifecycle import State
 from mpqueue._policy import checks
 from mpqueue._pool.pool import open_engine, settings_of
 from mpqueue.integrations import _missing
-from mpqueue.integrations._batches import Batch, SharedCopies
+from mpqueue.integrations._batches import Calls, SharedCopies
 
 try:
     import joblib
@@ -78,7 +78,7 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
                 self._scopes[callback.parallel] = pool.engine.freeze(_run)
             scope = self._scopes[callback.parallel]
             future: Future[Any] = pool.engine.submit(
-                _run, (Batch(func, copies),), {}, pool.engine.options, scope=scope
+                _run, (Calls(func, copies),), {}, pool.engine.options, scope=scope
             )
         except Exception as error:  # joblib submits from callbacks too, where an error would be lost
             future = Future()

@@ -15,7 +15,8 @@ from typing import Any, Generic, NoReturn, TypeVar
 from mpqueue._codec.naming import name_of
 from mpqueue._engine.callbacks import OwnThread
 from mpqueue._engine.lifecycle import State
-from mpqueue._engine.source import Source
+from mpqueue._engine.maps.map import Map
+from mpqueue._engine.maps.source import Source
 from mpqueue._engine.wakeup import LOOK_AGAIN
 from mpqueue._policy import checks
 from mpqueue._pool.pool import settings_of
@@ -27,7 +28,6 @@ from mpqueue.integrations._async_results import (
     IMapIterator,
     MapResult,
 )
-from mpqueue.integrations._background_map import BackgroundMap
 from mpqueue.integrations._termination import TerminableEngine
 
 __all__ = ["AsyncResult", "IMapIterator", "Pool"]
@@ -128,9 +128,9 @@ class Pool(multiprocessing.pool.Pool):
         if chunksize is None and self._engine.settings.max_tasks:
             # The standard pool counts chunks of this size as tasks. A new worker for each item would be far slower.
             chunksize = math.ceil(len(items) / (4 * self._processes))
-        running = self._new_map(func, items, chunksize, ordered=True)
-        result = MapResult(self._engine, running, callback, error_callback)
-        self._start(running)
+        map = self._new_map(func, items, chunksize)
+        result = MapResult(self._engine, map, callback, error_callback)
+        self._start(map)
         return result
 
     def starmap(
@@ -151,15 +151,13 @@ class Pool(multiprocessing.pool.Pool):
 
     def imap(self, func: Callable[[A], T], iterable: Iterable[A], chunksize: int = 1) -> IMapIterator[T]:
         """An iterator of `func` of each item, in order."""
-        running = self._start(self._new_map(func, iterable, chunksize, ordered=True))
-        return IMapIterator(self, self._engine, running)
+        return self._imap(self._new_map(func, iterable, chunksize), ordered=True)
 
     def imap_unordered(
         self, func: Callable[[A], T], iterable: Iterable[A], chunksize: int = 1
     ) -> IMapIterator[T]:
         """`imap`, with results in the order in which they come."""
-        running = self._start(self._new_map(func, iterable, chunksize, ordered=False))
-        return IMapIterator(self, self._engine, running)
+        return self._imap(self._new_map(func, iterable, chunksize), ordered=False)
 
     def close(self) -> None:
         """Accept no more work. The workers exit once they have done what was accepted."""
@@ -185,20 +183,22 @@ class Pool(multiprocessing.pool.Pool):
         if not self._running:
             raise ValueError("Pool not running")
 
-    def _new_map(
-        self, func: Any, items: Iterable[Any], chunksize: int | None, *, ordered: bool
-    ) -> BackgroundMap:
+    def _new_map(self, func: Any, items: Iterable[Any], chunksize: int | None) -> Map:
         self._check_running()
         if chunksize is not None and (chunksize := checks.count("chunksize", chunksize)) == 1:
             chunksize = None  # batches that size themselves are faster, and share out slow items as evenly
-        each = self._engine.new_map(func, Source((items,)), self._engine.options, chunksize, None)
-        return BackgroundMap(self._engine, each, ordered=ordered)
+        return self._engine.new_map(func, Source((items,)), self._engine.options, chunksize, None)
 
-    def _start(self, running: BackgroundMap) -> BackgroundMap:
-        running.start()
-        if running.feeder:
-            self._feeders.add(running.feeder)
-        return running
+    def _imap(self, map: Map, *, ordered: bool) -> IMapIterator[Any]:
+        results = IMapIterator[Any](self, self._engine, map, ordered=ordered)
+        self._start(map)
+        return results
+
+    def _start(self, map: Map) -> None:
+        if map.source.is_sequence:
+            self._engine.run_map(map, 0.02)
+        else:  # It may wait for the reader, as the standard pool allows.
+            self._feeders.add(self._engine.run_map_on_thread(map))
 
 
 class _Starred(Generic[T]):

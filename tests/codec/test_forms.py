@@ -1,4 +1,4 @@
-"""Flat values that travel as rows arrive as a pickle would bring them."""
+"""Flat values that travel as their atoms arrive as a pickle would bring them."""
 
 import collections
 import dataclasses
@@ -6,6 +6,7 @@ import datetime
 import decimal
 import enum
 import fractions
+import math
 import pickle
 from pathlib import Path, PureWindowsPath
 
@@ -14,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import mpqueue
-from mpqueue._codec.forms import Form
+from mpqueue._codec.forms import FLAT, Packer
 from tests.jobs import echo
 
 
@@ -102,12 +103,12 @@ def test_they_arrive_as_by_a_pickle(pool, shapes, fields):
 
 
 @pytest.mark.parametrize("item", [Flat(1), Path("a"), datetime.date(2020, 1, 1)])
-def test_flat_values_do_go_as_rows_and_stay_private(item, monkeypatch):
-    forms = []
-    monkeypatch.setattr("mpqueue._codec.series.Form", lambda *parts: forms.append(parts) or Form(*parts))
+def test_flat_values_do_go_as_atoms_and_stay_private(item):
     with mpqueue.Pool(inline=True) as pool:
+        forms, _ = Packer(pool._engine.codec, 9, None).add_all([item] * 9, math.inf)
         results = list(pool.map(echo, [item] * 500))
-    assert forms and results == [item] * 500 and len(set(map(id, [item, *results]))) == 501
+    assert set(forms[1:]) == {FLAT}
+    assert results == [item] * 500 and len(set(map(id, [item, *results]))) == 501
 
 
 class Picky:

@@ -8,7 +8,7 @@ import time
 import pytest
 
 import mpqueue
-from mpqueue._engine.map import AHEAD_ITEMS
+from mpqueue._engine.maps.map import AHEAD_ITEMS
 from tests import jobs
 from tests.jobs import eventually
 from tests.programs import EXHAUSTIVE

@@ -385,7 +385,7 @@ def test_workers_wait_for_a_slow_disk(pool, path, tmp_path, monkeypatch):
         append(file, pieces)
 
     monkeypatch.setattr(CheckpointFile, "append", slowly)
-    monkeypatch.setattr("mpqueue._engine.map.LARGEST_BATCH", 1)
+    monkeypatch.setattr("mpqueue._engine.maps.batch.LARGEST_BATCH", 1)
     assert len(list(pool.map(Job(tmp_path / "log", abs), range(60), checkpoint=path))) == 60
     assert max(ahead) <= 16
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
+
+_OWNER_PATIENCE = 1.0
 
 
 class Source:
@@ -23,6 +26,10 @@ class Source:
         """Exact for a sequence; otherwise a hint, or infinite."""
         self.error: Exception | None = None
         """What the input raised, which the reader gets after the results before it."""
+        self.feeder: int | None = None
+        """The thread that is reading it now."""
+        self.owner, self.read_at = threading.current_thread(), time.monotonic()
+        """The thread that is expected to read on, and when it was last read."""
         self._ended = False
         self._sequences: list[Sequence[Any]] = []
         self._iterator: Iterator[Any] = iter(())
@@ -49,6 +56,13 @@ class Source:
             return ()
         return zip(*self._sequences, strict=False) if self.star else itertools.chain(*self._sequences)
 
+    def is_due_here(self) -> bool:
+        """Whether a thread that drains may read it. It may be bound to its owner, which gets the first chance."""
+        here = threading.current_thread()
+        if not self.owner.is_alive() or time.monotonic() - self.read_at > _OWNER_PATIENCE:
+            self.owner = here
+        return self.owner is here
+
     def has_more(self) -> bool:
         """Whether `read` would give an item or find the end, if need be after a wait."""
         return True
@@ -69,11 +83,13 @@ class Source:
         self._ended = True
 
 
-class AsyncSource(Source):
-    """Input that a task of the event loop hands over, one item at a time. `read` never waits for it."""
+class PushedSource(Source):
+    """Input that is handed over, as by a task of an event loop: append to `handed`, and feed the map.
+
+    `read` never waits for it.
+    """
 
     def _open(self, iterables: tuple[Any, ...]) -> None:
-        self.loop_thread = threading.get_ident()
         self.handed: deque[Any] = deque()
         self.on_read: Callable[[None], object] = id
 
@@ -81,12 +97,15 @@ class AsyncSource(Source):
         self.error, self._ended = error, True
 
     def read(self, start: int, most: int) -> Iterable[Any]:
-        items = [self.handed.popleft()] if self.handed else []
-        self.on_read(None)
-        return iter(items)
+        while self.handed and (most := most - 1) >= 0:
+            self.on_read(None)
+            yield self.handed.popleft()
 
     def has_more(self) -> bool:
         return bool(self.handed) or self._ended
+
+    def ended_at(self, taken: int) -> bool:
+        return self._ended and not self.handed
 
     def let_go(self) -> None:
         self.handed.clear()
