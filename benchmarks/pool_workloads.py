@@ -17,7 +17,7 @@ from pathlib import Path
 from uuid import UUID
 
 from mpqueue._cli.bench import jobs
-from mpqueue._cli.bench.subjects import WORKERS, Mpqueue
+from mpqueue._cli.bench.subjects import WORKERS, Mpqueue, StandardPool
 from mpqueue._cli.bench.timing import Sample, WrongResult, expect, median_time, rate
 from mpqueue._cli.bench.workloads import (
     OPENINGS,
@@ -96,6 +96,26 @@ def map_with_policies(subject, effort):
         view = opened.pool.options(retries=3, time_limit=60, id=jobs.echo)
         seconds = median_time(lambda: list(view.map(jobs.echo, items)), expect(list(items)), effort.seconds)
     return rate(len(items), seconds)
+
+
+def sphere(point):
+    return sum(value * value for value in point)
+
+
+def short_maps(subject, effort, drop_in=False):
+    """An optimiser's generations: a map of 16 points, again and again. Peers get one chunk for each worker."""
+    chance = random.Random(0)
+    points = [[chance.random() for _ in range(5)] for _ in range(16)]
+    check, chunk = expect([*map(sphere, points)]), None if subject is Mpqueue else len(points) // WORKERS
+    with warm(DropIn if drop_in and subject is Mpqueue else subject, sphere, points[0]) as pool:
+        return rate(1, median_time(partial(pool.map, sphere, points, chunk), check, effort.seconds))
+
+
+class DropIn(StandardPool):
+    def __init__(self, workers):
+        from mpqueue.integrations.multiprocessing import Pool
+
+        self.pool = Pool(workers)
 
 
 # Jobs that reach much of the program

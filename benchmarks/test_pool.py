@@ -58,6 +58,12 @@ def mapped(name, title, workload, peers=(), ratio=None, needs=()):
     return Target(Row(f"map-{name}", f"map: {title}", "items/s", workload, peers, needs=needs), ratio)
 
 
+def short_maps(name, title, workload):
+    return Target(
+        Row(f"map-{name}", f"16 short items, again and again: {title}", "maps/s", workload, STANDARD), 1.5
+    )
+
+
 def cost(name, title, unit, workload, peers, ratio=None, bound=None, needs=()):
     return Target(Row(name, title, unit, workload, peers, False, needs), ratio, bound)
 
@@ -88,6 +94,8 @@ TARGETS = [
     mapped("groups", "a DataFrame's groups", workloads.map_groups, STANDARD, 0.9, ("pandas",)),
     mapped("individuals", "DEAP's individuals", workloads.map_individuals, STANDARD, 0.9, ("deap",)),
     mapped("nested", "nested records of libraries' objects", workloads.map_nested_records, STANDARD, 0.8),
+    short_maps("short", "Pool", workloads.short_maps),
+    short_maps("short-drop-in", "the multiprocessing interface", partial(workloads.short_maps, drop_in=True)),
     mapped("chunksize", "with chunksize", partial(map_items, chunks=8), (StandardPool,), 1),
     Target(
         Row(

@@ -23,7 +23,7 @@ cdef class Packer:
     cdef public Py_ssize_t nbytes, limit
     cdef object _codec, _cargo
     cdef Shape _shape
-    cdef Py_ssize_t _until_sample
+    cdef Py_ssize_t _expected, _until_sample
 
     cpdef tuple add(self, value)
     cdef _add_piece(self, series, value)

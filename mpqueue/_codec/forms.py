@@ -33,6 +33,7 @@ NO_PREAMBLE: Preamble = None, []
 FEWEST = 4
 """The fewest values for which a short cut is worth its start."""
 
+_FEWEST_PIECES = 32  # unless the packets would each need a block of the arena
 _PAUSE = 16  # values that go without a try for a short cut, after one has failed to begin any
 _SEQUENCE, _DICT, _ATTRIBUTES, _CALL = 0, 1, 2, 3
 _MOST_FIELDS = 16  # Past that, uncompiled loops are slower than a pickle.
@@ -55,7 +56,7 @@ class Packer:
         self.nbytes, self.limit = 0, MOST_CARGO
         """Past the limit, later values are better left to a new packer."""
         self.series: Series | None = None
-        self._codec, self._cargo = codec, cargo
+        self._codec, self._expected, self._cargo = codec, expected, cargo
         self._shape: Shape | None = None
         self._until_sample = 0 if expected >= FEWEST else -1
 
@@ -114,7 +115,8 @@ class Packer:
 
         def inspect(pickler: Pickler, packed: Packed) -> None:
             nonlocal shape, parts
-            if self._shape is not None or (shape := _shape_of(value, pickler)) is None:
+            shape = _shape_of(value, pickler) if self._shape is None else None
+            if shape is None and (self._expected >= _FEWEST_PIECES or packed.packet[0] == STORED):
                 parts = parts_of_sample(pickler, packed)
 
         packet = self._noted(self._codec.pack(value, ENTRY, inspect))

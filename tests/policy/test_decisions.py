@@ -115,6 +115,14 @@ def test_the_last_batches_shrink_but_stay_worth_sending():
     assert [sizer.size_for(unsent, 2) for unsent in (10_000, 400, 4)] == [160, 100, 10]
 
 
+@pytest.mark.parametrize(("seconds", "size"), [(1e-6, 16), (50e-6, 8), (1e-3, 4)])
+def test_a_short_map_is_shared_out_unless_that_takes_longer_than_its_items(seconds, size):
+    sizer = BatchSizer(0.01, 4096)
+    for _ in range(8):
+        sizer.observe(16, 16 * seconds)
+    assert int(min(16, sizer.size_for(16, 2, 16))) == size
+
+
 nested = st.recursive(
     st.integers() | st.just({"password": "secret"}),
     lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.sampled_from("ab"), inner),

@@ -237,6 +237,17 @@ def test_ctrl_c_at_any_point_of_another_call_leaves_a_working_pool(stride, gate,
         assert not cf.wait(futures, timeout=0).not_done and all(list(each) == [0, 1] for each in maps)
 
 
+def test_ctrl_c_at_any_point_of_a_map_that_its_reader_sends_and_settles_leaves_a_working_pool(stride):
+    def step():
+        assert list(pool.map(abs, range(-9, 0))) == list(range(9, 0, -1))
+
+    with mpqueue.Pool(1, follow=False) as pool:
+        step()
+        for _ in interrupt_everywhere(step, stride):
+            pool.drain(20)
+            step()
+
+
 @pytest.mark.parametrize("call", ["submit", "map"])
 def test_ctrl_c_at_any_point_of_an_inline_pools_work_strands_no_job(call):
     def step():

@@ -266,3 +266,25 @@ def test_items_run_while_the_input_blocks_on_a_later_one(pool, tmp_path):
             len(list(pool.options(retries=retries).map(functools.partial(jobs.note, path), bursts(path))))
             == 9
         )
+
+
+def test_a_map_goes_on_from_the_batches_of_the_last_and_still_shares_out_slow_items(pool, gate):
+    def job(item):
+        return gate(item) if item < 0 else mpqueue._worker.context.state.ring.row.ticket
+
+    eventually(lambda: len(set(pool.map(job, range(16)))) <= 2)
+    results = pool.map(job, [-1, -2])
+    gate.await_jobs(2)
+    gate.open()
+    assert list(results) == [-1, -2]
+
+
+def test_results_that_turn_large_end_their_batch(make_pool):
+    pool = make_pool(1)
+    for _ in range(8):
+        list(pool.map(bytes, [1] * 1000))
+    before, results = pool.stats().succeeded, pool.map(bytes, [2 << 20] * 1000)
+    next(results)
+    eventually(lambda: not any(time.sleep(0.01) or pool.stats().running for _ in range(10)))
+    assert pool.stats().succeeded - before < 100
+    results.close()

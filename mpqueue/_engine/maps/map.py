@@ -24,7 +24,8 @@ from .capture import Captured, Capturer, Skip
 AHEAD_ITEMS = 1 << 16
 AHEAD_BYTES = 64 << 20
 
-_CAPTURE_SECONDS, _WHILE_IDLE_SECONDS = 0.005, 0.001
+_CAPTURE_SECONDS = 0.005
+_FIRST_CAPTURE_SECONDS = 0.001  # The workers wait for it.
 
 
 class Progress(Protocol):
@@ -107,10 +108,10 @@ class Map:
         return fed
 
     def _feed_until(self, deadline: float) -> bool:
-        fed, source, capturer, batcher = False, self.source, self._capturer, self.batcher
+        fed, source, capturer = False, self.source, self._capturer
         while not (self.exhausted or self.cancelled) and source.has_more() and (room := self._room()) > 0:
             captured = capturer.capture(
-                room, _CAPTURE_SECONDS if batcher.sent else _WHILE_IDLE_SECONDS, self._wake_if_idle
+                room, _CAPTURE_SECONDS if self.fed else _FIRST_CAPTURE_SECONDS, self._wake_if_idle
             )
             with self._channel.mutex:
                 self.accept(captured)
