@@ -393,7 +393,11 @@ class WorkerEnd(_Rings):
     def _doze(self, chore: Callable[[], bool]) -> bool:
         """Returns whether it was woken. Another worker may take the byte first, so the read must not block."""
         if self._work_nowait is None:  # Unlike `dup`, this leaves the other workers' reads blocking.
-            self._work_nowait = os.open(f"/proc/self/fd/{self.fds.work_read}", os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                self._work_nowait = os.open(f"/proc/self/fd/{self.fds.work_read}", os.O_NONBLOCK)
+            except OSError:  # The worker has become another user, or has no descriptor left.
+                chore()
+                return False
         poller = select.poll()
         poller.register(self._work_nowait, select.POLLIN)
         while poller.poll(_DOZE_MS) or chore():
