@@ -7,10 +7,10 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from mpqueue._cli.bench import items, jobs, subjects, workloads
-from mpqueue._cli.bench.subjects import THREADS, Job, Mpqueue, StandardExecutor, StandardPool, Subject
+from mpqueue._cli.bench.subjects import Joblib, Mpqueue, StandardExecutor, StandardPool, Subject
 
 EVERY_PEER = subjects.SUBJECTS[1:]
-SUBMITTERS = tuple(peer for peer in EVERY_PEER if peer is not subjects.Joblib)
+SUBMITTERS = tuple(peer for peer in EVERY_PEER if peer is not Joblib)
 _NAMES = {"numpy": "NumPy", "PIL": "Pillow", "cv2": "OpenCV"}
 _NAMES |= {"skimage": "scikit-image", "sklearn": "scikit-learn"}
 
@@ -35,8 +35,8 @@ class Row(NamedTuple):
 
 
 # A row leaves out the peers that do not lead in it, since they would only make the run longer.
-_MAPPERS = (StandardExecutor, StandardPool, *THREADS)
-_STREAMERS = (subjects.Loky, subjects.Joblib, subjects.Mpire)
+_MAPPERS = (StandardExecutor, StandardPool, *subjects.THREADS)
+_STREAMERS = (subjects.Loky, Joblib, subjects.Mpire)
 _NUMPY = ("numpy",)
 
 
@@ -54,9 +54,9 @@ def _map(name: str, title: str, make: items.Maker, count: int, needs: tuple[str,
     return Row(name, f"map: {title}", "items/s", workload, _MAPPERS, needs=needs)
 
 
-def _real(library: str, job: Job, count: int, megapixels: int) -> Row:
+def _real(library: str, job: subjects.Job, count: int, megapixels: int) -> Row:
     """`count` photos of 12 megapixels take a second or two."""
-    name, peers = _NAMES.get(library, library), (StandardPool, *THREADS)
+    name, peers = _NAMES.get(library, library), (StandardPool, *subjects.THREADS)
     workload = partial(workloads.real_jobs, job=job, megapixels=megapixels, count=count * 12 // megapixels)
     row = Row(f"{name.lower()}-{megapixels}", f"{name}: {megapixels} MP", "photos/s", workload, peers)
     one_thread = ("OMP_NUM_THREADS", "1"), ("OPENCV_FOR_THREADS_NUM", "1")
@@ -89,14 +89,7 @@ ROWS = (
     _map("large-tiles", "200 KB tiles", partial(items.tiles, side=256), 300, _NUMPY),
     _map("images", "1-megapixel images", items.images, 24, ("numpy", "PIL")),
     Row("frames", "map: 4K frames, streamed", "frames/s", workloads.frames, _STREAMERS, needs=_NUMPY),
-    Row(
-        "shared",
-        "map: shared 4K frames",
-        "frames/s",
-        workloads.shared_frames,
-        (subjects.Joblib,),
-        needs=_NUMPY,
-    ),
+    Row("shared", "map: shared 4K frames", "frames/s", workloads.shared_frames, (Joblib,), needs=_NUMPY),
     Row("20us", "speed-up: 20 µs jobs", "times", partial(workloads.even_jobs, microseconds=20), _MAPPERS),
     Row("skewed", "speed-up: skewed jobs", "times", workloads.skewed_jobs, _MAPPERS),
     Row("script", "a whole script of one job", "ms", workloads.whole_script, (StandardExecutor,), False),
