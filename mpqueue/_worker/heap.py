@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import os
 import resource
-import struct
 from typing import Any
 
 from .._channel.segment import libc
@@ -25,15 +24,17 @@ _USUAL_BLOCK, _USUAL_KEPT = 32 << 20, 64 << 20
 """The most to which glibc raises those two by itself. It cannot be told to resume that."""
 _NEGLIGIBLE = 8 << 20
 
-_ARENA_HEAP, _NON_MAIN_ARENA, _MOST_ARENAS = 64 << 20, 4, 4096
-_WORD = struct.Struct("Q")
+_ARENA_HEAP = 64 << 20  # the size and alignment of the heaps of all arenas but the main one
+_NON_MAIN_ARENA = 4  # a flag in the word before a block
+_MOST_ARENAS = 4096
+_WORD = 8
 
 
 class Heap:
     def __init__(self, workers: int, wanted: bool) -> None:
         self._workers, self._allowed, self._keeps = workers, wanted and _is_plain_glibc(), False
         if self._allowed:
-            self._size_at_start = footprint.anonymous(os.getpid())
+            self._small = footprint.anonymous(os.getpid()) + _NEGLIGIBLE
             os.register_at_fork(after_in_child=self._stop)  # A job's child would never give anything back.
             self.adapt()
 
@@ -49,7 +50,10 @@ class Heap:
 
     def has_grown(self) -> bool:
         """Whether there may be something to give back."""
-        return self._keeps and footprint.anonymous(os.getpid()) > self._size_at_start + _NEGLIGIBLE
+        if not self._keeps:
+            return False
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10  # It is far quicker to get.
+        return peak > self._small and footprint.anonymous(os.getpid()) > self._small
 
     def give_back(self) -> None:
         if self.has_grown():
@@ -72,7 +76,7 @@ class Heap:
 
 def _is_plain_glibc() -> bool:
     """Whether `malloc` is that of a 64-bit glibc, and the user has not configured it."""
-    if not hasattr(libc, "gnu_get_libc_version") or ctypes.sizeof(ctypes.c_void_p) != _WORD.size:
+    if not hasattr(libc, "gnu_get_libc_version") or ctypes.sizeof(ctypes.c_void_p) != _WORD:
         return False
     tunables = os.environ.get("GLIBC_TUNABLES", "")
     if "glibc.malloc." in tunables or any(name.startswith("MALLOC_") for name in os.environ):
@@ -92,26 +96,25 @@ def _move_to_main_arena() -> None:
     """A fork of any other thread than the main one has that thread's arena, which keeps no block of 64 MB or more.
 
     glibc has no call to leave an arena. But a thread whose pointer to it is null, as a new thread's is, takes the next
-    free one, and after a fork the main arena is among those. The pointer lies near `errno`. Memory is read through the
-    kernel, so if a version of glibc is laid out otherwise, nothing is found and nothing changes.
+    free one, and after a fork the main arena is among those. The pointer lies near `errno`, and the arena just behind
+    the start of its first heap. If a version of glibc is laid out otherwise, nothing is found and nothing changes.
     """
     malloc, free, errno = _function("malloc"), _function("free"), _function("__errno_location")()
-    with open("/proc/self/mem", "r+b", buffering=0) as memory:
+    nearby = (errno & -_WORD) - 32 * _WORD
+    for _ in range(_MOST_ARENAS):
+        block = malloc(ctypes.c_size_t(1 << 14))  # It is too large for the thread's cache.
+        is_elsewhere = block and ctypes.c_size_t.from_address(block - _WORD).value & _NON_MAIN_ARENA
+        arena = _words_at(block & -_ARENA_HEAP, 1)[0] if is_elsewhere else 0
+        free(ctypes.c_void_p(block))
+        if not 0 < arena % _ARENA_HEAP <= 128 or (variables := _words_at(nearby, 64)).count(arena) != 1:
+            return
+        ctypes.c_size_t.from_address(nearby + variables.index(arena) * _WORD).value = 0
 
-        def words(address: int, count: int) -> list[int]:
-            return [*memoryview(os.pread(memory.fileno(), count * _WORD.size, address)).cast("Q")]
 
-        nearby = (errno & -_WORD.size) - 32 * _WORD.size
-        for _ in range(_MOST_ARENAS):
-            block = malloc(ctypes.c_size_t(1 << 14))  # It is too large for the thread's cache.
-            [flags] = words(block - _WORD.size, 1)
-            free(ctypes.c_void_p(block))
-            if not flags & _NON_MAIN_ARENA:
-                return
-            [arena], variables = words(block & -_ARENA_HEAP, 1), words(nearby, 64)
-            if not 0 < arena % _ARENA_HEAP <= 128 or variables.count(arena) != 1:
-                return
-            os.pwrite(memory.fileno(), _WORD.pack(0), nearby + variables.index(arena) * _WORD.size)
+def _words_at(address: int, count: int) -> list[int]:
+    """It reads through the kernel, so that a wrong address is an `OSError` and not a crash."""
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        return [*memoryview(os.pread(memory.fileno(), count * _WORD, address)).cast("Q")]
 
 
 def _function(name: str) -> Any:

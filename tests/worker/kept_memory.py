@@ -8,6 +8,8 @@ import psutil
 
 from mpqueue._worker import cgroups
 
+_read = cgroups.read
+
 MB = 1 << 20
 BLOCK = 100 * MB  # glibc by itself keeps no block this large, and a thread's arena cannot
 
@@ -47,6 +49,3 @@ def fake_system(path, text):
 
 def fake_free_memory(megabytes):
     fake_system("/proc/meminfo", f"MemAvailable: {megabytes << 10} kB\n")
-
-
-_read = cgroups.read

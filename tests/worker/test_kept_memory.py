@@ -4,6 +4,7 @@ Each test goes by what is resident, in a program of its own: a fork of pytest wo
 """
 
 import ctypes.util
+import os
 import textwrap
 from platform import libc_ver
 
@@ -46,6 +47,15 @@ def test_it_is_kept_whichever_thread_starts_the_pool(run):
         all_have_arenas, one_at_a_time = threading.Barrier(3), threading.Lock()
         with ThreadPoolExecutor(3) as threads:
             assert list(threads.map(use_pool, range(3))) == [[True, True]] * 3
+    """)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_worker_that_has_become_another_user_gives_it_back_too(run):
+    run("""
+        with Pool(1, initializer=os.setuid, initargs=[65534]) as pool:
+            await_shrinking(*pool.submit(fill).result())
+            assert pool.submit(keeps).result() and not pool.stats().restarts
     """)
 
 

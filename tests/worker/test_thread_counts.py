@@ -106,3 +106,18 @@ def test_a_program_with_no_numerical_library_does_not_pay_for_the_search(program
         with Pool(1) as pool:
             assert not pool.submit(eval, "'threadpoolctl' in __import__('sys').modules").result()
     """)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_openblas_starts_no_threads_in_a_worker_until_a_job_needs_them(programs, count):
+    programs.run(f"""
+        import numpy as np, psutil
+
+        def threads_around_a_product():
+            before, matrix = psutil.Process().num_threads(), np.ones((300, 300))
+            assert (matrix @ matrix == 300).all()
+            return before, psutil.Process().num_threads() > 1
+
+        with Pool(1, threads_per_worker={count}) as pool:
+            assert pool.submit(threads_around_a_product).result() == (1, {count > 1})
+    """)
