@@ -100,7 +100,7 @@ class BasisBuilder(Reach):
             self.follow(pending)
         for path in (each for each in self.names if isinstance(each, tuple)):
             notes.reads_environment |= path[0] == "os"
-            # It counts whether the code takes an attribute of a module, or the module itself.
+            # A variable that holds a module has one hash if the code takes an attribute of it, and another if not.
             if module := naming.name_of_module(value := self._variables.get(path[:2])):
                 self.add(label_of(path[:2]), module if path[2:] else value)
         if notes.reads_environment:

@@ -68,7 +68,9 @@ def is_setting(module: str, name: str, value: Any) -> bool:
 
 def registered_code() -> list[Any]:
     """The user's functions and classes that libraries have taken, and may call by a name or a type."""
-    modules = [each for name, each in list(sys.modules.items()) if _is_librarys(name) and not is_users(name)]
+    modules = [
+        each for name, each in list(sys.modules.items()) if _is_third_party(name) and not is_users(name)
+    ]
     namespaces = [each for each in gc.get_referents(*modules) if type(each) is dict]
     return _users_code_in(gc.get_referents(*namespaces), _DEEPEST_REGISTRY, classes=True)
 
@@ -93,18 +95,18 @@ def _users_code_in(level: Iterable[Any], depth: int, *, classes: bool) -> list[A
             if cls is types.FunctionType:
                 if is_own(str(obj.__globals__.get("__name__"))):
                     found[id(obj)] = obj
-                elif obj.__closure__ and (_is_librarys(home := str(obj.__module__)) or is_own(home)):
+                elif obj.__closure__ and (_is_third_party(home := str(obj.__module__)) or is_own(home)):
                     entered += obj.__closure__
             elif cls is dict:
                 entered += [obj] * ("__builtins__" not in obj)
             elif issubclass(cls, type):
                 if is_own(home := _module_of(obj)):
                     found[id(obj)] = obj
-                elif classes and _is_librarys(home):
+                elif classes and _is_third_party(home):
                     entered.append(obj)
             elif is_own(home := homes.get(id(cls)) or homes.setdefault(id(cls), _module_of(cls))):
                 found[id(cls)] = cls
-            elif (home in _CONTAINERS or _is_librarys(home)) and not issubclass(cls, _DEAD_ENDS):
+            elif (home in _CONTAINERS or _is_third_party(home)) and not issubclass(cls, _DEAD_ENDS):
                 entered.append(obj)
         level = gc.get_referents(*entered)
     return sorted(found.values(), key=lambda each: each.__qualname__)
@@ -120,7 +122,7 @@ def _module_of(cls: type) -> str:
 
 
 @functools.lru_cache(maxsize=16384)
-def _is_librarys(module: str) -> bool:
+def _is_third_party(module: str) -> bool:
     return module.partition(".")[0] not in sys.stdlib_module_names and not module.startswith(_TOOLS)
 
 

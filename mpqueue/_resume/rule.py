@@ -34,6 +34,7 @@ MOVED = "the item has moved, and with a seed its random numbers depend on its pl
 UNRECORDED = "an earlier mpqueue did not record the output files, or the order of a dict"
 
 _MOST_NAMED = 3
+_WRITTEN = b" is written to"
 _STAMPS = "inputs", "outputs", "read"
 _FILE_NAME = re.compile(r"\w\.[A-Za-z]\w{0,7}\Z")
 
@@ -155,8 +156,6 @@ class Rule:
             now = stamps_of(item.paths, self._folder)
             if receipt.inputs != now and (receipt.outputs is not None or receipt.inputs != _digest(now)):
                 return INPUT_CHANGED
-        if receipt.read and self._any_changed(receipt.read):
-            return INPUT_CHANGED
         # Only the item tells which output is its own.
         return self._judge_outputs(receipt.outputs, item.output) if item.output or not listed else None
 
@@ -164,16 +163,14 @@ class Rule:
         """As far as that can be told without the item."""
         if receipt.basis != self.basis.digest:
             return self.basis.changes_since(self._bases.get(receipt.basis), receipt)
-        if self._any_changed(receipt.inputs):
-            return INPUT_CHANGED
+        for stamp in unpack_stamps(receipt.inputs):
+            if stamp_of(stamp[0], self._folder) != stamp:
+                return INPUT_CHANGED
         return self._judge_outputs(receipt.outputs, "") if receipt.outputs else None
 
     def close(self) -> None:
         if self._owners:
             self._owners.clear()
-
-    def _any_changed(self, stamps: bytes) -> bool:
-        return stamps != stamps_of(paths_of(stamps), self._folder)
 
     def _judge_outputs(self, outputs: bytes | None, own: str) -> str | None:
         for stamp in unpack_stamps(outputs) if outputs and self._outputs_count else ():
@@ -184,23 +181,31 @@ class Rule:
         return None
 
     def _is_shared(self, path: str) -> bool:
-        """Whether several results name the file, as they do a log. It then counts only by existing.
-
-        Results of different runs from the same input files count as one. Their item has had another setting, and each
-        has replaced the output of the last.
+        """Whether several results name the file, and jobs write to it, as to a log. It then counts only by existing.
 
         All are listed at the first doubt, so one that is gone by then stays so, although a new job may make it anew.
         """
         if self._owners is None:
-            self._owners = owners = Table()
+            self._owners = Table()
             for key, receipt in self._kept():
                 if receipt.outputs and receipt.basis == self.basis.digest:
-                    source = paths_of(receipt.inputs) or key
-                    for stamp in unpack_stamps(stamps_of(paths_of(receipt.outputs), self._folder)):
-                        owners.claim(file := self._key_of(stamp[0]), _owner(source))
-                        if owners.claim(file + receipt.run.encode(), _owner(key)) == SEVERAL:
-                            owners.put(file, SEVERAL)
-        return self._owners.get(self._key_of(path)) == SEVERAL
+                    self._note_owner(self._owners, key, receipt)
+        file = self._key_of(path)
+        return self._owners.get(file) == SEVERAL and bool(self._owners.get(file + _WRITTEN))
+
+    def _note_owner(self, owners: Table, key: bytes, receipt: Receipt) -> None:
+        """Results of different runs from the same input files count as one owner.
+
+        Their item has had another setting, and each has replaced the output of the last.
+        """
+        source, read = paths_of(receipt.inputs) or key, {*paths_of(receipt.read)}
+        for path in paths_of(receipt.outputs or b""):
+            if stamp_of(path, self._folder):
+                owners.claim(file := self._key_of(path), _owner(source))
+                if owners.claim(file + receipt.run.encode(), _owner(key)) == SEVERAL:
+                    owners.put(file, SEVERAL)
+                if path not in read:
+                    owners.put(file + _WRITTEN, 1)
 
     def _key_of(self, path: str) -> bytes:
         return xxh3_128_digest(os.fsencode(os.path.normpath(os.path.join(self._folder, path))))

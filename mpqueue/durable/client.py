@@ -182,5 +182,5 @@ def _source(function: Callable[..., Any]) -> str:
     try:
         with open(inspect.getfile(inspect.unwrap(function)), "rb") as file:
             return f"{zlib.crc32(b' '.join(file.read().splitlines())):08x}"
-    except (OSError, TypeError):
+    except (OSError, TypeError, ValueError):
         return ""

@@ -45,18 +45,11 @@ class Consumer:
 
     def run(self, max_workers: int | None, until_empty: bool, /, **pool_settings: Any) -> Runner:
         """Run jobs in this thread. Return the runner, which says why it ended."""
-        runner = self._replace_runner(max_workers, until_empty, pool_settings)
+        runner = self.replace_runner(max_workers, until_empty, pool_settings)
         runner.run()
         if until_empty:
             self._warn_of_jobs_left()
         return runner
-
-    def start(self, max_workers: int | None, /, **pool_settings: Any) -> None:
-        self._replace_runner(max_workers, False, pool_settings).start()
-
-    def stop(self, grace: float | None) -> None:
-        if (runner := self.active_runner) is not None:
-            runner.stop(grace)
 
     @contextmanager
     def runner_for(
@@ -90,7 +83,7 @@ class Consumer:
         self._maps.remove(closed)
         return closed.is_for_maps and all(each.runner is not closed.runner for each in self._maps)
 
-    def _replace_runner(self, max_workers: int | None, until_empty: bool, given: Mapping[str, Any]) -> Runner:
+    def replace_runner(self, max_workers: int | None, until_empty: bool, given: Mapping[str, Any]) -> Runner:
         # New workers would run the jobs of these maps with other code or data than they were pushed for.
         changed = [each for each in self._maps[:] if not each.is_current()]
         with _starting:

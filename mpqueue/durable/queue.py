@@ -210,11 +210,13 @@ class JobQueue:
 
     def start(self, max_workers: int | None = None, **pool_settings: Any) -> None:
         """Run jobs in the background until `stop()` or the end of the program. Keywords are as for `run`."""
-        self.consumer.start(max_workers, **pool_settings)
+        self.consumer.replace_runner(max_workers, False, pool_settings).start()
 
     def stop(self, grace: float | None = None) -> None:
         """Claim no more, give running jobs the grace, and put the rest back."""
-        self.consumer.stop(None if grace is None else check("grace", grace))
+        grace = None if grace is None else check("grace", grace)
+        if runner := self.consumer.active_runner:
+            runner.stop(grace)
 
     def close(self) -> None:
         """Stop, and let go of the store's connections."""

@@ -62,7 +62,7 @@ class TaskMap:
         self._digest = self._basis.digest.hex()
         # A runner in another process cannot compare its own basis with this one, but it can compare the task's file.
         self._stored_basis = f"{self._digest}:{client.tasks[name].source * (version is None)}"
-        self._warned = False
+        self._has_warned = False
 
     def _find_reusable(self, fresh: bool, outputs_count: bool) -> set[str]:
         """The IDs of the results that are up to date. It says what becomes of the others."""
@@ -150,8 +150,8 @@ class TaskMap:
         """The IDs of those that the runner of another map has run, with other code or data."""
         done = [each for each in records if each.state == "done" and each.receipt]
         bases = {each.id: Receipt.from_json(each.receipt).basis for each in done}
-        if OTHER_SOURCE in bases.values() and not self._warned:
-            self._warned = True
+        if OTHER_SOURCE in bases.values() and not self._has_warned:
+            self._has_warned = True
             logger.warning(
                 "%s.map: some results come from a runner that has another version of the task's file, and the next "
                 "run does them again. Restart that runner, or give version=",

@@ -110,8 +110,24 @@ def test_a_job_runs_again_if_its_output_is_gone_or_cut_short(mpq, location, tmp_
 
 
 def test_a_file_that_several_jobs_name_counts_unless_they_write_to_it(mpq, tmp_path):
-    script = 'cat "$0"; echo >> "$1"'
-    call = "map", "--store", "db", "sh", "-c", script, "{1}.model", "{1}.log", ":::", "m", ":::", "a", "b"
+    script = 'cat "$0"; [ $2 = a ] || echo >> "$1"'
+    call = (
+        "map",
+        "--store",
+        "db",
+        "sh",
+        "-c",
+        script,
+        "{1}.model",
+        "{1}.log",
+        "{2}",
+        ":::",
+        "m",
+        ":::",
+        "a",
+        "b",
+    )
+    (tmp_path / "m.log").touch()
     for text in "1", "22":
         (tmp_path / "m.model").write_text(text)
         assert mpq(*call).stdout == text * 2

@@ -75,6 +75,14 @@ class Outer(TypedDict):
 
 
 adapter = pydantic.TypeAdapter(Inner)
+
+
+@dataclasses.dataclass
+class Typed:
+    n: typing.Literal[1001]
+
+
+check("a dataclass's annotation", lambda _: str(Typed.__annotations__))
 check("a model", lambda _: list(Row().model_dump()))
 check("a validator's field", lambda x: Chosen(n=x).n)
 check("validate_call", lambda x: limited(x))

@@ -54,7 +54,7 @@ class Command:
         self._locale = _locale_at_start()
 
     def streams_of(self, job_id: str, attempt: int, *, spilled: bool = False) -> list[Stream]:
-        """Its stdout and stderr. The runner finds their spool files so, if the job never returned."""
+        """Its stdout and stderr. For a job that never returned, the runner asks for them as `spilled`."""
         prefix = os.path.join(self._spool, f"{digest(job_id)}-{attempt}")
         return [Stream(f"{prefix}-{number}", spilled=spilled) for number in (0, 1)]
 

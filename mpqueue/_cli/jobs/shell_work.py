@@ -62,7 +62,7 @@ class _Ending(NamedTuple):
 
 
 class ShellWork(Work):
-    """A `feed` brings the jobs."""
+    """If there is a `feed`, it brings the jobs."""
 
     ahead = 0.04  # few processes start in 10 ms, so the trips to the store would take a tenth of the cores
 

@@ -57,9 +57,8 @@ class Workers:
         self._events, self._work = events, work
         self._by_id: dict[str, Submission] = {}
         settings = settings_of(max_workers, grace=grace, **pool_settings)
-        self._trace = (
-            Trace(settings.trace, settings.name) if settings.trace else None
-        )  # All crews write to it.
+        # One trace serves all crews.
+        self._trace = Trace(settings.trace, settings.name) if settings.trace else None
         listeners: list[Listener] = [self._trace] if self._trace else []
         listeners += [self._forward_event] * events.wants("started")
         self._settings = settings._replace(listeners=(*listeners,), trace=None, follow=False, endless=True)
