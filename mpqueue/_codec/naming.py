@@ -44,6 +44,10 @@ def variable_of(obj: Any) -> tuple[str, str] | None:
         return (
             (module, obj.__qualname__) if type(module) is str and is_users(module) and is_named(obj) else None
         )
+    return variable_holding(obj)
+
+
+def variable_holding(obj: object) -> tuple[str, str] | None:
     for module in *own_files(), "__main__":
         for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items()):
             if value is obj:

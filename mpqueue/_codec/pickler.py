@@ -17,7 +17,19 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-from . import arrow, classes, copies, exception_state, functions, jax_arrays, naming, sparse, tensors
+from . import (
+    arrow,
+    classes,
+    copies,
+    exception_state,
+    functions,
+    jax_arrays,
+    lazy_imports,
+    naming,
+    sentinels,
+    sparse,
+    tensors,
+)
 from .arrays import Arrays
 from .modules import is_users
 
@@ -153,6 +165,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             or arrow.reducer_for(cls)
             or sparse.reducer_for(cls)
             or jax_arrays.reducer_for(cls)
+            or lazy_imports.reducer_for(cls)
+            or sentinels.reducer_for(cls)
             or copies.reducer_for(cls)
             or self.codec.reducer_for(cls)
         )

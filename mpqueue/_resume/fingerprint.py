@@ -27,6 +27,7 @@ from typing import Any
 from xxhash import xxh3_128_digest
 
 from .._codec import naming
+from .._codec.lazy_imports import target_of
 from .._codec.memory import without_mapping
 from .._codec.modules import is_users
 from .._codec.paths import text_of_path
@@ -471,6 +472,7 @@ _BY_KIND: dict[Kind, Parts] = {
 _BY_BASE: list[tuple[str, str, Parts]] = [
     ("contextvars", "ContextVar", _handle),
     ("threading", "local", _handle),
+    ("types", "LazyImportType", lambda _, each: (b"lazy", repr(target_of(each)).encode())),
     ("enum", "Enum", _member),
     ("builtins", "property", _held("fget", "fset", "fdel")),
     ("builtins", "set", lambda _, each: (type(each), {*each}, _attributes(attributes_of(each)))),

@@ -11,6 +11,7 @@ from itertools import starmap
 from time import perf_counter
 from typing import Any
 
+from ..._codec.lazy_imports import is_lazy
 from ..._tuples import NamedTuple
 from ..attributes import MISSING
 from ..forking import files
@@ -43,12 +44,12 @@ class State(NamedTuple):
     """Each with its place, by which a worker finds its own."""
     address: int
     is_empty: bool
-    """Whether there was no value, or `None`."""
+    """Whether there was no value, `None`, or a lazy import."""
 
 
 def state_of(value: Any, look: Look | None) -> State:
     """With no `look`, only the value's identity counts."""
-    is_empty = value is MISSING or value is None
+    is_empty = value is MISSING or value is None or is_lazy(value)
     if look is None:
         return State(b"%d %d" % (id(value), id(type(value))), {}, {}, id(value), is_empty)
     handles = {mark_of(handle): id(handle) for handle in look.handles}

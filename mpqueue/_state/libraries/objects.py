@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from ..._codec.lazy_imports import target_of
 from ..._codec.memory import bases_of, is_shared
 from ..._tuples import NamedTuple
 from ..attributes import attributes_of, package_of
@@ -153,6 +154,8 @@ CONSTANTS: dict[str, Parts] = {
     "logging.Logger": lambda logger: [logger.name],
     "uuid.UUID": lambda uuid: [uuid.int],
     "fractions.Fraction": lambda fraction: [fraction.numerator, fraction.denominator],
+    "builtins.lazy_import": target_of,
+    "builtins.sentinel": lambda sentinel: [sentinel.__module__, sentinel.__name__],
     "numpy.ufunc": lambda ufunc: [ufunc.__name__],
     "typing._Final": lambda hint: [],
     **dict.fromkeys(("numpy.number", "numpy.bool", "numpy.bool_"), lambda number: [number.tobytes()]),

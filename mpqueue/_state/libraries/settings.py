@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ..._codec import lazy_imports
 from ..._tuples import NamedTuple
 from .loading import attempt, loaded
 
@@ -132,6 +133,15 @@ def _read_umask(_: Any) -> dict[str, int]:
 def _watch_arguments(sys: Any) -> Check:
     before = sys.argv[:]
     return lambda: sys.argv == before
+
+
+def _read_lazy_submodules(_: Any) -> dict[str, None]:
+    return dict.fromkeys(name for name in lazy_imports.pending().copy() if "." in name)
+
+
+def _watch_lazy_submodules(sys: Any) -> Check:
+    count = len(pending := lazy_imports.pending())
+    return (lambda: len(pending) == count) if hasattr(sys, "lazy_modules") else always_holds
 
 
 # Warnings
@@ -464,6 +474,12 @@ ROWS: dict[str, Row] = {
         lambda sys: {"argv": tuple(sys.argv)},
         lambda sys, _, value: operator.setitem(sys.argv, slice(None), value),
         _watch_arguments,
+    ),
+    "lazy submodules": Row(
+        "sys",
+        _read_lazy_submodules,
+        lambda _, name, __: lazy_imports.make(name),
+        _watch_lazy_submodules,
     ),
     "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit"),
     "integer digit limit": _accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),

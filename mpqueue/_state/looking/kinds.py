@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import collections
 import copyreg
 import ctypes
@@ -127,6 +128,10 @@ _CONTAINERS: dict[type, Reader] = {
     property: Reader(Kind.FROZEN, operator.attrgetter("fget", "fset", "fdel"), True),
 }
 """Python's own, as they are read in their subclasses too."""
+if _FROZEN_DICT := getattr(builtins, "frozendict", None):
+    _CONTAINERS[_FROZEN_DICT] = Reader(
+        Kind.FROZEN, lambda each: chain.from_iterable(_FROZEN_DICT.items(each)), True, _FROZEN_DICT.__len__
+    )
 _HOLDERS: tuple[type, ...] = (
     *(types.MethodType, types.MappingProxyType, slice, type({}.keys()), type({}.values()), type({}.items())),
     *(types.MethodWrapperType, operator.attrgetter, operator.itemgetter),

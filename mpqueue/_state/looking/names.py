@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
+from ..._codec import lazy_imports
+
 Path = tuple[Any, ...]
 """A module's name or a class, and the attributes that follow: `config.RATE` in the script is
 `("__main__", "config", "RATE")`.
@@ -112,6 +114,24 @@ def _imported(module: str, members: tuple[str, ...] | None, code: CodeType) -> I
     yield (module,)
     while module := module.rpartition(".")[0]:
         yield from ((module, name) for name in code.co_names if f"{module}.{name}" not in sys.modules)
+
+
+def behind(lazy: object, attributes: list[str]) -> list[Path]:
+    """Where code gets to, once it uses a lazy import and takes these attributes of it."""
+    module, member = lazy_imports.target_of(lazy)
+    if member:
+        return [(module, member, *attributes), (f"{module}.{member}", *attributes)]
+    # The second is for what the import runs.
+    return [(module.partition(".")[0], *attributes), (module, "__name__")]
+
+
+def in_lazy_submodules(package: str, attributes: list[str]) -> list[Path]:
+    """After `lazy import a.b`, the package `a` has no `b` until that is used."""
+    first, rest = ".".join([package, *attributes[:1], ""]), attributes[1:]
+    asked = [name for name in lazy_imports.pending().copy() if f"{name}.".startswith(first)]
+    if attributes:
+        return [(first[:-1], *rest)] if asked else []
+    return [(name,) for name in sorted(asked)]
 
 
 def in_order(names: Iterable[Name]) -> list[Name]:

@@ -16,9 +16,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..._codec import modules, naming
+from ..._codec.lazy_imports import is_lazy
 from ..attributes import MISSING, find_in, package_of
 from ..looking.kinds import Kind, kind_of
-from ..looking.names import ANY_MODULE, SUBCLASSES, Name, Path, in_order, uses_of
+from ..looking.names import ANY_MODULE, SUBCLASSES, Name, Path, behind, in_lazy_submodules, in_order, uses_of
 from .variables import Variable, is_librarys, is_variable, members_at, namespace_at, namespace_of
 
 # How code reaches a variable.
@@ -87,12 +88,12 @@ class Reach:
         elif path == ANY_MODULE:
             self._add(((module,) for module in modules.own_files()), GUESSED)
         elif owner not in sys.modules:
-            self._add(
-                self.visit_unloaded(owner) if owner[0].isidentifier() else ()
-            )  # or it is a mark, as `ASSIGNS` is
+            if owner[0].isidentifier():  # It is no mark, as `ASSIGNS` is.
+                self._add([*self.visit_unloaded(owner), *in_lazy_submodules(owner, attributes)])
         elif not attributes or attributes[0] == "__dict__":
             if modules.is_users(owner):
                 self._list((owner,), GUESSED)
+                self._add(in_lazy_submodules(owner, []), GUESSED)
         else:
             self._follow_global(owner, attributes)
 
@@ -100,6 +101,8 @@ class Reach:
         name, *rest = attributes
         namespace = namespace_at((module,))
         value = namespace.get(name, MISSING)
+        if value is MISSING:
+            self._add(in_lazy_submodules(module, attributes))
         if modules.is_users(module):
             if value is MISSING and "__getattr__" in namespace:
                 self._add([(module, "__getattr__")])
@@ -117,6 +120,8 @@ class Reach:
             self._add(() if module or opened else in_order(names))
         if module and (rest or wanted):
             self._add([(module, *rest)])
+        elif is_lazy(value) and (rest or wanted):
+            self._add(behind(value, rest))
         elif opened and issubclass(type(value), type):
             self._add([(value, *rest) if rest else value])
         elif opened and (first := self._opened.setdefault(id(value), variable)) != variable:
