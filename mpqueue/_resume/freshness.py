@@ -8,21 +8,22 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
+from types import CodeType
 from typing import Any
 
 from xxhash import xxh3_64_digest
 
 from .._codec import modules, naming
 from .._codec.exceptions import describe
+from .._codec.lazy_imports import is_lazy
 from .._state.attributes import MISSING, is_instance
-from .._state.looking.names import ASSIGNS, Name, Path, names_in
+from .._state.looking.names import ASSIGNS, Name, Path
 from .._state.reaching.reach import Reach
 from .._state.reaching.variables import Variable, is_librarys, label_of, value_of
 from . import libraries
 from .array_contents import memmap_under
 from .fingerprint import Fingerprinter
 from .rule import Basis
-from .sources import own_sources
 from .stamps import stamps_of, unpack_stamps
 
 _FIELDS = ("__dataclass_fields__", "__pydantic_fields__", "__match_args__", "_member_map_")
@@ -74,7 +75,6 @@ class BasisBuilder(Reach):
         """Unless it is `strict`, it passes over a value that cannot be hashed."""
         super().__init__()
         self.notes, self._strict = notes, strict
-        self._compiled: set[str] = set()
         self._parts: dict[str, set[bytes]] = {}  # Two classes may have the same name, and so one label.
         self._opaque: dict[str, type] = {}
         self._variables: dict[Variable, Any] = {}
@@ -118,8 +118,12 @@ class BasisBuilder(Reach):
         return Basis({label: digest.hex() for label, digest in digests.items()}, self._opaque)
 
     def bindings(self) -> dict[Variable, Any]:
-        """The user's variables in the basis, and their values, apart from those that its code assigns to."""
-        return {key: each for key, each in self._variables.items() if (ASSIGNS, key[1]) not in self.names}
+        """The user's variables in the basis, and their values, apart from those that running its code rebinds."""
+        return {
+            key: each
+            for key, each in self._variables.items()
+            if (ASSIGNS, key[1]) not in self.names and not is_lazy(each)
+        }
 
     def add(self, label: str, value: Any) -> None:
         try:
@@ -155,11 +159,9 @@ class BasisBuilder(Reach):
                 self.add(label_of(variable), value)
         return ()
 
-    def visit_unloaded(self, module: str) -> Iterable[Name]:
+    def visit_unloaded(self, module: str, code: CodeType) -> None:
         """A module of the user's that only workers load counts by its source."""
-        for name, package, code in own_sources(module, self._compiled):
-            self.add(f"the module {name!r}", code)
-            yield from names_in(code, name, package)
+        self.add(f"the module {module!r}", code)
 
     def _add_class(self, cls: type) -> None:
         """All of its body counts, and not only its variables."""

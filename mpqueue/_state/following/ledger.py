@@ -119,6 +119,12 @@ class Ledger:
             owner == "__main__" if len(path) == 1 else owner in self._globals and not self.is_inherited(path)
         )
 
+    def lacks_submodule(self, path: Path) -> bool:
+        """Whether it is the `b` of `import a.b`, which a worker that imports `a` may not get."""
+        if len(path) != 2 or (name := f"{path[0]}.{path[1]}") in self._modules:
+            return False
+        return name in sys.modules and value_of(path) is sys.modules[name]
+
     def known_start(self, variable: Variable, snapshot: Snapshot, holder: int) -> Start | None:
         """`None` if only the template can tell."""
         if known := self.starts.get((variable, snapshot.is_shallow, holder)):

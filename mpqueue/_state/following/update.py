@@ -97,7 +97,7 @@ class Update(Reach):
     def wants(self, path: Path) -> bool:
         if path[0] == "sys":  # Some of its variables are settings, and the others belong to each process.
             return False
-        if not (self.request.follows or self._ledger.is_lacking(path) or path[:2] in self._given):
+        if not (self.request.follows or self._is_needed(path)):
             return False
         if isinstance(path[0], type) and not (
             self._ledger.existed(path) or self._ledger.route_of(path)[0][0]
@@ -107,6 +107,10 @@ class Update(Reach):
             self.is_partial = self.is_partial or not self._exceed("the many variables that jobs can reach")
             return not self.is_partial or not self._ledger.is_inherited(path)
         return True
+
+    def _is_needed(self, path: Path) -> bool:
+        """Even by a pool that does not follow."""
+        return self._ledger.is_lacking(path) or path[:2] in self._given or self._ledger.lacks_submodule(path)
 
     def members(self, holder: Path) -> Iterable[str]:
         self._count += len(members := list(self._ledger.members_of(holder)))

@@ -19,7 +19,18 @@ from ..._codec import modules, naming
 from ..._codec.lazy_imports import is_lazy
 from ..attributes import MISSING, find_in, package_of
 from ..looking.kinds import Kind, kind_of
-from ..looking.names import ANY_MODULE, SUBCLASSES, Name, Path, behind, in_lazy_submodules, in_order, uses_of
+from ..looking.names import (
+    ANY_MODULE,
+    SUBCLASSES,
+    Name,
+    Path,
+    behind,
+    in_lazy_submodules,
+    in_order,
+    names_in,
+    uses_of,
+)
+from .sources import own_sources
 from .variables import Variable, is_librarys, is_variable, members_at, namespace_at, namespace_of
 
 # How code reaches a variable.
@@ -43,14 +54,14 @@ class Reach:
         self._queues = deque[Name](), deque[Name](), deque[Name]()
         self._grade = NAMED
         self._opened: dict[int, Variable] = {}
+        self._sought: set[str] = set()  # the modules that are not loaded, and have been looked for
 
     def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
         """Returns the names in the value. They count only if it is neither `opened` nor a module."""
         raise NotImplementedError
 
-    def visit_unloaded(self, module: str) -> Iterable[Name]:
-        """For a module that a function imports, and that is not loaded yet. Returns the names in it."""
-        return ()
+    def visit_unloaded(self, module: str, code: types.CodeType) -> None:
+        """For a module of the user's that the code would import, and that is not loaded yet."""
 
     def opens(self, variable: Variable, value: Any) -> bool:
         """Whether to open a class or instance that can be."""
@@ -89,13 +100,22 @@ class Reach:
             self._add(((module,) for module in modules.own_files()), GUESSED)
         elif owner not in sys.modules:
             if owner[0].isidentifier():  # It is no mark, as `ASSIGNS` is.
-                self._add([*self.visit_unloaded(owner), *in_lazy_submodules(owner, attributes)])
+                self._follow_unloaded(owner, attributes)
         elif not attributes or attributes[0] == "__dict__":
             if modules.is_users(owner):
                 self._list((owner,), GUESSED)
                 self._add(in_lazy_submodules(owner, []), GUESSED)
         else:
             self._follow_global(owner, attributes)
+
+    def _follow_unloaded(self, module: str, attributes: list[str]) -> None:
+        """It may lead back to modules that are loaded."""
+        self._add(in_lazy_submodules(module, attributes))
+        if module not in self._sought and self.wants((module,)):
+            for name, package, code in own_sources(module, self._sought):
+                self.visit_unloaded(name, code)
+                self._add(in_order(names_in(code, name, package)), POSSIBLE)
+            self._sought.add(module)
 
     def _follow_global(self, module: str, attributes: list[str]) -> None:
         name, *rest = attributes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
 import sys
@@ -10,8 +11,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from .._codec import modules
-from .._state.reaching.variables import namespace_at
+from ..._codec import modules
+from .variables import namespace_at
 
 
 def own_sources(module: str, known: set[str]) -> Iterator[tuple[str, str, CodeType]]:
@@ -21,7 +22,12 @@ def own_sources(module: str, known: set[str]) -> Iterator[tuple[str, str, CodeTy
             known.add(name)
             package = name if file.endswith("__init__.py") else name.rpartition(".")[0]
             with contextlib.suppress(OSError, SyntaxError, ValueError), open(file, "rb") as source:
-                yield name, package, compile(source.read(), file, "exec", dont_inherit=True)
+                yield name, package, _compile(source.read(), file)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(source: bytes, file: str) -> CodeType:
+    return compile(source, file, "exec", dont_inherit=True)
 
 
 def _own_files(module: str) -> Iterator[tuple[str, str]]:
@@ -42,6 +48,9 @@ def _own_files(module: str) -> Iterator[tuple[str, str]]:
 
 def _find(name: str, folders: Any) -> importlib.machinery.ModuleSpec | None:
     if folders is None:
-        return importlib.util.find_spec(name)
+        try:
+            return importlib.util.find_spec(name)
+        except ImportError:  # A finder forbids the import, which is for the job to find out.
+            return None
     # With its whole name, a package that has no `__init__.py` would look for its parent in `sys.modules`.
     return importlib.machinery.PathFinder.find_spec(name.rpartition(".")[2], list(folders))
