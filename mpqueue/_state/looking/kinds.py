@@ -128,7 +128,8 @@ _CONTAINERS: dict[type, Reader] = {
     property: Reader(Kind.FROZEN, operator.attrgetter("fget", "fset", "fdel"), True),
 }
 """Python's own, as they are read in their subclasses too."""
-if _FROZEN_DICT := getattr(builtins, "frozendict", None):
+_FROZEN_DICT: Any = getattr(builtins, "frozendict", None)
+if _FROZEN_DICT:
     _CONTAINERS[_FROZEN_DICT] = Reader(
         Kind.FROZEN, lambda each: chain.from_iterable(_FROZEN_DICT.items(each)), True, _FROZEN_DICT.__len__
     )
