@@ -17,6 +17,7 @@ from .._codec import modules, naming
 from .._codec.exceptions import describe
 from .._codec.lazy_imports import is_lazy
 from .._state.attributes import MISSING, is_instance
+from .._state.libraries.loading import attempt, loaded
 from .._state.looking.names import ASSIGNS, Name, Path
 from .._state.reaching.reach import Reach
 from .._state.reaching.variables import Variable, is_librarys, label_of, value_of
@@ -85,7 +86,8 @@ class BasisBuilder(Reach):
         modules.adopt_caller()
         builder = cls(Fingerprinter(arguments=False, thorough=version is None))
         own = _parts_of(fn) if version is None else {"version": version}
-        for label, value in {**own, **settings, "the decimal context": _decimal_settings()}.items():
+        precision = {"the decimal context": _decimal_settings(), "jax_enable_x64": _jax_precision()}
+        for label, value in {**own, **settings, **precision}.items():
             if value is not None:
                 builder.add(label, value)
         for code in libraries.registered_code() if version is None else ():
@@ -221,6 +223,10 @@ def _decimal_settings() -> tuple[int, str] | None:
     context = decimal.getcontext()
     settings = context.prec, context.rounding
     return None if settings == (28, decimal.ROUND_HALF_EVEN) else settings
+
+
+def _jax_precision() -> bool | None:
+    return attempt(lambda: loaded("jax").config.jax_enable_x64) or None
 
 
 def _named_in_environment(texts: set[str]) -> list[str]:

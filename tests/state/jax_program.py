@@ -1,5 +1,6 @@
 """Jobs see JAX's configuration. The arguments are the kind of pool, and whether it follows."""
 
+import logging
 import multiprocessing
 import sys
 
@@ -19,6 +20,10 @@ def new_pool():
 def seen():
     names = "jax_numpy_dtype_promotion", "jax_default_matmul_precision", "jax_debug_nans"
     return str(jnp.ones(1).dtype), *(str(getattr(jax.config, name)) for name in names)
+
+
+def is_wide(_):
+    return jnp.ones(1).dtype == "float64"
 
 
 def ask(pool):
@@ -51,4 +56,10 @@ with new_pool() as pool, jax.default_device(jax.devices()[1]):
     assert pool.submit(lambda: jnp.ones(1).device.id).result() == 1
     arrays = pool.submit(lambda given: (THIRD, given), THIRD).result()
     assert [np.asarray(each).tolist() for each in arrays] == [[1 / 3]] * 2
+
+with Pool(inline=True) as pool:
+    logging.disable()  # It would report the discard.
+    for wide in False, True:
+        with jax.enable_x64(wide):
+            assert list(pool.map(is_wide, [1], checkpoint="kept")) == [wide]
 print("all held")

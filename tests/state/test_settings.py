@@ -277,7 +277,9 @@ def test_an_interrupt_at_any_line_hides_no_change():
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs JAX")
 @pytest.mark.parametrize("kind", ["forked", "fresh"])
 @pytest.mark.parametrize("follow", ["follows", "fixed"])
-def test_jobs_see_the_configuration_of_jax_and_its_arrays_keep_their_precision(kind, follow):
+def test_jobs_see_the_configuration_of_jax_and_its_arrays_keep_their_precision(tmp_path, kind, follow):
     program = ROOT / "tests" / "state" / "jax_program.py"
-    done = subprocess.run([sys.executable, program, kind, follow], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, program, kind, follow], cwd=tmp_path, capture_output=True, text=True
+    )
     assert (done.stderr, done.stdout) == ("", "all held\n")
