@@ -39,8 +39,13 @@ def make(module: str, member: str = "") -> object:
         return eval("__lazy_import__(module)", {"module": module})
     tree: Any = ast.parse("lazy from module import member as found")
     tree.body[0].module, tree.body[0].names[0].name = module, member
-    namespace: dict[str, object] = {}
-    exec(compile(tree, "<lazy import>", "exec"), namespace)
+    code, namespace = compile(tree, "<lazy import>", "exec"), dict[str, object]()
+    # Of a loaded module, Python would take the member at once, before the caller's value for it has arrived.
+    hidden = {module: sys.modules.pop(module)} if module in sys.modules else {}
+    try:
+        exec(code, namespace)
+    finally:
+        sys.modules.update(hidden)
     return namespace["found"]
 
 

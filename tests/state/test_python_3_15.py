@@ -62,6 +62,18 @@ def test_jobs_follow_what_is_behind_a_lazy_import(programs, write_helpers, state
     """)
 
 
+@on_both_platforms
+def test_a_lazy_name_gets_the_value_that_its_module_has_by_then(programs, write_helpers):
+    programs.run("""
+        lazy from helper import RATE
+        import helper
+        with Pool(1) as pool:
+            assert pool.submit(lambda: helper.scale(1)).result() == 2
+            helper.RATE = 3
+            assert pool.submit(lambda: RATE).result() == RATE == 3
+    """)
+
+
 @pytest.mark.parametrize(("statement", "call", "module"), IMPORTS)
 def test_a_checkpoint_counts_what_is_behind_a_lazy_import(programs, write_helpers, statement, call, module):
     source = f"""

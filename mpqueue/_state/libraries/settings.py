@@ -140,8 +140,12 @@ def _read_lazy_submodules(_: Any) -> dict[str, None]:
 
 
 def _watch_lazy_submodules(sys: Any) -> Check:
-    count = len(pending := lazy_imports.pending())
-    return (lambda: len(pending) == count) if hasattr(sys, "lazy_modules") else always_holds
+    pending = lazy_imports.pending()
+    return (
+        functools.partial(operator.eq, pending, pending.copy())
+        if hasattr(sys, "lazy_modules")
+        else always_holds
+    )
 
 
 # Warnings

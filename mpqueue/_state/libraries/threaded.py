@@ -31,9 +31,9 @@ def _needs_callers_thread(obj: Any) -> str | None:
         return "a live thread" if live and not thread_pools.belongs_to_a_pool(obj) else None
     if is_instance(obj, "concurrent.futures.process", "ProcessPoolExecutor"):
         return "an executor that has run" if obj._executor_manager_thread else None  # noqa: SLF001
-    if is_instance(obj, "multiprocessing.pool", "Pool") and not is_instance(
-        obj, "multiprocessing.pool", "ThreadPool"
-    ):
+    if is_instance(obj, "multiprocessing.pool", "ThreadPool"):
+        return None  # It starts again in a fork.
+    if is_instance(obj, "multiprocessing.pool", "Pool"):
         return "a running pool" if obj._state == "RUN" else None  # noqa: SLF001
     if is_instance(obj, "asyncio", "BaseEventLoop") or is_instance(obj, "uvloop", "Loop"):
         return "a running event loop" if obj.is_running() else None

@@ -121,7 +121,7 @@ class Reach:
         name, *rest = attributes
         namespace = namespace_at((module,))
         value = namespace.get(name, MISSING)
-        if value is MISSING:
+        if value is MISSING and "__path__" in namespace:
             self._add(in_lazy_submodules(module, attributes))
         if modules.is_users(module):
             if value is MISSING and "__getattr__" in namespace:
