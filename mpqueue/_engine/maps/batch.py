@@ -102,7 +102,7 @@ class Batch(Job):
 
     @property
     def ids(self) -> Sequence[Any]:
-        return [each.id for each in self.screenings] if self.options.id else ()
+        return () if self.options.id is None else [each.id for each in self.screenings]
 
     @property
     def memory(self) -> int:
@@ -118,11 +118,11 @@ class Batch(Job):
     @property
     def shown_id(self) -> Any:
         job_id = self.id_at(self.done)
-        return digest(job_id) if self.options.id and not self.plan.settings.shows_ids else job_id
+        return job_id if self.options.id is None or self.plan.settings.shows_ids else digest(job_id)
 
     def id_at(self, item: int) -> Any:
         index = self._offset_of(item)
-        if self.options.id:
+        if self.options.id is not None:
             return self.captured.screenings[self.first + index].id
         return generated_id(self.plan.ticket, self.start + index)
 

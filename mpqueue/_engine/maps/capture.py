@@ -271,6 +271,8 @@ class Capturer:
             packer.nbytes += lookup.kept.nbytes if lookup and lookup.kept else 0
         elif self.plan.chunksize:  # A generator may hand out the same buffer again, filled anew.
             entry = value if self.source.is_sequence or type(value) in ATOMS else Pickled(self.codec, value)
+        elif type(value) in NUMBERS and self._fn is None:
+            entry = value
         else:
             try:
                 form, entry = packer.add(value if self._fn is None else (self._fn, *args))

@@ -19,8 +19,8 @@ class Reader:
     def __init__(self, channel: Channel, map: Map, *, ordered: bool) -> None:
         self.map = map
         self._channel, self._ordered = channel, ordered
-        self._early: dict[int, Batch] = {}
-        self._next = 0
+        self._waiting: dict[int, Batch] = {}  # by how many items are to be taken before them
+        self._next = self._arrived = 0
         self._has_slept = False
 
     @property
@@ -33,20 +33,17 @@ class Reader:
 
         To find the end, look at the map's `over` before this call, so that no batch can come in between.
         """
-        early = self._early
         self.map.seen = True
-        if not (self._next in early if self._ordered else early):
-            for batch in self.map.take_finished():
-                early[batch.start] = batch
-                if not self._ordered:
-                    break
-        if not (found := early.get(self._next if self._ordered else next(iter(early), -1))):
+        for batch in self.map.take_finished():
+            self._waiting[batch.start if self._ordered else self._arrived] = batch
+            self._arrived += batch.weight
+        if not (found := self._waiting.get(self._next)):
             return None
         self._channel.unpack(found)  # Ctrl-C in here leaves the batch for the next call.
         loaded, count = found.value, found.weight
         if found.status == FAILED:
             loaded = Loaded([None] * count, dict.fromkeys(range(count), loaded), False)
-        del early[found.start]
+        del self._waiting[self._next]
         found.value, self._next = None, self._next + count
         self.map.took(0, found.nbytes)
         return found, loaded
@@ -67,8 +64,8 @@ class Reader:
 
     def abandon(self) -> None:
         """The items run on, and their results are dropped."""
-        self.map.abandon(self._early.values())
-        self._early.clear()
+        self.map.abandon(self._waiting.values())
+        self._waiting.clear()
 
     def close(self) -> None:
         """Cancel the items that have not started."""
