@@ -7,6 +7,7 @@ import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..._channel.arena import Block
@@ -128,7 +129,7 @@ class Capturer:
         self._screened = bool(
             self._sized or plan.observed or plan.options.per_item or plan.keeper or source.stages
         )
-        self._in_bulk = source.is_sequence and not (self._screened or fn_travels)
+        self._in_bulk = source.is_sequence and not (self._sized or plan.keeper or fn_travels)
         self._expected = _FIRST_GUESS  # how many items the next capture will hold
         self._items: deque[Item] = deque()
         self._packer: Packer | None = None
@@ -147,7 +148,7 @@ class Capturer:
         if self._in_bulk:
             assert isinstance(values, Sequence)
             try:
-                return self._capture_slice(values, deadline)
+                return self._capture_slice(values, seconds)
             except Exception:  # Item by item, it shows which one has failed.
                 self._in_bulk = False
         packer, items = self._new_packer(size), self._items
@@ -173,7 +174,7 @@ class Capturer:
             items.append(self._items.popleft())
         if not items:
             return None
-        values, forms, entries, screenings = zip(*items, strict=True)
+        values, forms, entries, screenings = _columns(items)
         if not self._screened and screenings.count(_UNSCREENED) == len(items):
             screenings = ()
         return self._captured(values, screenings, bytes(forms), entries)
@@ -182,23 +183,24 @@ class Capturer:
         """All that was captured has been taken, and from now on only its batches keep its blocks."""
         self._packer = None
 
-    def _capture_slice(self, values: Sequence[Any], deadline: float) -> Captured:
-        """A short cut for items that no policy looks at and that cannot block, which saves a record for each."""
-        if type(values) is range or NUMBERS.issuperset(map(type, values)):
-            self.count += len(values)
-            return Captured(values, (), 8, bytes([ATOM]) * len(values), values)
-        packer = self._new_packer(len(values))
-        forms, entries = packer.add_all(values, deadline)
-        self._widen(packer)
-        self.count += len(entries)
+    def _capture_slice(self, values: Sequence[Any], seconds: float) -> Captured:
+        """A short cut for items that cannot block, and that nobody must look up or measure first."""
+        packer, deadline = self._new_packer(len(values)), time.monotonic() + seconds
+        forms, entries = bytes([ATOM]) * len(values), values
+        if not (type(values) is range or NUMBERS.issuperset(map(type, values))):
+            forms, entries = packer.add_all(values, deadline)
+            self._widen(packer)
+        screenings = self._screen_all(values[: len(entries)], seconds) if self._screened else ()
+        count = len(screenings or entries)
+        self.count += count
         self._expect_more(deadline)
-        return self._captured(values[: len(entries)], (), forms, entries)
+        return self._captured(values[:count], screenings, forms[:count], entries[:count])
 
     def _capture_chunk(self, values: Iterable[Any]) -> Captured:
         """Its items are pickled as one."""
         packer, items, sent = self._new_packer(0), list[Item](), values
         screenings: Sequence[Screening] = ()
-        if self._in_bulk:
+        if self._in_bulk and not self._screened:
             assert isinstance(values, Sequence)
             self.count += len(values)
         else:
@@ -210,7 +212,7 @@ class Capturer:
                     else self._item_of(value, packer)
                 )
                 self.count += 1
-            values, _, sent, screenings = zip(*items, strict=True) if items else ((), (), (), ())
+            values, _, sent, screenings = _columns(items)
         try:
             packet = packer.pack(sent, 256)
             self._widen(packer)
@@ -271,8 +273,6 @@ class Capturer:
             packer.nbytes += lookup.kept.nbytes if lookup and lookup.kept else 0
         elif self.plan.chunksize:  # A generator may hand out the same buffer again, filled anew.
             entry = value if self.source.is_sequence or type(value) in ATOMS else Pickled(self.codec, value)
-        elif type(value) in NUMBERS and self._fn is None:
-            entry = value
         else:
             try:
                 form, entry = packer.add(value if self._fn is None else (self._fn, *args))
@@ -284,7 +284,8 @@ class Capturer:
                 packer.limit = -1  # Its names may be why, and must not fail the next item too.
         if self._screened:
             return _new(
-                Item, (value, form, entry, self._screen(value, args, packer.nbytes - before, skip, lookup))
+                Item,
+                (value, form, entry, self._screen(self.count, value, packer.nbytes - before, skip, lookup)),
             )
         return _new(Item, (value, form, entry, Screening(skip) if skip else _UNSCREENED))
 
@@ -301,11 +302,20 @@ class Capturer:
             return Skip("rejected", error), None
         return _REUSED if lookup and lookup.kept else None, lookup
 
+    def _screen_all(self, values: Sequence[Any], seconds: float) -> list[Screening]:
+        """Of the first values, for about that long."""
+        screenings, deadline = [], time.monotonic() + seconds
+        for index, value in enumerate(values, self.count):
+            screenings.append(self._screen(index, value, 0, None, None))
+            if time.monotonic() > deadline:
+                break
+        return screenings
+
     def _screen(
-        self, value: Any, args: tuple[Any, ...], size: int, skip: Skip | None, lookup: Entry | None
+        self, index: int, value: Any, size: int, skip: Skip | None, lookup: Entry | None
     ) -> Screening:
         plan, job_id, memory, subject = self.plan, None, 0, None
-        settings, options = plan.settings, plan.options
+        settings, options, args = plan.settings, plan.options, value if self.source.star else (value,)
         if self._sized:
             size = (self._size_of(value) if plan.chunksize else size) or len(
                 marshal.dumps(value if type(value) in ATOMS else None)
@@ -315,7 +325,7 @@ class Capturer:
             if not skip or skip.reason not in ("passed", "reused"):
                 job_id = None if options.id is None else checks.job_id(options.id(value))
                 for validator in settings.validators:
-                    named = generated_id(plan.ticket, self.count) if job_id is None else job_id
+                    named = generated_id(plan.ticket, index) if job_id is None else job_id
                     validator(JobInfo(named, plan.name, options.queue, 1, args, {}, size))
                 if callable(options.memory):
                     memory = checks.size("what the function for memory returns", options.memory(value))
@@ -324,7 +334,7 @@ class Capturer:
         if plan.observed:
             shown = job_id if job_id is None or settings.shows_ids else digest(job_id)
             subject = (
-                generated_id(plan.ticket, self.count) if shown is None else shown,
+                generated_id(plan.ticket, index) if shown is None else shown,
                 *settings.redact(args, {}),
             )
         return _new(Screening, (skip, lookup, job_id, size, memory, subject))
@@ -334,3 +344,8 @@ class Capturer:
             return self.codec.pack(value, ENTRY).size
         except Exception:  # Its chunk fails, and says why.
             return 0
+
+
+def _columns(items: list[Item]) -> list[Sequence[Any]]:
+    """`zip` would make an iterator for each item, and so keep the garbage collector busy."""
+    return [tuple(map(itemgetter(field), items)) for field in range(len(Item._fields))]
