@@ -228,9 +228,7 @@ class CallerState(CallerCodec):
         return self._shared.refer(obj, pickler)
 
     def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
-        spared = (
-            self._follows and hasattr(cls, "__del__") and finalisers.must_be_spared(cls, is_variable=False)
-        )
+        spared = self._follows and finalisers.must_be_spared(cls, is_variable=False)
         return finalisers.reduce if spared else None
 
     def note(self, obj: Any, pickler: Pickler) -> None:

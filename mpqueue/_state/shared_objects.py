@@ -26,9 +26,8 @@ from .._codec.worker import WorkerCodec
 from .attributes import attributes_of
 from .following.pacing import Paced, Pacer
 from .following.pickling import LastingPickler
-from .following.snapshot import are_alive, watch
 from .looking.kinds import Kind, kind_of
-from .looking.look import SMALL, Look
+from .looking.look import SMALL, Look, are_alive
 from .wire import Warn
 
 _INLINE = 64
@@ -46,7 +45,7 @@ class _Check:
     def __init__(self, obj: Any) -> None:
         began, look = perf_counter(), Look(obj)
         self.is_small, self.cost = look.is_small, perf_counter() - began
-        self._digest, self._watched = look.digest, watch([*look.handles, *look.fixed])
+        self._digest, self._watched = look.digest, look.watched()
         self._outline = None if look.is_small else _outline_of(obj)
 
     def holds(self, obj: Any) -> bool:

@@ -14,7 +14,6 @@ from ..reaching.variables import Variable, is_librarys
 from ..wire import Warn
 from .ledger import UNKNOWN, Ledger, Record, Sent, Start
 from .parcel import Change, Parcel
-from .snapshot import Snapshot
 
 _DIFFERS = (
     "{} has changed, and jobs get a copy that may differ from it, since it {}. The pool could not restart instead, "
@@ -41,46 +40,44 @@ class Copier:
         self._codec, self._ledger, self._excuse, self._warn = codec, ledger, excuse, warn
         self._values = values
         self._changes: list[Change] = []
+        self._linkable: dict[int, Variable] = {}  # Those of the records, by the addresses of their values.
+
+    def keep(self, variable: Variable, record: Record) -> None:
+        """The variable needs no further copy."""
+        self.records[variable] = record
+        if self._is_linkable(variable):
+            self._linkable[record.snapshot.address] = variable
 
     def add(self, change: Change) -> None:
-        """An opened instance is copied at once, since its attributes depend on that."""
+        """A module or an opened instance is copied at once, since its attributes depend on that."""
+        cls = type(change.value)
         if not change.record.snapshot.is_shallow:
             self._changes.append(change)
-        elif kind_of(type(change.value)) is Kind.MODULE:
+        elif kind_of(cls) is Kind.MODULE or (reader_of(cls).plain and not is_librarys(change.variable)):
             self._send(self._parcel([change]))
-        elif is_librarys(change.variable) or not reader_of(type(change.value)).plain:
-            self._look_at_whole(change.variable)
         else:
-            self._send(self._parcel([change]))
+            self._look_at_whole(change.variable)
 
     def finish(self) -> None:
-        changes = self._changes
-        while self._withdraw_dependants() or self._withdraw_outdated():
-            changes.sort(
-                key=lambda each: each.record.snapshot.is_plain
-            )  # If one calls for new workers, that is all.
-            group = [changes.pop(0)]
-            for member in group:
-                group += (
-                    joining := [
-                        each for each in changes if _meet(each.record.snapshot, member.record.snapshot)
-                    ]
-                )
-                changes[:] = [each for each in changes if not any(each is other for other in joining)]
-            while sharing := self._sharing(parcel := self._parcel(group)):
-                group = group + [self._withdraw(each) for each in sharing]
-            self._send(parcel)
+        """Copy the changed variables, and those whose copies no longer fit with them."""
+        while self._changes or self._withdraw_outdated():
+            self._withdraw_dependants()
+            changes, self._changes = self._changes, []
+            for group in _groups(changes):
+                while sharing := self._sharing(parcel := self._parcel(group)):
+                    group = group + [self._withdraw(each) for each in sharing]
+                self._send(parcel)
 
     def _parcel(self, changes: list[Change]) -> Parcel:
-        can_link = not all(id(type(each.value)) in ATOM_TYPES for each in changes)
-        linkable = {
-            record.snapshot.address: variable
-            for variable, record in (self.records.items() if can_link else ())
-            if _has_identity(self._values[variable]) and not (record.sent and record.sent.has_failed)
-        }
-        return Parcel(self._codec, self._ledger, changes, linkable)
+        only_atoms = all(id(type(each.value)) in ATOM_TYPES for each in changes)
+        return Parcel(self._codec, self._ledger, changes, {} if only_atoms else self._linkable)
+
+    def _is_linkable(self, variable: Variable) -> bool:
+        sent = self.records[variable].sent
+        return _has_identity(self._values[variable]) and not (sent and sent.has_failed)
 
     def _sharing(self, parcel: Parcel) -> list[Variable]:
+        """The other variables that hold a part of the parcel."""
         records = self.records.items() if parcel.parts else ()
         return [
             each
@@ -88,14 +85,15 @@ class Copier:
             if not (its.snapshot.is_shallow or parcel.parts.isdisjoint(its.snapshot.parts))
         ]
 
-    def _withdraw_dependants(self) -> bool:
+    def _withdraw_dependants(self) -> None:
         """The copies that link to a changed variable, so that no new copy links to them in turn."""
-        for change in self._changes:
-            linking = [
-                each for each, its in self.records.items() if its.sent and change.variable in its.sent.links
-            ]
-            self._changes += map(self._withdraw, linking)
-        return bool(self._changes)
+        dependants: dict[Variable, list[Variable]] = {}
+        for variable, record in self.records.items():
+            for target in record.sent.links if record.sent else ():
+                dependants.setdefault(target, []).append(variable)
+        for change in self._changes:  # It grows meanwhile.
+            linking = dependants.get(change.variable, ())
+            self._changes += [self._withdraw(each) for each in linking if each in self.records]
 
     def _withdraw_outdated(self) -> bool:
         """A copy is outdated if a variable that it links to has changed or gone, or if it doubles another's part."""
@@ -113,11 +111,15 @@ class Copier:
                 each not in records or records[each].serial != then for each, then in sent.links.items()
             ):
                 self._changes.append(self._withdraw(variable))
-        return self._withdraw_dependants()
+        return bool(self._changes)
 
     def _withdraw(self, variable: Variable) -> Change:
         if (record := self.records.pop(variable)).snapshot.is_shallow:  # Its attributes have been compared.
             self._look_at_whole(variable)
+        if self._linkable.get(address := record.snapshot.address) == variable:
+            del self._linkable[address]
+            for alias in [each for each, its in self.records.items() if its.snapshot.address == address]:
+                self.keep(alias, self.records[alias])
         start = self._ledger.known_start(variable, record.snapshot, record.holder) or Start(UNKNOWN, {})
         return Change(variable, self._values[variable], record, record, start)
 
@@ -146,7 +148,8 @@ class Copier:
         if sent and alone:  # It shares a part with a value that cannot be sent.
             sent = sent._replace(parts=frozenset())
         for variable, _, record, *_ in parcel.changes:
-            self.records[variable] = self._ledger.records[variable] = record._replace(sent=sent)
+            self._ledger.records[variable] = record = record._replace(sent=sent)
+            self.keep(variable, record)
 
     def _do_without(self, parcel: Parcel, error: str) -> Sent | None:
         """For a value that cannot be pickled. If it was only edited, workers keep what they have."""
@@ -176,5 +179,19 @@ def _has_identity(value: Any) -> bool:
     return kind_of(type(value)) not in (Kind.CONSTANT, Kind.FROZEN, Kind.CLASS, Kind.MODULE)
 
 
-def _meet(one: Snapshot, other: Snapshot) -> bool:
-    return not (one.parts.isdisjoint(other.parts) and one.functions.isdisjoint(other.functions))
+def _groups(changes: list[Change]) -> list[list[Change]]:
+    """Those that share a part or a function go together. What is not plain is first, as it may restart the pool."""
+    groups: list[tuple[set[int], list[Change]]] = []
+    seen: set[int] = set()
+    for change in changes:
+        parts, members = change.record.snapshot.parts | change.record.snapshot.functions, [change]
+        if not seen.isdisjoint(parts):
+            met = [each for each in groups if not parts.isdisjoint(each[0])]
+            groups = [each for each in groups if parts.isdisjoint(each[0])]
+            parts = parts.union(*(each[0] for each in met))
+            members = [member for each in met for member in each[1]] + members
+        seen |= parts
+        groups.append((parts, members))
+    return sorted(
+        (each[1] for each in groups), key=lambda group: all(each.record.snapshot.is_plain for each in group)
+    )

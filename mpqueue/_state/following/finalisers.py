@@ -17,7 +17,10 @@ _guards: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def must_be_spared(cls: type, *, is_variable: bool) -> bool:
     """A class that has its own way to load may take resources for each copy, which its `__del__` gives back."""
-    if type(find_in(cls, "__del__")) is not types.FunctionType:
+    # The first test is the quick one, for a class of an argument.
+    if (type(cls) is type and not hasattr(cls, "__del__")) or type(
+        find_in(cls, "__del__")
+    ) is not types.FunctionType:
         return False
     hooks = "__setstate__", "__reduce__", "__reduce_ex__"
     loads_itself = any(find_in(cls, hook) is not vars(object).get(hook, MISSING) for hook in hooks)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import socket
 import sys
-import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -15,7 +14,7 @@ from ..._codec.caller import CallerCodec
 from ..._tuples import NamedTuple
 from ..attributes import MISSING
 from ..libraries.objects import joins_processes
-from ..looking.look import Look
+from ..looking.look import Look, Watched
 from ..looking.names import Name, Path
 from ..reaching.variables import Variable, label_of, members_at, namespace_at, value_of
 from ..wire import Copy, Route
@@ -69,7 +68,7 @@ class Start(NamedTuple):
     """A variable as workers had it before anything was sent."""
 
     state: State
-    watched: dict[int, weakref.ref[Any]]
+    watched: Watched
 
 
 class Ledger:

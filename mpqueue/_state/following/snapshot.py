@@ -18,7 +18,7 @@ from ..forking import files
 from ..libraries.objects import describe_handle
 from ..libraries.threaded import needs_callers_thread
 from ..looking.kinds import Kind, kind_of
-from ..looking.look import AFFORDABLE, UNLIMITED, Look, Size
+from ..looking.look import AFFORDABLE, UNLIMITED, Look, Size, Watched, are_alive, watch
 from ..looking.names import Name, names_in
 from ..looking.probe import Check, check_of, is_inert
 from ..reaching.variables import Variable, label_of, value_of
@@ -84,8 +84,7 @@ class Snapshot:
         """The addresses of what it may have in common with another variable."""
         self.functions = {*map(id, look.functions)}
         self.named, self._code = look.named(), look.code()
-        self.watched = watch([*look.handles, *look.fixed] if limit else [value])
-        """What counts by its address, which proves something only while it lives."""
+        self.watched = look.watched() if limit else watch([value])
         self.refusal, self.caution = _troubles(value, look.handles)
         self.check: Check | None
         self.is_large = not look.is_small
@@ -119,14 +118,6 @@ class Snapshot:
         self.state, self.check = self.state._replace(digest=b""), lambda _: False
 
 
-def watch(objects: Iterable[Any]) -> dict[int, weakref.ref[Any]]:
-    return {id(each): weakref.ref(each) for each in objects if type(each).__weakrefoffset__}
-
-
-def are_alive(watched: dict[int, weakref.ref[Any]]) -> bool:
-    return all(each() is not None for each in watched.values())
-
-
 def _is_opened(value: Any) -> bool:
     return kind_of(type(value)) in (Kind.CLASS, Kind.INSTANCE)
 
@@ -135,7 +126,7 @@ def _is_same(cls: type, watched: weakref.ref[Any] | None, value: Any) -> bool:
     return type(value) is cls and (watched is None or watched() is value)
 
 
-def _looks_the_same(state: State, watched: dict[int, weakref.ref[Any]], value: Any) -> bool:
+def _looks_the_same(state: State, watched: Watched, value: Any) -> bool:
     look = Look(value, AFFORDABLE)
     return look.is_complete and (look.digest, look.entries) == state[:2] and are_alive(watched)
 

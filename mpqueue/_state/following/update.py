@@ -17,7 +17,7 @@ from ..._tuples import NamedTuple
 from ..attributes import package_of
 from ..forking.threads import users_threads
 from ..looking.kinds import Kind, reader_of
-from ..looking.look import AFFORDABLE, ATOM_TYPES, SMALL, UNLIMITED, Look, Size
+from ..looking.look import AFFORDABLE, ATOM_TYPES, SMALL, UNLIMITED, Look, Size, are_alive
 from ..looking.names import ANY_MODULE, Name, Path
 from ..reaching.reach import GUESSED, POSSIBLE, Reach
 from ..reaching.variables import Variable, is_librarys, label_of
@@ -26,7 +26,7 @@ from .copies import Copier, Incomplete
 from .ledger import Ledger, Record, Sent, Start, serials
 from .pacing import Pacer
 from .parcel import Change
-from .snapshot import Snapshot, State, are_alive
+from .snapshot import Snapshot, State
 
 GIVEN = "!"
 """In place of a module, before the path of a function that a pool which does not follow has been given."""
@@ -226,11 +226,10 @@ class Update(Reach):
         old = ledger.records.get(variable)
         old = old if old and old.holder == holder else None
         if old and old.snapshot is snapshot:
-            copier.records[variable] = old
-            return
+            return copier.keep(variable, old)
         start = ledger.known_start(variable, snapshot, holder)
         if start is None or (self.request.as_forked and not holder and ledger.is_inherited(variable)):
-            copier.records[variable] = record = Record(snapshot, self._refusal(variable), holder, 0)
+            copier.keep(variable, record := Record(snapshot, self._refusal(variable), holder, 0))
             if self.request.just_forked or snapshot.state.digest is None:
                 ledger.records[variable] = record
             return
@@ -248,7 +247,8 @@ class Update(Reach):
             record = record._replace(sent=self._refusal(variable))
         else:
             return copier.add(Change(variable, value, record, old, start))
-        copier.records[variable] = ledger.records[variable] = record
+        ledger.records[variable] = record
+        copier.keep(variable, record)
 
     def _refusal(self, variable: Variable) -> Sent | None:
         """For a value that workers have inherited, and that may be of no use to them."""

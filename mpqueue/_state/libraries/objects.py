@@ -6,16 +6,21 @@ A class is named as `package.Class`, whichever module of the package defines it.
 from __future__ import annotations
 
 import contextlib
+import gc
+import io
 import os
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+from xxhash import xxh3_128_hexdigest
 
 from ..._codec.lazy_imports import target_of
 from ..._codec.memory import bases_of, is_shared
 from ..._tuples import NamedTuple
-from ..attributes import attributes_of, package_of
+from ..attributes import MISSING, attributes_of, find_in, package_of
 
 Parts = Callable[[Any], Iterable[Any]]
 
@@ -42,7 +47,7 @@ def is_shared_memory(obj: Any) -> bool:
         return is_shared(_as_ndarray(obj))
     if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
         return bool(obj.is_cpu and obj.layout == torch.strided and obj.is_shared())
-    return hasattr(cls, "from_buffer") and "_wrapper" in attributes_of(obj)  # multiprocessing's `RawArray`
+    return find_in(cls, "_b_base_") is not MISSING and "_wrapper" in attributes_of(obj)  # a `RawArray`
 
 
 def owner_of_memory(obj: Any) -> Any:
@@ -147,6 +152,12 @@ ARRAYS: dict[str, Parts] = {
 
 # Other objects.
 
+
+def _ufunc(ufunc: Any) -> list[Any]:
+    """One that `frompyfunc` has made holds a function."""
+    return [ufunc.__name__, *(each for each in gc.get_referents(ufunc) if type(each) is types.FunctionType)]
+
+
 CONSTANTS: dict[str, Parts] = {
     "pathlib.PurePath": lambda path: [sys.modules["pathlib"].PurePath.__str__(path)],
     "re.Pattern": lambda pattern: [pattern.pattern, pattern.flags],
@@ -156,7 +167,7 @@ CONSTANTS: dict[str, Parts] = {
     "fractions.Fraction": lambda fraction: [fraction.numerator, fraction.denominator],
     "builtins.lazy_import": target_of,
     "builtins.sentinel": lambda sentinel: [sentinel.__module__, sentinel.__name__],
-    "numpy.ufunc": lambda ufunc: [ufunc.__name__],
+    "numpy.ufunc": _ufunc,
     "typing._Final": lambda hint: [],
     **dict.fromkeys(("numpy.number", "numpy.bool", "numpy.bool_"), lambda number: [number.tobytes()]),
     **dict.fromkeys(("pandas.NAType", "pandas.NaTType"), lambda _: []),
@@ -179,26 +190,36 @@ READERS: dict[str, Parts] = {
     "_contextvars.ContextVar": lambda variable: [variable.get(None)],
     "_thread._local": lambda local: [*threading.local.__getattribute__(local, "__dict__").items()],
     "threading.Event": lambda event: [threading.Event.is_set(event)],
+    "itertools.count": lambda counter: [repr(counter)],
     "os._Environ": lambda _: [],  # It is followed as a setting.
 }
 """Objects whose attributes or pickles hold more, or less, than their state."""
 
-PLAIN = frozenset({"numpy.ndarray", "torch.Tensor", "builtins.bytearray", "array.array", "os._Environ"})
-PLAIN_PACKAGES = frozenset({"pandas", "polars", "pyarrow", "dateutil", "pytz"})
-"""With `PLAIN`, the objects of libraries that a copy is sure to equal."""
-
-_LEFT_BY_USE = frozenset(
-    {
-        *("_references", "_id", "_is_copy", "_flags"),  # pandas
-        *("_has_sorted_indices", "_has_canonical_format"),  # SciPy
-        *("_mmap", "flush", "_optinfo", "_basedict", "_fill_value"),  # NumPy
-    }
-)
+_PLAIN = frozenset({"torch.Tensor", "builtins.bytearray", "array.array", "os._Environ"})
+_PLAIN_PACKAGES = frozenset({"pandas", "polars", "pyarrow", "dateutil", "pytz"})
 
 
-def is_state(name: Any) -> bool:
-    """Whether an attribute of a library's object is more than a trace of its use."""
-    return type(name) is not str or not (name in _LEFT_BY_USE or (name[:1] == "_" and "cache" in name))
+def is_plain(names: list[str]) -> bool:
+    """Whether a copy is sure to equal an object. The `names` are those of its class and that one's bases."""
+    package = names[0].partition(".")[0]
+    if package in (
+        "numpy",
+        "torch",
+    ):  # The pickle of anybody else's subclass of `ndarray` drops its attributes.
+        return "numpy.ndarray" in names or "torch.Tensor" in names
+    return package in _PLAIN_PACKAGES or next(name for name in names if name[0] != ".") in _PLAIN
+
+
+LEFT_BY_USE = {
+    "pandas": {"_references", "_id", "_is_copy", "_flags", "_cache", "_item_cache", "_cacher"},
+    "scipy": {"_has_sorted_indices", "_has_canonical_format"},
+    "numpy": {"_mmap", "flush", "_optinfo", "_basedict", "_fill_value"},
+}
+"""The attributes of each package's objects that mere use changes."""
+
+
+def is_private_cache(name: object) -> bool:
+    return type(name) is str and name[:1] == "_" and "cache" in name
 
 
 POINTERS = frozenset(
@@ -208,14 +229,14 @@ POINTERS = frozenset(
 
 # Handles: objects that stand for something outside the program's data. Only their identity counts.
 
-HANDLE_PACKAGES = frozenset(
+_HANDLE_PACKAGES = frozenset(
     {
         *("_asyncio", "_queue", "_socket", "_thread", "asyncio", "concurrent", "mmap", "mpqueue", "queue"),
         *("multiprocessing", "subprocess", "tempfile", "threading"),
         *("IPython", "ipykernel", "loguru", "rich", "tqdm"),
     }
 )
-HANDLES = frozenset(
+_HANDLES = frozenset(
     {
         *("_io._IOBase", "builtins.memoryview", "logging.Handler", "sqlite3.Connection"),
         *("tarfile.TarFile", "zipfile.ZipFile"),
@@ -223,17 +244,45 @@ HANDLES = frozenset(
         *("botocore.BaseClient", "redis.Redis", "sqlalchemy.Engine", "urllib3.PoolManager"),
     }
 )
-NOT_HANDLES = frozenset({"_io.BytesIO", "_io.StringIO"})
+_MOST_PAGES = 64
+
+
+def is_handle(names: list[str]) -> bool:
+    """The `names` are those of its class and that one's bases."""
+    if "_io.BytesIO" in names or "_io.StringIO" in names:
+        return False
+    return any(name in _HANDLES or name.partition(".")[0] in _HANDLE_PACKAGES for name in names)
 
 
 def describe_handle(handle: Any) -> str:
     """What tells it from another handle that has had the same address."""
     if (sqlite3 := sys.modules.get("sqlite3")) and issubclass(type(handle), sqlite3.Connection):
         with contextlib.suppress(sqlite3.Error):  # It is closed, or belongs to another thread.
-            file = sqlite3.Cursor(handle).execute("PRAGMA database_list").fetchall()[0]
-            # Workers see the changes to a file by themselves.
-            return os.fsdecode(file[2]) or f"{handle.total_changes} changes"
+            return _describe_database(sqlite3, handle)
+    if type(handle).__module__ == "_io" and type(raw := _file_under(handle)) is io.FileIO:
+        return repr(attributes_of(raw).get("name"))
     return ""
+
+
+def _file_under(stream: Any) -> Any:
+    with contextlib.suppress(ValueError):  # It has been detached.
+        stream = stream.buffer if type(stream) is io.TextIOWrapper else stream
+        return (
+            stream.raw
+            if type(stream) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+            else stream
+        )
+
+
+def _describe_database(sqlite3: Any, connection: Any) -> str:
+    def ask(pragma: str) -> Any:
+        return sqlite3.Cursor(connection).execute(f"PRAGMA {pragma}").fetchall()[0][-1]
+
+    if file := ask("database_list"):  # Workers see the changes to a file by themselves.
+        return os.fsdecode(file)
+    if 0 < ask("page_count") <= _MOST_PAGES and sys.version_info >= (3, 11):
+        return xxh3_128_hexdigest(sqlite3.Connection.serialize(connection))
+    return f"{connection.total_changes} {ask('schema_version')} {ask('page_count')}"
 
 
 def joins_processes(handle: Any) -> bool:

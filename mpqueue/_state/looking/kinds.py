@@ -61,7 +61,9 @@ class Reader(NamedTuple):
     """For what may have too many parts to list."""
     is_users: bool = False
     is_opaque: bool = False
-    """Whether it is a library's native object that has no pickle. Whatever holds one may have."""
+    """Whether it is a library's native object that has no pickle, though its holder may have one."""
+    hashes_itself: bool = False
+    """Whether its hash is the user's code, which fails if a pickle's cycle leads to an instance that is half made."""
 
 
 def _nothing(_: Any) -> Iterable[Any]:
@@ -70,6 +72,11 @@ def _nothing(_: Any) -> Iterable[Any]:
 
 def _items(mapping: dict[Any, Any]) -> Iterable[Any]:
     return chain(dict.values(mapping), dict.keys(mapping))
+
+
+def _members(cls: Any) -> Parts:
+    """The iterator is made only as it is drained, since it would raise if another thread edited in between."""
+    return lambda container: chain.from_iterable(map(cls.__iter__, [container]))
 
 
 def _ordered_items(mapping: Any) -> Iterable[Any]:
@@ -114,9 +121,8 @@ _CONTAINERS: dict[type, Reader] = {
         Kind.CONTAINER, lambda each: chain(_items(each), [each.default_factory]), True, dict.__len__
     ),
     dict: Reader(Kind.CONTAINER, _items, True, dict.__len__),
-    **{
-        cls: Reader(Kind.CONTAINER, cls.__iter__, True, cls.__len__) for cls in (list, set, collections.deque)
-    },
+    list: Reader(Kind.CONTAINER, list.__iter__, True, list.__len__),
+    **{cls: Reader(Kind.CONTAINER, _members(cls), True, cls.__len__) for cls in (set, collections.deque)},
     **{cls: Reader(Kind.FROZEN, cls.__iter__, True, cls.__len__) for cls in (tuple, frozenset)},
     **{
         cls: Reader(Kind.FROZEN, vars(cls)["__getnewargs__"], True)
@@ -161,6 +167,7 @@ _HOOKS = {
     *("__getattr__", "__getattribute__"),
 }
 _CONTAINER_HOOKS = {"__setitem__", "__iter__", "append", "extend", "items"}
+_ARGUMENTS = vars(BaseException)["args"]
 _HEAP_TYPE = 1 << 9
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
@@ -175,7 +182,9 @@ def reader_of(cls: type) -> Reader:
         _watched[address] = weakref.ref(
             cls, lambda _: (readers.pop(address, None), _watched.pop(address, None))
         )
-        reader = readers[address] = _classify(cls)._replace(is_users=is_users(str(cls.__module__)))
+        reader = readers[address] = _classify(cls)._replace(
+            is_users=is_users(str(cls.__module__)), hashes_itself=_hashes_itself(cls)
+        )
     return reader
 
 
@@ -190,65 +199,84 @@ def _classify(cls: type) -> Reader:
         return Reader(Kind.MODULE, _module, True)
     if issubclass(cls, weakref.ref):
         return Reader(Kind.LIBRARY, lambda each: [weakref.ref.__call__(each)], False)
-    if cls.__name__ == "flatiter" and package_of(cls) == "numpy":  # the members of an array of objects
+    if issubclass(cls, BaseException):
+        return Reader(Kind.LIBRARY, _joined(lambda error: [_ARGUMENTS.__get__(error)], _fields(cls)), False)
+    return _listed_reader(cls) or _reader_by_layout(cls)
+
+
+def _listed_reader(cls: type) -> Reader | None:
+    """For a class that `libraries` knows, or whose base it knows."""
+    names = _names_of(cls)
+    if names[0] == "numpy.flatiter":  # the members of an array of objects
         return Reader(Kind.FROZEN, iter, True, len)
-    packages = [package_of(base) for base in cls.__mro__]
-    names = [f"{package}.{base.__name__}" for package, base in zip(packages, cls.__mro__, strict=True)]
-    hookless = not _has_hooks(cls)
-    plain = hookless and (
-        packages[0] in objects.PLAIN_PACKAGES
-        or (packages[0] in ("numpy", "torch") and not objects.PLAIN.isdisjoint(names))
-        or next(name for name in names if name[0] != ".") in objects.PLAIN - {"numpy.ndarray"}
-    )
     for name in names:
         if name in objects.CONSTANTS or name in objects.CONSTANTS_BY_PICKLE:
             return Reader(Kind.CONSTANT, objects.CONSTANTS.get(name) or _pickled(cls), True)
         if name in objects.ARRAYS:
-            return Reader(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), plain)
+            return Reader(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), _is_listed_as_plain(cls))
         if name in objects.READERS:
-            return Reader(Kind.LIBRARY, objects.READERS[name], plain)
+            return Reader(Kind.LIBRARY, objects.READERS[name], _is_listed_as_plain(cls))
     if is_generator_class(cls):
-        return Reader(Kind.GENERATOR, _users_fields(cls), hookless)
-    if objects.NOT_HANDLES.isdisjoint(names) and (
-        objects.HANDLES & {*names} or objects.HANDLE_PACKAGES & {*packages}
-    ):
-        return Reader(Kind.HANDLE, _users_fields(cls), False)
+        return Reader(Kind.GENERATOR, _users_fields(cls), not _has_hooks(cls))
+    return Reader(Kind.HANDLE, _users_fields(cls), False) if objects.is_handle(names) else None
+
+
+def _reader_by_layout(cls: type) -> Reader:
+    """By where its instances keep their state: in C, in a built-in container, or in their attributes."""
     base = next((each for each in _CONTAINERS if issubclass(cls, each)), types.SimpleNamespace)
     others = [each for each in cls.__mro__ if not any(each is known for known in base.__mro__)]
-    bare = all(package_of(each) in _BARE_PACKAGES for each in others)
-    if issubclass(cls, BaseException):
-        return Reader(
-            Kind.LIBRARY,
-            _joined(lambda error: [vars(BaseException)["args"].__get__(error)], _fields(cls)),
-            False,
-        )
     if any(map(_is_native, others)):
-        is_bare = _pickling_hook(cls) is None and cls not in copyreg.dispatch_table
-        is_opaque = not objects.POINTERS.isdisjoint(names) or (is_bare and not _is_pythons(cls))
-        return Reader(Kind.NATIVE, _joined(_users_fields(cls), _pickled(cls)), plain, is_opaque=is_opaque)
-    if base not in _CONTAINERS:
-        return (
-            Reader(Kind.INSTANCE, _fields(cls), hookless)
-            if bare
-            else Reader(Kind.LIBRARY, _state_of(cls), plain)
-        )
-    members = _CONTAINERS[base]
-    parts = _joined(members.parts, _fields(cls) if bare else _state_of(cls))
-    return Reader(
-        Kind.CONTAINER if bare else Kind.LIBRARY, parts, hookless if bare else plain, members.length
-    )
+        return _native_reader(cls)
+    if all(package_of(each) in _BARE_PACKAGES for each in others):
+        kind = Kind.CONTAINER if base in _CONTAINERS else Kind.INSTANCE
+        reader = Reader(kind, _fields(cls), not _has_hooks(cls))
+    else:
+        reader = Reader(Kind.LIBRARY, _state_of(cls), _is_listed_as_plain(cls))
+    if members := _CONTAINERS.get(base):
+        return reader._replace(parts=_joined(members.parts, reader.parts), length=members.length)
+    return reader
+
+
+def _native_reader(cls: type) -> Reader:
+    if (
+        find_in(cls, "__class__") is not vars(object)["__class__"]
+    ):  # It is a proxy, which its pickle would wake.
+        return Reader(Kind.LIBRARY, gc.get_referents, False)
+    has_pickle = _pickling_hook(cls) is not None or cls in copyreg.dispatch_table
+    is_opaque = not objects.POINTERS.isdisjoint(_names_of(cls)) or not (has_pickle or _is_pythons(cls))
+    parts = _joined(_users_fields(cls), _pickled(cls))
+    return Reader(Kind.NATIVE, parts, _is_listed_as_plain(cls), is_opaque=is_opaque)
+
+
+def _names_of(cls: type) -> list[str]:
+    """Of the class and its bases, as `libraries` writes them."""
+    return [f"{package_of(base)}.{base.__name__}" for base in cls.__mro__]
+
+
+def _is_listed_as_plain(cls: type) -> bool:
+    return objects.is_plain(_names_of(cls)) and not _has_hooks(cls)
 
 
 def _has_hooks(cls: type) -> bool:
     """Whether the user's code has a say in how an instance is copied or dropped."""
-    hooks = _HOOKS | _CONTAINER_HOOKS if issubclass(cls, (list, dict, set, collections.deque)) else _HOOKS
-    if hasattr(cls, "_fields"):  # The `__new__` of a named tuple is not the user's work.
-        hooks = hooks - {"__new__"}
-    found = (
-        vars(base)[name] for base in cls.__mro__ if not package_of(base) for name in hooks & vars(base).keys()
-    )
-    registered = not package_of(cls) and any(cls is each for each in copyreg.dispatch_table)
+    hooks = set(_HOOKS)
+    if issubclass(cls, (list, dict, set, collections.deque)):
+        hooks |= _CONTAINER_HOOKS
+    if slots_of(cls) and find_in(cls, "__setstate__") is MISSING:  # Pickle then assigns to each slot.
+        hooks.add("__setattr__")
+    if find_in(cls, "_fields") is not MISSING:  # The `__new__` of a named tuple is not the user's work.
+        hooks.remove("__new__")
+    own = [vars(base) for base in cls.__mro__ if not package_of(base)]
+    found = (namespace[name] for namespace in own for name in hooks & namespace.keys())
+    registered = not package_of(cls) and any(cls is each for each in list(copyreg.dispatch_table))
     return registered or any(getattr(hook, "__module__", None) != "dataclasses" for hook in found)
+
+
+def _hashes_itself(cls: type) -> bool:
+    """A frozen dataclass does not count, since all that it hashes was made before it."""
+    is_frozen = getattr(find_in(cls, "__dataclass_params__"), "frozen", False)
+    has_own = type(find_in(cls, "__hash__")) is types.FunctionType
+    return has_own and not (is_frozen or package_of(cls) or issubclass(cls, enum.Enum))
 
 
 def _is_native(cls: type) -> bool:
@@ -288,13 +316,15 @@ def _fields(cls: type, wanted: Callable[[Any], bool] | None = None) -> Parts:
 
 def _state_of(cls: type) -> Parts:
     """The attributes of a library's object, without those that it works out on first use."""
-    lazy = {
+    traces = {
         name
         for base in cls.__mro__
         for name, value in vars(base).items()
         if package_of(base) and "cache" in type(value).__name__.lower()
-    }
-    return _fields(cls, lambda name: objects.is_state(name) and name not in lazy)
+    }.union(*(objects.LEFT_BY_USE.get(package_of(base), ()) for base in cls.__mro__))
+    if not package_of(cls):  # In the user's subclass, any other attribute may be the user's.
+        return _fields(cls, lambda name: name not in traces)
+    return _fields(cls, lambda name: name not in traces and not objects.is_private_cache(name))
 
 
 def _users_fields(cls: type) -> Parts:

@@ -9,6 +9,7 @@ import contextlib
 import marshal
 import math
 import types
+import weakref
 from collections.abc import Iterable, Mapping
 from itertools import islice, starmap
 from operator import length_hint
@@ -27,6 +28,9 @@ from ..libraries.objects import Contents
 from .kinds import Kind, Reader, entries_of, pickled_state, reader_of, readers
 from .names import Name, names_in
 
+Watched = dict[int, "weakref.ref[Any]"]
+"""By the addresses of their objects."""
+
 
 class Size(NamedTuple):
     weight: float
@@ -42,6 +46,7 @@ UNLIMITED = Size(math.inf, math.inf)
 ATOM_TYPES = frozenset(map(id, ATOMS))
 _OBJECT_WEIGHT = 10
 _SAMPLE = 1000  # of a container that is too large, whose members are taken to be alike
+_BATCH = 64
 _LONG = 4096
 
 # The walk goes in layers. The user's own objects count by their addresses too. Within a library's object, which may
@@ -83,7 +88,7 @@ class Look:
         self.linked: set[int] = set()
         self.owners: set[Name] = set()
         """The user's classes and modules."""
-        self._numbers: dict[int, list[int]] = {}
+        self._numbers: dict[int, int] = {}
         self._met: list[Any] = []  # so that no address is reused meanwhile
         self.digest = self._walk(value)
         self.entries: dict[int, tuple[bool, bytes]] = {}
@@ -99,6 +104,10 @@ class Look:
     @property
     def caches(self) -> list[Any]:
         return [each for each in self.functions if type(each) is not types.FunctionType]
+
+    def watched(self) -> Watched:
+        """The objects that count by their addresses, which prove something only while they live."""
+        return watch([*self.handles, *self.fixed])
 
     def named(self) -> frozenset[Name]:
         """The user's classes, modules and functions in the value."""
@@ -120,16 +129,45 @@ class Look:
         self._hash, self._is_made = xxh3_128(), False
         layers: list[list[Any]] = [[] for _ in range(_MADE + 1)]
         self._take([value], layers[_OWN])
-        for layer, objects_in_it in enumerate(layers):
-            if objects_in_it and _MADE <= layer < _DEEPEST:
-                layers.append([])
-            for obj in objects_in_it if layer < _DEEPEST else ():
+        for layer, queue in enumerate(layers):
+            if queue and layer < _DEEPEST:
+                layers += [[]] if layer >= _MADE else []
+                self._walk_layer(layers, layer)
+        return self._hash.digest()
+
+    def _walk_layer(self, layers: list[list[Any]], layer: int) -> None:
+        queue, done, self._is_made = layers[layer], 0, layer >= _MADE
+        while batch := queue[done : done + _BATCH]:
+            done += len(batch)
+            if len(batch) == _BATCH and self.weight <= self._limit.weight:
+                batch = self._take_records(batch, layer, queue)
+            for obj in batch:
                 if self.weight > self._limit.weight:
                     self.is_complete = False
-                    break
+                    return
                 parts, below = self._visit(obj, layer)
                 self._take(parts, layers[below])
-        return self._hash.digest()
+
+    def _take_records(self, batch: list[Any], layer: int, queue: list[Any]) -> list[Any]:
+        """Take the short dicts, lists and tuples at once, in a third of the time. Returns the other objects."""
+        parts: list[Any] = []
+        editable, others = [], []
+        for obj in batch:
+            cls = type(obj)
+            if not (cls is dict or cls is list or cls is tuple) or len(obj) > _BATCH:
+                others.append(obj)
+                continue
+            parts += obj
+            parts += obj.values() if cls is dict else ()
+            parts += len(parts), cls.__name__
+            if cls is not tuple and not self._is_made:
+                editable.append(id(obj))
+        self.weight += _OBJECT_WEIGHT * (len(batch) - len(others))
+        self.parts.update(editable)
+        if layer == _OWN and self._by_address:
+            self._hash.update(marshal.dumps(editable, MARSHAL_VERSION))
+        self._take(parts, queue)
+        return others
 
     def _walk_entries(self, cached: Any) -> None:
         if cached.cache_info().currsize * 2 > self._limit.weight:
@@ -147,7 +185,7 @@ class Look:
         self.impure = impure  # A copy starts with an empty cache.
 
     def _take(self, parts: list[Any], layer: list[Any]) -> None:
-        """Hash the atoms, and a number for each other object. Those that are new join the layer."""
+        """Hash the atoms, and the number of each object that has been met before. The others join the layer."""
         self.weight += len(parts)
         only_atoms = ATOM_TYPES.issuperset(map(id, map(type, parts)))
         if only_atoms and (length := sum(map(length_hint, parts))) <= _LONG * len(parts):
@@ -164,9 +202,11 @@ class Look:
                 self.linked.add(address)
                 parts[place] = (self._links[address],)
             elif address in numbers:
-                parts[place] = numbers[address]
+                parts[place] = [numbers[address]]
+                if reader_of(type(part)).hashes_itself:  # It may be part of a cycle.
+                    self.impure = self.impure or type(part)
             else:
-                parts[place] = numbers[address] = [len(numbers)]
+                parts[place], numbers[address] = ..., len(numbers)
                 self._met.append(part)
                 layer.append(part)
         self._hash.update(marshal.dumps(parts, MARSHAL_VERSION))
@@ -191,7 +231,7 @@ class Look:
         """Returns the object's parts, after a label, and the layer to which they belong."""
         cls = type(obj)
         reader = readers.get(id(cls)) or reader_of(cls)
-        kind, self._is_made = reader.kind, layer >= _MADE
+        kind = reader.kind
         self.weight += _OBJECT_WEIGHT
         if reader.is_users:
             self.owners.add(cls)
@@ -259,6 +299,14 @@ class Look:
 
     def _label(self, cls: type) -> int | str:
         return id(cls) if self._by_address else f"{package_of(cls)}.{cls.__qualname__}"
+
+
+def watch(objects: Iterable[Any]) -> Watched:
+    return {id(each): weakref.ref(each) for each in objects if type(each).__weakrefoffset__}
+
+
+def are_alive(watched: Watched) -> bool:
+    return all(each() is not None for each in watched.values())
 
 
 def is_library_function(function: Any) -> bool:

@@ -32,9 +32,9 @@ ASSIGNS = "="
 """In place of a module: the code assigns to a variable or attribute of the name that follows."""
 
 _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
-_LOADS, _STORES = {"LOAD_ATTR", "LOAD_METHOD"}, {"STORE_ATTR", "DELETE_ATTR"}
+_LOADS, _STORES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}, {"STORE_ATTR", "DELETE_ATTR"}
 _OPEN_NAMESPACE = {"globals", "eval", "exec"}
-_OPEN_LOCALS = {"super", "locals", "vars", "eval", "exec"}
+_OPEN_LOCALS = {"locals", "vars", "eval", "exec"}
 _PICK_MODULE = {"import_module", "__import__"}
 _READ_FRAMES = {"query", "eval", "evaluate", "sql"}
 """pandas, numexpr, polars and DuckDB look the words of a formula up in the code that calls them."""
@@ -58,8 +58,17 @@ def uses_of(code: CodeType, local: str) -> frozenset[tuple[str, ...]]:
             *before, last = step.argval if type(step.argval) is tuple else [step.argval]
             if local in before or local == last:
                 uses.add(() if local in before else _attributes_after(steps, index))
+        elif step.opname == "LOAD_GLOBAL" and step.argval == "super":
+            uses.update(_uses_of_super(steps, index))
     inner = (each for each in code.co_consts if isinstance(each, CodeType) and local in each.co_freevars)
     return frozenset(uses).union(*(uses_of(each, local) for each in inner))
+
+
+def _uses_of_super(steps: list[dis.Instruction], index: int) -> Iterator[tuple[str, ...]]:
+    """Where `super()` is a call, it takes `self` with no instruction that names it."""
+    for place, step in enumerate(steps[index + 1 : index + 3], index + 1):
+        if step.opname in ("CALL", "CALL_FUNCTION"):
+            yield _attributes_after(steps, place)
 
 
 def _steps_of(code: CodeType) -> list[dis.Instruction]:

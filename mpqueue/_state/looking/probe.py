@@ -64,9 +64,8 @@ class _Probe:
         self._digests: list[tuple[int, bytes]] = []
         found, seen = [value], set()
         for place, obj in enumerate(found):
-            if (
-                id(obj) in seen or len(found) > 2 * SMALL.weight
-            ):  # The latter is for a thread that adds to it.
+            # Another thread may keep adding to the value.
+            if id(obj) in seen or len(found) > 2 * SMALL.weight:
                 continue
             seen.add(id(obj))
             cls = type(obj)
@@ -82,7 +81,9 @@ class _Probe:
                 found += parts(obj)
                 self._steps.append((place, cls, parts, len(found)))
             else:
-                self._digests.append((place, Look(obj, SMALL).digest))
+                look = Look(obj, SMALL)
+                self._digests.append((place, look.digest))
+                self._handles += look.watched().values()
         self._addresses = [*map(id, found)]
 
     def holds(self, value: Any) -> bool:

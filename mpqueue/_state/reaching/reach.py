@@ -8,6 +8,7 @@ library's module that the user's code spells out, such as `Image.MAX_IMAGE_PIXEL
 from __future__ import annotations
 
 import abc
+import builtins
 import functools
 import sys
 import types
@@ -126,6 +127,8 @@ class Reach:
         if modules.is_users(module):
             if value is MISSING and "__getattr__" in namespace:
                 self._add([(module, "__getattr__")])
+            if value is MISSING and name in vars(builtins):
+                self._add([("builtins", *attributes)])
         elif name.startswith("_") and not naming.name_of_module(value):
             return
         self._enter((module, name), value, rest)
@@ -161,13 +164,18 @@ class Reach:
 
     def _follow_member(self, cls: type, instance: Variable | None, attributes: list[str]) -> None:
         """The code takes these attributes of the class, or of the `instance` of it in that variable."""
-        (name, *rest), member = attributes, find_in(cls, attributes[0])
-        whole: Name = instance or cls
-        for base in cls.__mro__:
-            if not package_of(base) and is_variable(name, vars(base).get(name)):
-                self._enter((base, name), vars(base).get(name, MISSING), rest)
-            if name in vars(base):
-                break
+        name, *rest = attributes
+        for base in cls.__mro__:  # `super()` leads to the members that are overridden too.
+            member = vars(base).get(name, MISSING)
+            if not package_of(base) and is_variable(name, member):
+                self._enter((base, name), member, rest)
+            if member is not MISSING:
+                self._follow_receiver(cls, instance, member)
+        if name.startswith("__") or (not instance and find_in(cls, name) is MISSING):
+            self._add([instance or cls])
+
+    def _follow_receiver(self, cls: type, instance: Variable | None, member: Any) -> None:
+        """Go on to what a member takes of the class or instance that it is handed."""
         if type(member) is classmethod:
             self._follow_methods((cls,), [member.__func__])
         elif type(member) is types.FunctionType and instance:
@@ -176,8 +184,8 @@ class Reach:
             self._follow_methods(instance, [member.fget, member.fset, member.fdel])
         elif type(member) is functools.cached_property and instance:
             self._follow_methods(instance, [member.func])
-        elif name.startswith("__") or (member is MISSING and not instance) or _is_other_descriptor(member):
-            self._add([whole])
+        elif _is_other_descriptor(member):
+            self._add([instance or cls])
 
     def _follow_methods(self, receiver: Path, methods: list[Any]) -> None:
         for method in methods:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 import types
 from collections.abc import Mapping
@@ -30,7 +31,9 @@ def namespace_of(holder: Any) -> Mapping[str, Any]:
     cls = type(holder)
     if issubclass(cls, type):
         return vars(holder)  # type: ignore[no-any-return]
-    return fields_of(holder, slots_of(cls)) if hasattr(cls, "__slots__") else attributes_of(holder)
+    if type(cls) is type and not hasattr(cls, "__slots__"):  # Another metaclass may have a `__getattr__`.
+        return attributes_of(holder)
+    return fields_of(holder, slots_of(cls))
 
 
 def namespace_at(path: Path) -> Mapping[str, Any]:
@@ -43,14 +46,18 @@ def value_of(variable: Variable) -> Any:
 
 def members_at(path: Path) -> list[str]:
     """The names of all variables of a holder."""
-    return [name for name, value in list(namespace_at(path).items()) if is_variable(name, value)]
+    holder = holder_at(path)
+    names = [name for name, value in list(namespace_of(holder).items()) if is_variable(name, value)]
+    if issubclass(type(holder), enum.EnumMeta):  # It keeps its books in names like `_member_map_`.
+        return [name for name in names if name[0] + name[-1] != "__" or callable(vars(holder).get(name))]
+    return names
 
 
 def is_variable(name: object, value: object) -> bool:
     """Whether an entry of a namespace is the user's, and not Python's bookkeeping."""
     if type(name) is not str or name.startswith(("_abc_", "__annotate")):
         return False
-    if name.startswith("_") and name.endswith("_") and name != "_":
+    if name.startswith("__") and name.endswith("__"):
         if type(value) is str:
             return name not in _LABELS
         return any(type(value) is cls for cls in (types.FunctionType, classmethod, staticmethod, property))

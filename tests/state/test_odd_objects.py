@@ -1,0 +1,209 @@
+"""Objects whose state lies in an unusual place, or whose pickles would not equal them, give the plain call's answer."""
+
+import itertools
+import sqlite3
+import string
+import struct
+import sys
+import threading
+from collections import deque
+from unittest import mock
+
+import numpy as np
+import pytest
+import wrapt
+
+from mpqueue._state.libraries.objects import describe_handle
+from mpqueue._state.looking.look import Look
+from tests.programs import Platform
+
+STATE = RATE = None
+
+
+@pytest.fixture
+def platform():
+    return Platform(robust=True, fork=True)
+
+
+@pytest.fixture(autouse=True)
+def script():
+    yield
+    globals().update(STATE=None, RATE=None)
+
+
+class Fitted:
+    def __init__(self):
+        self._coef_ = 1
+
+
+class Node:
+    def __init__(self, name):
+        self.name, self.next = name, set()
+
+    def __hash__(self):
+        return hash(self.name)
+
+
+def join(nodes):
+    nodes[0].next.add(nodes[1]), nodes[1].next.add(nodes[0])
+
+
+class Doubling:
+    __slots__ = ("value",)
+
+    def __setattr__(self, name, value):
+        object.__setattr__(self, name, 2 * value)
+
+
+class Formatter(string.Formatter):
+    def __init__(self):
+        self._cache, self._id = {}, 1
+
+
+def scaled(value):
+    return value, RATE
+
+
+def set_rate(_):
+    globals()["RATE"] = 2
+
+
+@wrapt.decorator
+def passed_on(function, _, args, kwargs):
+    return function(*args, **kwargs)
+
+
+# How to make an object, how to edit it, and a job that reads it.
+EDITS = {
+    "underscores": (Fitted, lambda each: setattr(each, "_coef_", 2), lambda: STATE._coef_),
+    "cycle of keys": (lambda: [Node(1), Node(2)], join, lambda: [len(each.next) for each in STATE]),
+    "guarded slot": (
+        lambda: [Doubling()],
+        lambda each: setattr(each[0], "value", 1),
+        lambda: getattr(STATE[0], "value", None),
+    ),
+    "subclass's cache": (Formatter, lambda each: each._cache.update(a=1), lambda: STATE._cache),
+    "subclass's id": (Formatter, lambda each: setattr(each, "_id", 2), lambda: STATE._id),
+    "native proxy": (lambda: wrapt.ObjectProxy([1]), lambda each: each.append(2), lambda: list(STATE)),
+    "native decorator": (lambda: passed_on(scaled), set_rate, lambda: STATE(1)),
+    "ufunc": (lambda: np.frompyfunc(scaled, 1, 1), set_rate, lambda: STATE(1)),
+    "counter": (itertools.count, next, lambda: repr(STATE)),
+}
+
+
+@pytest.mark.parametrize(("make", "edit", "job"), EDITS.values(), ids=EDITS)
+def test_an_edit_is_seen(make_pool, make, edit, job):
+    global STATE
+    pool, STATE = make_pool(1), make()
+    before = pool.submit(job).result()
+    edit(STATE)
+    assert pool.submit(job).result() == job() != before
+
+
+def database(value):
+    connection = sqlite3.connect(":memory:")
+    connection.execute("create table t as select ?", [value])
+    return connection
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a database can be serialized from 3.11 on")
+def test_databases_in_memory_differ_by_their_contents():
+    one, other = database(1), database(2)
+    assert describe_handle(one) != describe_handle(other)
+    one.close(), other.close()
+
+
+def test_a_new_table_in_memory_is_an_edit():
+    digest = Look(connection := database(1)).digest
+    connection.execute("create table other(x)")
+    assert Look(connection).digest != digest
+    connection.close()
+
+
+def test_a_native_object_that_takes_the_address_of_another_is_told_from_it(make_pool):
+    global STATE
+    pool, job = make_pool(1), lambda: STATE.size
+    for code in "bhiq":
+        STATE = None
+        STATE = struct.Struct(code)
+        assert pool.submit(job).result() == job()
+
+
+def test_so_is_a_file_that_no_job_has_reached_before(make_pool, tmp_path):
+    global STATE
+    pool, STATE = make_pool(1), open(tmp_path / "a", "wb", 0)  # noqa: SIM115
+    pool.start(), STATE.close()
+    name, STATE = str(tmp_path / "b"), None
+    with open(name, "wb", 0) as STATE:
+        assert pool.submit(lambda: STATE.name).result() == name
+
+
+def test_the_end_of_a_patch_of_a_builtin_is_seen(make_pool):
+    pool, job = make_pool(1), lambda: type(input).__name__
+    with mock.patch("builtins.input"):
+        assert pool.submit(job).result() == "MagicMock"
+    assert pool.submit(job).result() == job()
+
+
+class Base:
+    def apply(self):
+        return self.scale
+
+    def offset(self):
+        return self.shift
+
+
+class App(Base):
+    def apply(self):
+        return super().apply(), super().offset()
+
+    def offset(self):
+        return None
+
+
+def test_super_reaches_only_what_the_bases_use(make_pool):
+    global STATE
+    pool, STATE = make_pool(1), App()
+    for STATE.scale, STATE.shift in (1, 2), (3, 2), (3, 4):
+        STATE.rows = (row for row in ())
+        assert pool.submit(lambda: STATE.apply()).result() == STATE.apply()
+    assert pool.stats().restarts == 0
+
+
+@pytest.mark.parametrize(("make", "add"), [(set, set.add), (deque, deque.append)])
+def test_a_look_bears_another_threads_edits_of_a_set_or_a_deque(make, add):
+    members, stop = type("Members", (make,), {})(), threading.Event()
+
+    def churn():
+        while not stop.is_set():
+            members.clear() if members else add(members, 1)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    (thread := threading.Thread(target=churn)).start()
+    try:
+        digests = set()
+        for count in range(100_000):
+            digests.add(Look(members).digest)
+            if len(digests) == 2 and count > 2000:
+                break
+        assert len(digests) == 2
+    finally:
+        stop.set(), thread.join(), sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda record: record["box"].append(0),
+        lambda record: record.update(size=record.pop("shape")),
+        lambda record: record.update(shape=[*record["shape"]]),
+        lambda record: record.update(box=record["box"][:]),
+    ],
+)
+def test_an_edit_of_one_among_many_records_is_noticed(edit):
+    records = [{"box": [n], "shape": (n, n)} for n in range(200)]
+    look = Look(records)
+    assert Look(records).digest == look.digest and {id(each["box"]) for each in records} <= look.parts
+    edit(records[70])
+    assert Look(records).digest != look.digest
