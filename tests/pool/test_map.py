@@ -288,3 +288,12 @@ def test_results_that_turn_large_end_their_batch(make_pool):
     eventually(lambda: not any(time.sleep(0.01) or pool.stats().running for _ in range(10)))
     assert pool.stats().succeeded - before < 100
     results.close()
+
+
+def test_a_map_that_is_cancelled_as_its_input_ends_does_not_pass_for_complete(pool):
+    def source():
+        pool._engine.cancel_maps()
+        yield 1
+
+    with pytest.raises(cf.CancelledError):
+        list(pool.map(abs, source()))

@@ -57,17 +57,10 @@ class Map:
     ) -> None:
         """`duplicate` makes the error for an ID that a job holds, given the label of the one that wants it."""
         self.plan, self.source, self.batcher = capturer.plan, capturer.source, Batcher(capturer.plan, channel)
-        self._capturer, self._pace, self._channel, self._host, self._duplicate = (
-            capturer,
-            pace,
-            channel,
-            host,
-            duplicate,
-        )
-        chunk = self.plan.chunksize or 1
-        self.ahead = (
-            buffersize * chunk if buffersize else max(AHEAD_ITEMS, 4 * self.plan.settings.workers * chunk)
-        )
+        self._capturer, self._pace = capturer, pace
+        self._channel, self._host, self._duplicate = channel, host, duplicate
+        chunk, workers = self.plan.chunksize or 1, self.plan.settings.workers
+        self.ahead = buffersize * chunk if buffersize else max(AHEAD_ITEMS, 4 * workers * chunk)
         """The most items that are read ahead of the reader."""
         self.drains: list[object] = []
         """While anyone drains it, it runs on regardless of its reader."""
@@ -110,12 +103,11 @@ class Map:
     def _feed_until(self, deadline: float) -> bool:
         fed, source, capturer = False, self.source, self._capturer
         while not (self.exhausted or self.cancelled) and source.has_more() and (room := self._room()) > 0:
-            captured = capturer.capture(
-                room, _CAPTURE_SECONDS if self.fed else _FIRST_CAPTURE_SECONDS, self._wake_if_idle
-            )
+            seconds = _CAPTURE_SECONDS if self.fed else _FIRST_CAPTURE_SECONDS
+            captured = capturer.capture(room, seconds, self._wake_if_idle)
             with self._channel.mutex:
                 self.accept(captured)
-                self.exhausted = source.ended_at(capturer.count)
+                self.exhausted = self.fed == capturer.count and source.ended_at(self.fed)
             capturer.release()
             if not self.plan.attended:  # The scheduler would first wait for the GIL, and the workers for it.
                 self._channel.poll()
@@ -246,9 +238,8 @@ class Map:
         batch.open_report(self._capturer.codec)
         if self._stand_ins and batch.ticket in self._channel.jobs:
             self._end_stand_ins(batch)
-        if (
-            batch.ticket in self.batcher.open
-        ):  # There is no call in here, after which CPython would look for signals.
+        # There is no call in this block, after which CPython would look for signals.
+        if batch.ticket in self.batcher.open:
             del self.batcher.open[batch.ticket]
             nbytes = batch.weight * batch.captured.item_bytes
             self._unfinished_bytes -= nbytes
