@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._channel.arena import CALLER, Arena
@@ -111,6 +112,9 @@ class CallerCodec(Codec):
         with self.mutex:
             return self.catalog.refer(obj, pickler)
 
+    def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
+        return _reduce_cached_property if cls is functools.cached_property else None
+
     def recall(self, token: int, definition: bytes | None) -> Any:
         return self.catalog.lookup(token)
 
@@ -130,6 +134,11 @@ class CallerCodec(Codec):
                     what += f", which workers have not inherited because {self.why_fresh},"
                 return untravelled(pickle.PicklingError, what, error)
         return untravelled(pickle.PicklingError, f"job {naming.name_of(fn)!r}", error)
+
+
+def _reduce_cached_property(member: Any) -> Reduction:
+    """Before Python 3.12 it holds a lock, which has no pickle."""
+    return functools.cached_property, (member.func,), {"attrname": member.attrname}
 
 
 class _Stranger(Codec):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
 import os
 import socket
@@ -76,9 +77,7 @@ class CallerState(CallerCodec):
         self._fixed_settings: Values | None = None  # for a pool that does not follow
         self._rows: dict[str, tuple[object, Packed]] = {}
         self._always = NO_NAMES
-        self._just_started = (
-            0  # the thread that has started the workers, and not yet gone back to its program
-        )
+        self._just_started = 0  # the thread that has started the workers, until it is back in its program
         self._maps = self._scopes_since_sweep = self._sent_at_sweep = 0
         self._warned: set[str] = set()
 
@@ -229,7 +228,7 @@ class CallerState(CallerCodec):
 
     def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
         spared = self._follows and finalisers.must_be_spared(cls, is_variable=False)
-        return finalisers.reduce if spared else None
+        return finalisers.reduce if spared else super().reducer_for(cls)
 
     def note(self, obj: Any, pickler: Pickler) -> None:
         if type(obj) is not types.FunctionType:
@@ -251,47 +250,44 @@ class CallerState(CallerCodec):
 
     def _update(self, names: frozenset[Name], base: Scope | None) -> tuple[View, Context]:
         """`base` is an earlier scope of the same map. It may restart the pool."""
-        restarter, just_started = self.restarter, self._just_started == threading.get_ident()
+        obstacle = functools.partial(self._why_not_restart, base)
         try:
-            return self._view(
-                names,
-                base,
-                just_started,
-                lambda: restarter.why_not_restart(base) if restarter else "it was starting",
-            )
+            return self._view(names, base, obstacle, just_started=self._just_started == threading.get_ident())
         except Outdated as outdated:
-            assert restarter
             label, began = outdated.args[0], perf_counter()
-        why = restarter.try_restart(label)
-        made = self._view(names, base if why else None, not why, lambda: why or "it has only just done so")
+        assert self.restarter
+        if why := self.restarter.try_restart(label):
+            made = self._view(names, base, lambda: why, just_started=False)
+        else:
+            made = self._view(names, None, lambda: "it has only just done so", just_started=True)
         self.pacer.charge(label, perf_counter() - began, elsewhere=True)
         return made
+
+    def _why_not_restart(self, base: Scope | None) -> str | None:
+        return self.restarter.why_not_restart(base) if self.restarter else "it was starting"
 
     def _view(
         self,
         names: frozenset[Name],
         base: Scope | None,
-        just_started: bool,
         obstacle: Callable[[], str | None],
+        *,
+        just_started: bool,
     ) -> tuple[View, Context]:
-        context = base.context if base else self._context()
-        if self._ledger is None:
+        context, ledger = base.context if base else self._context(), self._ledger
+        if ledger is None:
             return View(names), context
-        as_forked = (
-            bool(self._ledger.template) and self._follows and (base.is_as_forked if base else just_started)
-        )
+        as_forked = self._follows and bool(ledger.template) and (base.is_as_forked if base else just_started)
         request = Request(
-            names,
-            self._always.union(*(row.names for row in context.rows.values())),
-            self._follows,
-            (lambda: "the job belongs to a map that has begun") if as_forked else obstacle,
-            base.view.records if base else {},
-            as_forked,
-            as_forked and just_started and not users_threads(),
+            names=names,
+            possible=self._always.union(*(row.names for row in context.rows.values())),
+            follows=self._follows,
+            obstacle=(lambda: "the job belongs to a map that has begun") if as_forked else obstacle,
+            known=base.view.records if base else {},
+            as_forked=as_forked,
+            just_forked=as_forked and just_started and not users_threads(),
         )
-        return View.of(
-            bring_up_to_date(self, self._ledger, self.pacer, self.warn, request), self._ledger
-        ), context
+        return View.of(bring_up_to_date(self, ledger, self.pacer, self.warn, request), ledger), context
 
     def _context(self) -> Context:
         settings = self._settings.now() if self._fixed_settings is None else self._fixed_settings

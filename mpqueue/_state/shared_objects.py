@@ -44,9 +44,9 @@ class _Check:
 
     def __init__(self, obj: Any) -> None:
         began, look = perf_counter(), Look(obj)
-        self.is_small, self.cost = look.is_small, perf_counter() - began
+        self.is_small, self.cost = look.fits(SMALL), perf_counter() - began
         self._digest, self._watched = look.digest, look.watched()
-        self._outline = None if look.is_small else _outline_of(obj)
+        self._outline = None if self.is_small else _outline_of(obj)
 
     def holds(self, obj: Any) -> bool:
         return Look(obj).digest == self._digest and are_alive(self._watched)
@@ -57,9 +57,8 @@ class _Check:
 
 def _outline_of(obj: Any) -> object:
     """What is quick to compare of a large object."""
-    return Look(obj, SMALL._replace(nbytes=math.inf), hashing=False).digest, [
-        *map(id, attributes_of(obj).values())
-    ]
+    look = Look(obj, SMALL._replace(nbytes=math.inf), hashing=False)
+    return look.digest, [*map(id, attributes_of(obj).values())]
 
 
 def _check_of(obj: Any) -> _Check | None:
@@ -79,8 +78,9 @@ class _Edition:
     def __init__(self, codec: CallerCodec, pacer: Pacer, obj: Any, sent: Any) -> None:
         self._check, self._paced = (check := _check_of(obj)), None
         if check and not check.is_small:
-            self._paced = Paced(pacer, check.holds, f"a shared {type(obj).__name__}", check.cost)
-            self._paced.fetch = weakref.ref(obj)
+            self._paced = Paced(
+                pacer, check.holds, weakref.ref(obj), f"a shared {type(obj).__name__}", check.cost
+            )
         self.packed = codec.pack_with(LastingPickler(codec), sent, _INLINE)
         mapping, offset = codec.arrays.heap.allocate(1, b"\1")
         self.flag: tuple[Any, int] = tuple(mapping.source), offset  # type: ignore[arg-type]
@@ -89,9 +89,8 @@ class _Edition:
     def holds(self, obj: Any) -> bool:
         if self._check is None or self._paced is None:
             return self._check is None or self._check.holds(obj)
-        self._paced.stale |= not self._check.has_its_outline(
-            obj
-        )  # An edit that is found in time needs no warning.
+        # An edit that is found in time needs no warning.
+        self._paced.stale |= not self._check.has_its_outline(obj)
         return self._paced.holds(obj)
 
 

@@ -1,6 +1,10 @@
 """Objects whose state lies in an unusual place, or whose pickles would not equal them, give the plain call's answer."""
 
+import decimal
+import functools
+import gc
 import itertools
+import os
 import sqlite3
 import string
 import struct
@@ -13,9 +17,11 @@ import numpy as np
 import pytest
 import wrapt
 
+from mpqueue._state.following.update import Update
 from mpqueue._state.libraries.objects import describe_handle
 from mpqueue._state.looking.look import Look
-from tests.programs import Platform
+from tests import jobs
+from tests.programs import Platform, on_both_platforms
 
 STATE = RATE = None
 
@@ -60,6 +66,10 @@ class Formatter(string.Formatter):
         self._cache, self._id = {}, 1
 
 
+class Money(decimal.Decimal):
+    currency = "EUR"
+
+
 def scaled(value):
     return value, RATE
 
@@ -84,6 +94,7 @@ EDITS = {
     ),
     "subclass's cache": (Formatter, lambda each: each._cache.update(a=1), lambda: STATE._cache),
     "subclass's id": (Formatter, lambda each: setattr(each, "_id", 2), lambda: STATE._id),
+    "value's attribute": (Money, lambda each: setattr(each, "currency", "USD"), lambda: STATE.currency),
     "native proxy": (lambda: wrapt.ObjectProxy([1]), lambda each: each.append(2), lambda: list(STATE)),
     "native decorator": (lambda: passed_on(scaled), set_rate, lambda: STATE(1)),
     "ufunc": (lambda: np.frompyfunc(scaled, 1, 1), set_rate, lambda: STATE(1)),
@@ -207,3 +218,78 @@ def test_an_edit_of_one_among_many_records_is_noticed(edit):
     assert Look(records).digest == look.digest and {id(each["box"]) for each in records} <= look.parts
     edit(records[70])
     assert Look(records).digest != look.digest
+
+
+class Folder:
+    def __del__(self):
+        jobs.note(self.log, os.getpid())
+
+
+@functools.cache
+def folder_of(log):
+    made = Folder()
+    made.log, made.rate = log, RATE
+    return made
+
+
+def test_a_worker_does_not_finalise_what_it_clears_from_an_inherited_cache(make_pool, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpqueue._state.holdings._MOST_OBJECTS", 0)  # The survey would keep it by chance.
+    pool, folder = make_pool(1), folder_of(log := str(tmp_path / "finalised"))
+    assert pool.submit(lambda: folder_of(log).rate).result() is None
+    set_rate(None)
+    assert pool.submit(lambda: folder_of(log).rate).result() == 2
+    del folder
+    folder_of.cache_clear()
+    assert jobs.notes(log) == [str(os.getpid())]
+
+
+class Hooked:
+    def __getstate__(self):
+        return vars(self)
+
+
+def test_many_instances_that_need_a_whole_copy_take_one_more_pass(make_pool):
+    global STATE
+    STATE = Fitted()
+    vars(STATE).update({f"part{n}": Hooked() for n in range(20)})
+    pool, job = make_pool(1, initializer=int), lambda: [*map(type, vars(STATE).values())]
+    pool.submit(job).result()
+    vars(STATE).update({f"part{n}": Hooked() for n in range(20)})
+    with (
+        mock.patch.object(Update, "run", autospec=True, side_effect=Update.run) as run,
+        pytest.warns(RuntimeWarning, match="Hooked"),
+    ):
+        assert pool.submit(job).result() == job()
+    assert run.call_count == 2
+
+
+@on_both_platforms
+@pytest.mark.filterwarnings("ignore:mpqueue.*could not restart")
+def test_a_copy_is_spared_also_after_its_class_has_got_another_finaliser(make_pool, tmp_path, monkeypatch):
+    global STATE
+    pool, log = make_pool(1, initializer=int), str(tmp_path / "finalised")
+    pool.start()
+    STATE = Folder()
+    STATE.log = log
+    assert pool.submit(lambda: id(STATE) and gc.collect() >= 0).result()
+    monkeypatch.setattr(Folder, "__del__", lambda self: jobs.note(self.log, os.getpid()))
+    assert pool.submit(lambda: id(STATE) and gc.collect() >= 0).result()
+    STATE = None
+    assert pool.submit(lambda: id(STATE) and gc.collect() >= 0).result()
+    assert jobs.notes(log) == [str(os.getpid())]
+
+
+@on_both_platforms
+def test_a_new_class_with_a_cached_property_needs_no_new_workers(make_pool):
+    global STATE
+    pool = make_pool(1)
+    pool.start()
+
+    class Model:
+        @functools.cached_property
+        def table(self):
+            return [1]
+
+    STATE = Model
+    assert pool.submit(lambda: STATE().table).result() == [1]
+    assert pool.stats().restarts == 0

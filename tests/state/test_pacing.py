@@ -13,9 +13,7 @@ class Program:
     def __init__(self, looks=2):
         self.now, self.looks, self.edited, self.warnings = 0.0, 0, False, {}
         self.pacer = Pacer(self.warnings.__setitem__, lambda: self.now)
-        self.values = [Paced(self.pacer, self._look, label, COST) for label in ("ONE", "OTHER")]
-        for each in self.values:
-            each.fetch = object
+        self.values = [Paced(self.pacer, self._look, object, label, COST) for label in ("ONE", "OTHER")]
         for _ in range(looks):
             self.submit()
         self.looks = 0

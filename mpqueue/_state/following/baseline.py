@@ -54,22 +54,16 @@ def answer(questions: socket.socket, inherited: Mapping[int, Holder]) -> list[in
                 die_with_parent()
                 line.setblocking(True)
                 asked = marshal.loads(line.makefile("rb").read())
-                paths = [
-                    ((inherited[path[0]]() if type(path[0]) is int else path[0], *path[1:]))
-                    for path, _ in asked
-                ]
-                line.sendall(
-                    marshal.dumps([_reply(path, what) for path, (_, what) in zip(paths, asked, strict=True)])
-                )
-                line.shutdown(
-                    socket.SHUT_WR
-                )  # or the caller would wait for all of this process's memory to be freed
+                line.sendall(marshal.dumps([_reply(path, what, inherited) for path, what in asked]))
+                line.shutdown(socket.SHUT_WR)  # The caller need not wait until this process has ended.
             finally:
                 os._exit(0)
     return []
 
 
-def _reply(path: Path, what: int) -> Any:
+def _reply(path: Path, what: int, inherited: Mapping[int, Holder]) -> Any:
+    if type(path[0]) is int:  # It is the address of a class.
+        path = inherited[path[0]](), *path[1:]
     if what == MEMBERS:
         return members_at(path)
     value = value_of(path)

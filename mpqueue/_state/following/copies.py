@@ -40,6 +40,7 @@ class Copier:
         self._codec, self._ledger, self._excuse, self._warn = codec, ledger, excuse, warn
         self._values = values
         self._changes: list[Change] = []
+        self._has_closed = False
         self._linkable: dict[int, Variable] = {}  # Those of the records, by the addresses of their values.
 
     def keep(self, variable: Variable, record: Record) -> None:
@@ -56,10 +57,12 @@ class Copier:
         elif kind_of(cls) is Kind.MODULE or (reader_of(cls).plain and not is_librarys(change.variable)):
             self._send(self._parcel([change]))
         else:
-            self._look_at_whole(change.variable)
+            self._close(change.variable)
 
     def finish(self) -> None:
         """Copy the changed variables, and those whose copies no longer fit with them."""
+        if self._has_closed:
+            raise Incomplete
         while self._changes or self._withdraw_outdated():
             self._withdraw_dependants()
             changes, self._changes = self._changes, []
@@ -97,25 +100,25 @@ class Copier:
 
     def _withdraw_outdated(self) -> bool:
         """A copy is outdated if a variable that it links to has changed or gone, or if it doubles another's part."""
-        records = dict(self.records)
-        twins = [
-            (each.sent, parts) for each in records.values() if (parts := (each.sent or each.snapshot).parts)
+        records = self.records
+        holders = [
+            (its.sent, parts) for its in records.values() if (parts := (its.sent or its.snapshot).parts)
         ]
-        for variable, record in records.items():
-            if (sent := record.sent) is None:
-                continue
-            shares = sent.parts and any(
-                other is not sent and not sent.parts.isdisjoint(its) for other, its in twins
-            )
-            if shares or any(
-                each not in records or records[each].serial != then for each, then in sent.links.items()
-            ):
-                self._changes.append(self._withdraw(variable))
-        return bool(self._changes)
+
+        def is_outdated(sent: Sent) -> bool:
+            if any(each not in records or records[each].serial != then for each, then in sent.links.items()):
+                return True
+            others = (parts for other, parts in holders if other is not sent)
+            return bool(sent.parts) and not all(map(sent.parts.isdisjoint, others))
+
+        outdated = [each for each, its in records.items() if its.sent and is_outdated(its.sent)]
+        self._changes += map(self._withdraw, outdated)
+        return bool(outdated)
 
     def _withdraw(self, variable: Variable) -> Change:
         if (record := self.records.pop(variable)).snapshot.is_shallow:  # Its attributes have been compared.
-            self._look_at_whole(variable)
+            self._close(variable)
+            raise Incomplete
         if self._linkable.get(address := record.snapshot.address) == variable:
             del self._linkable[address]
             for alias in [each for each, its in self.records.items() if its.snapshot.address == address]:
@@ -123,9 +126,9 @@ class Copier:
         start = self._ledger.known_start(variable, record.snapshot, record.holder) or Start(UNKNOWN, {})
         return Change(variable, self._values[variable], record, record, start)
 
-    def _look_at_whole(self, variable: Variable) -> None:
-        self._ledger.unopened[variable] = id(self._values[variable])
-        raise Incomplete
+    def _close(self, variable: Variable) -> None:
+        """From the next pass on, the value is looked at and copied whole."""
+        self._ledger.unopened[variable], self._has_closed = id(self._values[variable]), True
 
     def _send(self, parcel: Parcel, *, alone: bool = False) -> None:
         refusals = [] if parcel.is_offer else [each.record.snapshot.refusal for each in parcel.changes]

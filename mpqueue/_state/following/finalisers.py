@@ -17,10 +17,11 @@ _guards: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def must_be_spared(cls: type, *, is_variable: bool) -> bool:
     """A class that has its own way to load may take resources for each copy, which its `__del__` gives back."""
-    # The first test is the quick one, for a class of an argument.
-    if (type(cls) is type and not hasattr(cls, "__del__")) or type(
-        find_in(cls, "__del__")
-    ) is not types.FunctionType:
+    if type(cls) is type and not hasattr(
+        cls, "__del__"
+    ):  # It is the quick test, for the classes of arguments.
+        return False
+    if type(find_in(cls, "__del__")) is not types.FunctionType:
         return False
     hooks = "__setstate__", "__reduce__", "__reduce_ex__"
     loads_itself = any(find_in(cls, hook) is not vars(object).get(hook, MISSING) for hook in hooks)
@@ -38,10 +39,17 @@ def _make(make: Any, arguments: tuple[Any, ...]) -> Any:
     if type(finalise := find_in(type(copy), "__del__")) is types.FunctionType:
         _copies.add(id(copy))
         if finalise not in _guards:
-
-            def unless_copy(self: Any) -> None:
-                _copies.remove(id(self)) if id(self) in _copies else finalise(self)
-
-            _guards.add(unless_copy)
-            type.__setattr__(type(copy), "__del__", unless_copy)
+            type.__setattr__(type(copy), "__del__", guarded(finalise))
     return copy
+
+
+def guarded(finalise: Any) -> Any:
+    """A `__del__` like this one that passes the copies over."""
+    if type(finalise) is not types.FunctionType or finalise in _guards:
+        return finalise
+
+    def unless_copy(self: Any) -> None:
+        _copies.remove(id(self)) if id(self) in _copies else finalise(self)
+
+    _guards.add(unless_copy)
+    return unless_copy

@@ -14,7 +14,7 @@ from ..._codec.caller import CallerCodec
 from ..._tuples import NamedTuple
 from ..attributes import MISSING
 from ..libraries.objects import joins_processes
-from ..looking.look import Look, Watched
+from ..looking.look import Look, Watched, are_alive
 from ..looking.names import Name, Path
 from ..reaching.variables import Variable, label_of, members_at, namespace_at, value_of
 from ..wire import Copy, Route
@@ -63,12 +63,20 @@ class Record(NamedTuple):
     def serial(self) -> int:
         return self.sent.copy.serial if self.sent else 0
 
+    @property
+    def names(self) -> frozenset[Name]:
+        """Those in the value, and those that its copy needs."""
+        return self.snapshot.names | self.sent.names if self.sent else self.snapshot.names
+
 
 class Start(NamedTuple):
     """A variable as workers had it before anything was sent."""
 
     state: State
     watched: Watched
+
+    def matches(self, now: Snapshot) -> bool:
+        return self.state.digest == now.state.digest and are_alive(self.watched)
 
 
 class Ledger:
@@ -114,9 +122,9 @@ class Ledger:
         """Whether workers neither have it nor get it by an import."""
         if isinstance(owner := path[0], type):
             return not self._codec.is_inherited(owner) and not self._codec.goes_by_name(owner)
-        return (
-            owner == "__main__" if len(path) == 1 else owner in self._globals and not self.is_inherited(path)
-        )
+        if len(path) == 1:
+            return path == ("__main__",)
+        return owner in self._globals and not self.is_inherited(path)
 
     def lacks_submodule(self, path: Path) -> bool:
         """Whether it is the `b` of `import a.b`, which a worker that imports `a` may not get."""
@@ -136,6 +144,11 @@ class Ledger:
         else:
             is_absent = isinstance(variable[0], str) and len(variable) == 2 and self.is_lacking(variable)
         return Start(_ABSENT if is_absent else UNKNOWN, {})
+
+    def take_as_start(self, variable: Variable, snapshot: Snapshot, holder: int) -> Start:
+        """Workers have the value as it is in the snapshot."""
+        start = self.starts[variable, snapshot.is_shallow, holder] = Start(snapshot.state, snapshot.watched)
+        return start
 
     def expect_import(self, variable: Variable, value: Any, snapshot: Snapshot, holder: int) -> Start:
         """A worker that makes the value itself has handles of its own at the same places."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import pickle
 import sys
@@ -12,11 +13,12 @@ from typing import Any, NoReturn
 from ..._codec.exceptions import untravelled
 from ..._codec.worker import WorkerCodec
 from ..attributes import MISSING, attributes_of, slots_of
+from ..looking.kinds import entries_of
 from ..looking.look import Look
 from ..randomness.streams import Streams
 from ..reaching.variables import namespace_of
 from ..wire import ABSENT, FAIL, KEEP, VARIABLE, Binding, Copy, Offer, Route, Variables, Warn
-from . import pickling
+from . import finalisers, pickling
 from .parcel import digest_of_offer
 from .snapshot import places
 
@@ -63,29 +65,21 @@ class Mirror:
         self._loaded: weakref.WeakValueDictionary[int, _Loaded] = weakref.WeakValueDictionary()
         self._stamps: dict[int, tuple[int, ...]] = {}
         self._with_streams: set[Route] = set()
+        self._inherited: list[Any] = []  # the results that caches had at the fork
 
     def enter(self, variables: Variables) -> None:
         """Raises if a variable that the job names cannot be had."""
-        pending = [Binding(*each) for each in variables.bindings]
-        self._restore_others({each.number for each in pending}, variables.reached)
-        while failed := [(each, error) for each in pending if (error := self._try(each))]:
-            if len(failed) == len(pending):
-                break
-            pending = [each for each, _ in failed]  # loading one may need a variable that came after it
-        for each, error in failed:
-            self._do_without(each, error)
-        for route in set(variables.generators) - self._with_streams and variables.generators:
-            if type(value := self._value_at(route)) is not _Unavailable:
-                self._streams.derive(Look(value, hashing=False).generators)
+        bindings = [Binding(*each) for each in variables.bindings]
+        self._restore_others({each.number for each in bindings}, variables.reached)
+        self._bind(bindings)
+        for route in variables.generators:
+            if route not in self._with_streams and (look := self._look_at(route)):
+                self._streams.derive(look.generators)
                 self._with_streams.add(route)
         for number, route, stamp in variables.caches:
-            if (
-                self._stamps.get(number, ()) != stamp
-                and type(value := self._value_at(route)) is not _Unavailable
-            ):
+            if self._stamps.get(number, ()) != stamp and (look := self._look_at(route)):
                 self._stamps[number] = stamp
-                for cached in Look(value, hashing=False).caches:
-                    cached.cache_clear()
+                self._clear(look.caches)
 
     def release(self, serials: list[int], classes: list[type]) -> None:
         """Let go of the copies and the classes that the caller has dropped. A job that needs one loads it again."""
@@ -95,16 +89,33 @@ class Mirror:
                 self._slots.pop(number).bind(False)
 
     def _restore_others(self, bound: set[int], reached: list[int] | None) -> None:
-        """Jobs come in any order. An attribute may be reached by another path too, so none stays bound."""
+        """Jobs come in any order, so a job may need the worker's own value where an earlier one has bound a copy."""
         others = [slot for number, slot in self._slots.items() if slot.is_bound and number not in bound]
         numbers = set(reached if others and reached else ())
         for slot in reversed(others):
-            if (
-                slot.is_attribute
-                or not numbers.isdisjoint(slot.numbers)
-                or (reached is None and slot.other is not MISSING)
-            ):
+            is_needed = slot.other is not MISSING if reached is None else not numbers.isdisjoint(slot.numbers)
+            if is_needed or slot.is_attribute:  # An attribute may be reached by another path too.
                 slot.bind(False)
+
+    def _bind(self, pending: list[Binding]) -> None:
+        while failed := [(each, error) for each in pending if (error := self._try(each))]:
+            if len(failed) == len(pending):
+                break
+            pending = [each for each, _ in failed]  # To load one may need a variable that came after it.
+        for each, error in failed:
+            self._do_without(each, error)
+
+    def _look_at(self, route: Route) -> Look | None:
+        value = self._value_at(route)
+        return None if type(value) is _Unavailable else Look(value, hashing=False)
+
+    def _clear(self, caches: list[Any]) -> None:
+        """What was inherited is kept, or it would be finalised. The collector does not list that, as it is frozen."""
+        if held := [each for cached in caches for each in entries_of(cached) if gc.is_tracked(each)]:
+            own = {*map(id, gc.get_objects())}
+            self._inherited += [each for each in held if id(each) not in own]
+        for cached in caches:
+            cached.cache_clear()
 
     def _try(self, binding: Binding) -> Exception | None:
         copy = Copy(*binding.copy)
@@ -114,9 +125,7 @@ class Mirror:
                 slot = self._slot(binding, route)
                 if slot.serial != copy.serial:
                     slot.bind(False)
-                    loaded = self._loaded.get(copy.serial) or self._loaded.setdefault(
-                        copy.serial, self._load(copy)
-                    )
+                    self._loaded[copy.serial] = loaded = self._loaded.get(copy.serial) or self._load(copy)
                     slot.serial, slot.loaded = copy.serial, loaded
                     slot.other = (loaded.values or {}).get(binding.place, MISSING)
                 slot.bind(True)
@@ -149,27 +158,31 @@ class Mirror:
 
     def _load(self, copy: Copy) -> _Loaded:
         loaded, offer = _Loaded(), Offer(*copy.offer) if copy.offer else None
-        own = [self._own_at(route) for route in copy.routes] if offer else []
-        if offer and offer.digest == digest_of_offer(
-            own, [id(self._value_at(each)) for each in offer.links], is_blank=offer.is_opened
-        ):
+        if offer and self._has_equal(copy, offer):
             return loaded
-        if isinstance(copy.packet, str) and not (offer and type(own[0]).__qualname__ == offer.class_name):
-            raise pickle.PicklingError(f"the job uses {copy.label}, which cannot be pickled: {copy.packet}")
         if isinstance(copy.packet, bytes):
-            try:
-                loaded.values = pickling.unpack(
-                    self._codec, copy.packet, partial(self._follow, copy.label, loaded)
-                )
-            except pickle.PicklingError:
-                raise
-            except Exception as error:
-                raise untravelled(pickle.UnpicklingError, copy.label, error) from error
+            loaded.values = self._unpack(copy.packet, copy.label, loaded)
             if copy.has_generators:
                 self._streams.derive(Look(loaded.values, hashing=False).generators)
+        elif not (offer and type(self._own_at(copy.routes[0])).__qualname__ == offer.class_name):
+            raise pickle.PicklingError(f"the job uses {copy.label}, which cannot be pickled: {copy.packet}")
         if offer and offer.warning:
             self._warn(copy.label, offer.warning)
         return loaded
+
+    def _has_equal(self, copy: Copy, offer: Offer) -> bool:
+        """Whether the values that this worker has made itself equal the caller's."""
+        own = [self._own_at(route) for route in copy.routes]
+        linked = [id(self._value_at(route)) for route in offer.links]
+        return offer.digest == digest_of_offer(own, linked, is_blank=offer.is_opened)
+
+    def _unpack(self, packet: bytes, label: str, loaded: _Loaded) -> Any:
+        try:
+            return pickling.unpack(self._codec, packet, partial(self._follow, label, loaded))
+        except pickle.PicklingError:
+            raise
+        except Exception as error:
+            raise untravelled(pickle.UnpicklingError, label, error) from error
 
     def _follow(self, label: str, loaded: _Loaded, link: tuple[Any, ...]) -> Any:
         kind, route, *place = link
@@ -211,6 +224,7 @@ def _write(holder: Any, name: str, value: Any) -> None:
     if value is MISSING and name not in namespace_of(holder):
         return
     if issubclass(type(holder), type):
+        value = finalisers.guarded(value) if name == "__del__" else value
         type.__delattr__(holder, name) if value is MISSING else type.__setattr__(holder, name, value)
     elif slot := slots_of(type(holder)).get(name):
         slot.__delete__(holder) if value is MISSING else slot.__set__(holder, value)

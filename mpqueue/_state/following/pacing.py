@@ -31,11 +31,19 @@ _COSTLY = (
 class Paced:
     """One large value's check, and its history."""
 
-    def __init__(self, pacer: Pacer, look: Callable[[Any], bool] | None, label: str, cost: float) -> None:
-        """With no `look`, the value is too much to look through, and counts as changed whenever one is due."""
-        self.look, self.label, self.cost = look, label, cost
-        self.fetch: Callable[[], Any] | None = None
-        """Gives the variable's value, or `None` if it has been rebound."""
+    def __init__(
+        self,
+        pacer: Pacer,
+        look: Callable[[Any], bool] | None,
+        fetch: Callable[[], Any],
+        label: str,
+        cost: float,
+    ) -> None:
+        """With no `look`, the value is too much to look through, and counts as changed whenever one is due.
+
+        `fetch` gives the value, or `None` if the program has dropped it.
+        """
+        self.look, self.fetch, self.label, self.cost = look, fetch, label, cost
         self.stale = False
         self.epoch, self.asked_at = pacer.epoch, pacer.now()
         self.doubts = 2 if look else 0
@@ -74,7 +82,7 @@ class Pacer:
         for paced, thread in list(self.passed_over.items()) if self.passed_over else ():
             if thread == threading.get_ident():
                 self.passed_over.pop(paced, None)
-                value = paced.fetch and paced.fetch()
+                value = paced.fetch()
                 if value is not None and not paced.stale and not self.look(paced, value):
                     self._warn(f"late edit of {paced.label}", _LATE.format(paced.label))
         self.epoch += 1

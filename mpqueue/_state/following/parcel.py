@@ -22,6 +22,8 @@ from . import pickling
 from .ledger import Ledger, Record, Sent, Start, serials
 from .snapshot import mark_of
 
+_MOST_LABELS = 3
+
 
 class Change(NamedTuple):
     """A variable that needs a new copy."""
@@ -55,7 +57,7 @@ class Parcel:
         self, codec: CallerCodec, ledger: Ledger, changes: list[Change], linkable: Mapping[int, Variable]
     ) -> None:
         """`linkable` has the variables that workers have already, by the addresses of their values."""
-        self.changes, self.label = changes, " and ".join(label_of(each.variable) for each in changes)
+        self.changes, self.label = changes, _label_of(changes)
         self._codec, self._ledger = codec, ledger
         self._values = [each.value for each in changes]
         self._is_blank = changes[0].is_blank and id(self._values[0]) not in linkable
@@ -66,10 +68,10 @@ class Parcel:
         self._links: dict[int, Any] = {
             address: (VARIABLE, ledger.route_of(each)[0]) for address, each in self.linked.items()
         }
-        self.is_offer = all(each.may_be_imported for each in changes) and not any(
-            map(joins_processes, look.handles)
-        )
-        # That a worker's import makes a handle too is only a guess.
+        may_be_imported = all(each.may_be_imported for each in changes)
+        self.is_offer = may_be_imported and not any(map(joins_processes, look.handles))
+        """Whether workers may have made equal values themselves, in which case they keep those."""
+        # In an offer even a loan is doubtful, since it is only a guess that a worker has made such a handle.
         self._doubtful = [type(handle) for handle in look.handles if not self._link(handle) or self.is_offer]
 
     def _link(self, handle: Any) -> bool:
@@ -94,9 +96,9 @@ class Parcel:
         has_views = len({id(owner_of_memory(each)) for each in self._values}) < len({*map(id, self._values)})
         if replaces or has_views:
             return "shares a part with another variable"
-        # Such a value goes by a name, which in a worker may lead to a patch that has ended since.
-        named = (each.value for each in self.changes if is_librarys(each.variable) and callable(each.value))
-        return "belongs to a library" if list(named) and not self._look.functions else None
+        # A library's function goes by its name, which in a worker may lead to a patch that has ended since.
+        goes_by_name = any(is_librarys(each.variable) and callable(each.value) for each in self.changes)
+        return "belongs to a library" if goes_by_name and not self._look.functions else None
 
     def offer(self, warning: str) -> tuple[Any, ...] | None:
         if not self.is_offer:
@@ -126,6 +128,11 @@ class Parcel:
         links = {each: records[each].serial for each in self.linked.values()}
         names = frozenset(each for each in packed.names if not isinstance(each, type)).union(links)
         return Sent(copy, variables, (packed.pins, pins), frozenset(self.parts), links, names)
+
+
+def _label_of(changes: list[Change]) -> str:
+    labels = [label_of(each.variable) for each in changes[:_MOST_LABELS]]
+    return " and ".join(labels + [f"{len(changes) - len(labels)} more"] * (len(changes) > len(labels)))
 
 
 def digest_of_offer(values: list[Any], linked: list[int], *, is_blank: bool) -> bytes:

@@ -18,7 +18,7 @@ from ..forking import files
 from ..libraries.objects import describe_handle
 from ..libraries.threaded import needs_callers_thread
 from ..looking.kinds import Kind, kind_of
-from ..looking.look import AFFORDABLE, UNLIMITED, Look, Size, Watched, are_alive, watch
+from ..looking.look import AFFORDABLE, SMALL, UNLIMITED, Look, Size, Watched, are_alive, watch
 from ..looking.names import Name, names_in
 from ..looking.probe import Check, check_of, is_inert
 from ..reaching.variables import Variable, label_of, value_of
@@ -86,24 +86,32 @@ class Snapshot:
         self.named, self._code = look.named(), look.code()
         self.watched = look.watched() if limit else watch([value])
         self.refusal, self.caution = _troubles(value, look.handles)
-        self.check: Check | None
-        self.is_large = not look.is_small
+        self.is_large = not look.fits(SMALL)
+        self.check: Check | None = None
+        """`None` if the value's address says it all."""
         if limit is None:
-            self.parts |= {id(value)} if kind_of(type(value)) is Kind.INSTANCE else set()
-            self.named |= (
-                {value if issubclass(type(value), type) else type(value)} if _is_opened(value) else set()
-            )
-            self.check = functools.partial(_is_same, type(value), self.watched.get(id(value)))
-        elif not self.is_large:
-            self._kept = value if is_inert(value) else None
-            self.check = None if self._kept is value else check_of(value)
+            self._note_holder(value)
+        elif self.is_large:
+            self.check = self._paced(variable, look, pacer, perf_counter() - began).holds
+        elif is_inert(value):
+            self._kept = value  # so that no other can have its address
         else:
-            is_affordable = (
-                look.is_complete and look.weight <= AFFORDABLE.weight and look.nbytes <= AFFORDABLE.nbytes
-            )
-            again = functools.partial(_looks_the_same, self.state, self.watched) if is_affordable else None
-            paced = Paced(pacer, again, label_of(variable), perf_counter() - began if again else math.inf)
-            paced.fetch, self.check = functools.partial(_fetch, variable, id(value)), paced.holds
+            self.check = check_of(value)
+
+    def _note_holder(self, value: Any) -> None:
+        kind = kind_of(type(value))
+        if kind is Kind.INSTANCE:
+            self.parts.add(id(value))
+        if kind is Kind.INSTANCE or kind is Kind.CLASS:
+            self.named |= {value if kind is Kind.CLASS else type(value)}
+        self.check = functools.partial(_is_same, type(value), self.watched.get(id(value)))
+
+    def _paced(self, variable: Variable, look: Look, pacer: Pacer, cost: float) -> Paced:
+        fetch = functools.partial(_fetch, variable, self.address)
+        if not look.fits(AFFORDABLE):
+            return Paced(pacer, None, fetch, label_of(variable), math.inf)
+        again = functools.partial(_looks_the_same, self.state, self.watched)
+        return Paced(pacer, again, fetch, label_of(variable), cost)
 
     @functools.cached_property
     def names(self) -> frozenset[Name]:
@@ -113,13 +121,15 @@ class Snapshot:
     def holds(self, value: Any) -> bool:
         return id(value) == self.address and (self.check is None or self.check(value))
 
-    def spoil(self) -> None:
-        """Another thread has edited the value meanwhile, so workers may have something that was never looked at."""
-        self.state, self.check = self.state._replace(digest=b""), lambda _: False
-
-
-def _is_opened(value: Any) -> bool:
-    return kind_of(type(value)) in (Kind.CLASS, Kind.INSTANCE)
+    def spoil_if_edited(self, value: Any) -> None:
+        """If another thread has edited the value since the look, its copy may be of a state that was never seen."""
+        if (
+            not self.is_shallow
+            and self.check
+            and self.state.digest
+            and Look(value).digest != self.state.digest
+        ):
+            self.state, self.check = self.state._replace(digest=b""), lambda _: False
 
 
 def _is_same(cls: type, watched: weakref.ref[Any] | None, value: Any) -> bool:

@@ -17,7 +17,7 @@ from ..._tuples import NamedTuple
 from ..attributes import package_of
 from ..forking.threads import users_threads
 from ..looking.kinds import Kind, reader_of
-from ..looking.look import AFFORDABLE, ATOM_TYPES, SMALL, UNLIMITED, Look, Size, are_alive
+from ..looking.look import AFFORDABLE, ATOM_TYPES, SMALL, UNLIMITED, Size
 from ..looking.names import ANY_MODULE, Name, Path
 from ..reaching.reach import GUESSED, POSSIBLE, Reach
 from ..reaching.variables import Variable, is_librarys, label_of
@@ -60,8 +60,15 @@ class Update(Reach):
     """One pass. `bring_up_to_date` makes as many as it takes."""
 
     def __init__(
-        self, codec: CallerCodec, ledger: Ledger, pacer: Pacer, warn: Warn, request: Request
+        self,
+        codec: CallerCodec,
+        ledger: Ledger,
+        pacer: Pacer,
+        warn: Warn,
+        request: Request,
+        taken: dict[Variable, Snapshot],
     ) -> None:
+        """`taken` has the snapshots that are new since the first pass, so that no pass repeats a look."""
         super().__init__()
         self.request = request
         self.records: dict[Variable, Record] = {}
@@ -72,7 +79,7 @@ class Update(Reach):
         """Whether there were too many variables to reach them all."""
         self._codec, self._ledger, self._pacer, self._warn = codec, ledger, pacer, warn
         self._snapshots: dict[Variable, Snapshot] = {}
-        self._new: set[Variable] = set()
+        self._taken = taken
         self._count = self._weight = self._nbytes = 0
         self._given = {name[1:3] for name in request.names if type(name) is tuple and name[0] == GIVEN}
         self._unlimited = False
@@ -84,11 +91,12 @@ class Update(Reach):
         self._learn_starts()
         copier = Copier(self._codec, self._ledger, self.values, self._excuse, self._warn)
         for variable in sorted(self._snapshots, key=len):  # An instance comes before its attributes.
-            self._compare(variable, copier)
+            if len(variable) == 2:
+                self._compare(variable, 0, copier)
+            elif instance := copier.records.get(variable[:-1]) or self.records.get(variable[:-1]):
+                self._compare(variable, instance.serial, copier)
         copier.finish()
         self.records |= copier.records
-        if self._new and users_threads():
-            self._spoil_if_edited()
         if any(each.sent and not each.sent.names <= self.names for each in self.records.values()):
             raise Incomplete
 
@@ -124,37 +132,42 @@ class Update(Reach):
     def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
         self.values[variable] = value
         old = self._ledger.records.get(variable)
-        if standing := self.request.known.get(variable) or (old and self._stands(variable, value, old)):
+        if standing := self.request.known.get(variable) or (old and self._standing(variable, value, old)):
             self.records[variable] = standing
             self.unwatched.add(variable)
-            return _names_of(standing.snapshot, standing)
+            return standing.names
         shallow = opened or naming.name_of_module(value) is not None or self._is_stock(variable, value)
         if old and old.snapshot.is_shallow == shallow and old.snapshot.holds(value):
             snapshot = old.snapshot
         else:
             edits = old.snapshot.edits + 1 if old and old.snapshot.address == id(value) else 0
-            snapshot = self._look(variable, value, None if shallow else self._limit(), edits)
-            if snapshot.state.digest is None and self._exceed(label_of(variable), variable):
-                snapshot = self._look(variable, value, UNLIMITED, edits)
-            self._new.add(variable)
+            snapshot, old = self._take_snapshot(variable, value, edits, shallow=shallow), None
         self._snapshots[variable] = snapshot
         self._weight, self._nbytes = self._weight + snapshot.weight, self._nbytes + snapshot.nbytes
-        if self.grades[variable] == GUESSED and ANY_MODULE in self.names:  # Its code can name nothing else.
-            return snapshot.named
-        return () if shallow else _names_of(snapshot, old if old and old.snapshot is snapshot else None)
+        if self.grades[variable] == GUESSED and ANY_MODULE in self.names:
+            return snapshot.named  # All modules are reached, so its code need not be read.
+        return () if shallow else old.names if old else snapshot.names
 
-    def _stands(self, variable: Variable, value: Any, old: Record) -> Record | None:
-        if not self.request.follows and variable[:2] not in self._given and not self._ledger.template:
-            return old if isinstance(variable[0], type) or self._ledger.existed(variable) else None
-        seen = old.snapshot
+    def _standing(self, variable: Variable, value: Any, old: Record) -> Record | None:
+        """The record of a variable that is not looked at again."""
+        ledger, seen = self._ledger, old.snapshot
+        # A fresh pool that does not follow keeps the first copy that it has got.
+        if not (self.request.follows or ledger.template or variable[:2] in self._given):
+            return old if isinstance(variable[0], type) or ledger.existed(variable) else None
         # To send a growing list of results anew with each job would take quadratic time.
-        if self.grades[variable] == GUESSED and seen.is_large and seen.edits >= _MOST_GUESSED_EDITS:
-            return (
-                old._replace(sent=self._ledger.failure(variable, _TOO_COSTLY))
-                if seen.address == id(value)
-                else None
-            )
+        keeps_changing = seen.is_large and seen.edits >= _MOST_GUESSED_EDITS and seen.address == id(value)
+        if keeps_changing and self.grades[variable] == GUESSED:
+            return old._replace(sent=ledger.failure(variable, _TOO_COSTLY))
         return None
+
+    def _take_snapshot(self, variable: Variable, value: Any, edits: int, *, shallow: bool) -> Snapshot:
+        snapshot = self._taken.get(variable)
+        if not (snapshot and snapshot.address == id(value) and snapshot.is_shallow == shallow):
+            snapshot = self._look(variable, value, None if shallow else self._limit(), edits)
+        if snapshot.state.digest is None and self._exceed(label_of(variable), variable):
+            snapshot = self._look(variable, value, UNLIMITED, edits)
+        self._taken[variable] = snapshot
+        return snapshot
 
     def _is_stock(self, variable: Variable, value: Any) -> bool:
         """Whether it is a library's own data, of which only the identity counts."""
@@ -193,6 +206,7 @@ class Update(Reach):
     # Comparing.
 
     def _learn_starts(self) -> None:
+        """Find out what the workers started with, for the variables and holders that are reached for the first time."""
         ledger, request = self._ledger, self.request
         unknown = {
             variable: snapshot
@@ -200,55 +214,70 @@ class Update(Reach):
             if snapshot.state.digest is not None and not ledger.known_start(variable, snapshot, 0)
         }
         holders = [each for each in self.listed if each not in ledger.members]
-        asked = [each for each in holders if ledger.is_inherited(each)]
+        inherited = [each for each in holders if ledger.is_inherited(each)]
         if request.just_forked:
             for variable, snapshot in unknown.items():
-                ledger.starts[variable, snapshot.is_shallow, 0] = Start(snapshot.state, snapshot.watched)
-        elif request.as_forked:
-            holders = [each for each in holders if each not in asked]
-        elif unknown or asked:
-            began, costliest = (
-                perf_counter(),
-                max(unknown, key=lambda each: unknown[each].weight, default=None),
-            )
-            ledger.ask(unknown, asked, patience=5 + 1e-5 * self._weight + 1e-8 * self._nbytes)
-            self._pacer.charge(label_of(costliest) if costliest else "new functions", perf_counter() - began)
+                ledger.take_as_start(variable, snapshot, 0)
+        elif request.as_forked:  # What they hold now does not matter.
+            holders = [each for each in holders if not ledger.is_inherited(each)]
+        elif unknown or inherited:
+            self._ask_template(unknown, inherited)
         for holder in holders:
             ledger.members.setdefault(holder, set())
-            if any((*holder, name) not in self.names for name in ledger.members_of(holder)):
-                raise Incomplete
+        # A member that has been deleted since the start is reached too.
+        if [
+            each
+            for each in holders
+            if any((*each, name) not in self.names for name in ledger.members_of(each))
+        ]:
+            raise Incomplete
 
-    def _compare(self, variable: Variable, copier: Copier) -> None:
+    def _ask_template(self, snapshots: dict[Variable, Snapshot], holders: list[Path]) -> None:
+        began = perf_counter()
+        self._ledger.ask(snapshots, holders, patience=5 + 1e-5 * self._weight + 1e-8 * self._nbytes)
+        costliest = max(snapshots, key=lambda each: snapshots[each].weight, default=None)
+        self._pacer.charge(label_of(costliest) if costliest else "new functions", perf_counter() - began)
+
+    def _compare(self, variable: Variable, holder: int, copier: Copier) -> None:
+        """Hand the copier either a record or a change. `holder` is as in `Record`."""
         ledger, snapshot, value = self._ledger, self._snapshots[variable], self.values[variable]
-        holder = (
-            (copier.records.get(variable[:-1]) or self.records[variable[:-1]]).serial if variable[2:] else 0
-        )
         old = ledger.records.get(variable)
         old = old if old and old.holder == holder else None
         if old and old.snapshot is snapshot:
             return copier.keep(variable, old)
-        start = ledger.known_start(variable, snapshot, holder)
-        if start is None or (self.request.as_forked and not holder and ledger.is_inherited(variable)):
-            copier.keep(variable, record := Record(snapshot, self._refusal(variable), holder, 0))
+        start = self._start_of(variable, holder, is_new=old is None)
+        if start is None:
+            record = Record(snapshot, self._refusal(variable), holder, 0)
             if self.request.just_forked or snapshot.state.digest is None:
                 ledger.records[variable] = record
-            return
-        if is_librarys(variable) and start.state.is_empty and not _may_be_users(value):
-            start = ledger.starts[variable, snapshot.is_shallow, holder] = Start(
-                snapshot.state, snapshot.watched
-            )
-        elif start.state.digest is None and old is None:
-            start = ledger.expect_import(variable, value, snapshot, holder)
+            return copier.keep(variable, record)
         before = old.snapshot.state if old and old.snapshot.state.digest is not None else start.state
         record = Record(snapshot, None, holder, self._clears(variable, before, old.clears if old else 0))
-        if old and old.sent and self._equals(Start(before, old.snapshot.watched), snapshot, inherited=False):
+        if old and old.sent and Start(before, old.snapshot.watched).matches(snapshot):
             record = record._replace(sent=old.sent)
-        elif self._equals(start, snapshot, inherited=ledger.is_inherited(variable)):
+        elif start.matches(snapshot) and not self._has_new_class(variable):
             record = record._replace(sent=self._refusal(variable))
         else:
             return copier.add(Change(variable, value, record, old, start))
         ledger.records[variable] = record
         copier.keep(variable, record)
+
+    def _start_of(self, variable: Variable, holder: int, *, is_new: bool) -> Start | None:
+        """`None` if the workers' own value serves without a comparison."""
+        ledger, snapshot, value = self._ledger, self._snapshots[variable], self.values[variable]
+        start = ledger.known_start(variable, snapshot, holder)
+        if start is None or (self.request.as_forked and not holder and ledger.is_inherited(variable)):
+            return None
+        if is_librarys(variable) and start.state.is_empty and not _may_be_users(value):
+            return ledger.take_as_start(variable, snapshot, holder)  # The library sets it in workers too.
+        if start.state.digest is None and is_new:
+            return ledger.expect_import(variable, value, snapshot, holder)
+        return start
+
+    def _has_new_class(self, variable: Variable) -> bool:
+        """A class that is new since the fork may have the address of an older one, which fools a digest."""
+        classes = (each for each in self._snapshots[variable].named if isinstance(each, type))
+        return self._ledger.is_inherited(variable) and not all(map(self._codec.is_inherited, classes))
 
     def _refusal(self, variable: Variable) -> Sent | None:
         """For a value that workers have inherited, and that may be of no use to them."""
@@ -257,14 +286,8 @@ class Update(Reach):
             self._warn(label_of(variable), f"{label_of(variable)} holds {snapshot.caution}")
         return self._ledger.failure(variable, snapshot.refusal) if snapshot.refusal else None
 
-    def _equals(self, then: Start, now: Snapshot, *, inherited: bool) -> bool:
-        classes = (each for each in now.named if isinstance(each, type)) if inherited else ()
-        # A class that is new since the fork may have the address of an older one.
-        is_known = all(map(self._codec.is_inherited, classes))
-        return then.state.digest == now.state.digest and are_alive(then.watched) and is_known
-
     def _clears(self, variable: Variable, state: State, clears: int) -> int:
-        """That a cache grows is no change, unless a new result can be edited, for then it may have been."""
+        """The new `Record.clears`. A new entry in a cache matters only if it can be edited, since it may have been."""
         before, now = state.entries, self._snapshots[variable].state.entries
         if editable := [key for key, entry in now.items() if entry[0] and before.get(key) != entry]:
             label = f"a result that is cached in {label_of(variable)}"
@@ -272,35 +295,27 @@ class Update(Reach):
             if self.request.follows and any(key in before for key in editable):
                 excuse = f"The pool could not restart, because {why}. " if why else ""
                 self._warn(
-                    label, f"jobs do not see the caller's edits of {label}. {excuse}Call pool.restart()"
+                    "caches", f"jobs do not see the caller's edits of {label}. {excuse}Call pool.restart()"
                 )
         return next(serials) if any(now.get(key) != entry for key, entry in before.items()) else clears
-
-    def _spoil_if_edited(self) -> None:
-        for variable in self._new:
-            seen = self._snapshots[variable]
-            can_change = not seen.is_shallow and seen.check and seen.state.digest
-            if can_change and Look(self.values[variable]).digest != seen.state.digest:
-                seen.spoil()
 
 
 def bring_up_to_date(
     codec: CallerCodec, ledger: Ledger, pacer: Pacer, warn: Warn, request: Request
 ) -> Update:
     """Raises `Outdated`."""
+    taken: dict[Variable, Snapshot] = {}
     while True:
         try:
-            (update := Update(codec, ledger, pacer, warn, request)).run()
+            (update := Update(codec, ledger, pacer, warn, request, taken)).run()
+            break
         except Incomplete:
             # Even if another thread keeps editing a value, the next pass must get further.
             sent = (each.sent.names for each in update.records.values() if each.sent)
             request = request._replace(possible=request.possible.union(*sent))
-        else:
-            return update
-
-
-def _names_of(snapshot: Snapshot, record: Record | None) -> frozenset[Name]:
-    return snapshot.names | record.sent.names if record and record.sent else snapshot.names
+    for variable in taken.keys() & update.values.keys() if taken and users_threads() else ():
+        taken[variable].spoil_if_edited(update.values[variable])
+    return update
 
 
 def _may_be_users(value: Any) -> bool:

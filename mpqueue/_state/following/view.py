@@ -17,6 +17,8 @@ from .update import Update
 
 Entry = tuple[str, int, Check | None]
 """The name of a variable, the address of its value, and the check of what that holds."""
+Holder = tuple[Mapping[str, Any] | None, Path, list[Entry]]
+"""It comes with its namespace, unless that is an instance's, which would keep its attributes alive."""
 
 
 class View:
@@ -29,44 +31,50 @@ class View:
         self.as_forked, self.can_be_checked = False, True
         self.packet = b""
         """The `Variables`."""
-        self.holders: list[tuple[Mapping[str, Any] | None, Path, list[Entry]]] = []
-        """Each with its namespace, unless that is an instance's, which would keep its attributes alive."""
+        self.holders: list[Holder] = []
         self.sizes: list[tuple[Callable[[], Sized], int]] = []
         """Of the namespaces and lists of subclasses that are reached whole."""
         self.pins: object = None
 
     @classmethod
     def of(cls, update: Update, ledger: Ledger) -> View:
-        request, records = update.request, update.records
+        request = update.request
         view = cls(request.names)
-        view.names, view.records, view.as_forked = frozenset(update.names), records, request.as_forked
+        view.names, view.records, view.as_forked = frozenset(update.names), update.records, request.as_forked
         view.can_be_checked = not update.is_partial and (request.just_forked or not request.as_forked)
-        sent = sorted((each for each in records if records[each].sent), key=lambda each: records[each].serial)
-        with_caches = [each for each in records if records[each].snapshot.has_caches]
-        with_generators = [each for each in update.grades if records[each].snapshot.has_generators]
-        view.pins = routes = {each: ledger.route_of(each) for each in (*with_caches, *with_generators)}
-        variables = Variables(
-            bindings=[tuple(_binding(each, update, ledger)) for each in sent],
-            reached=[*map(ledger.number_of, [*records, *update.listed])]
-            if request.follows and not update.is_partial
-            else None,
-            generators=[routes[each][0] for each in with_generators],
-            caches=[(ledger.number_of(each), routes[each][0], _stamp(each, records)) for each in with_caches],
-        )
-        view.packet = marshal.dumps(tuple(variables))
-        entries: dict[Path, list[Entry]] = {}
-        for variable in update.grades:  # An instance comes before its attributes.
-            if request.follows or variable not in update.unwatched:
-                seen = records[variable].snapshot
-                check = None if variable in update.unwatched else seen.check
-                entries.setdefault(variable[:-1], []).append((variable[-1], seen.address, check))
-        view.holders = [
-            (namespace_at(path) if len(path) == 1 else None, path, each) for path, each in entries.items()
-        ]
+        view.packet, view.pins = _for_workers(update, ledger)
+        view.holders = _holders(update)
         listings: list[Callable[[], Sized]] = [partial(namespace_at, each) for each in update.listed]
         listings += [partial(type.__subclasses__, each) for each in update.parents]
         view.sizes = [(listing, len(listing())) for listing in listings]
         return view
+
+
+def _holders(update: Update) -> list[Holder]:
+    entries: dict[Path, list[Entry]] = {}
+    for variable in update.grades:  # An instance comes before its attributes.
+        seen, is_watched = update.records[variable].snapshot, variable not in update.unwatched
+        if is_watched or update.request.follows:
+            entry = variable[-1], seen.address, seen.check if is_watched else None
+            entries.setdefault(variable[:-1], []).append(entry)
+    return [(namespace_at(path) if len(path) == 1 else None, path, each) for path, each in entries.items()]
+
+
+def _for_workers(update: Update, ledger: Ledger) -> tuple[bytes, object]:
+    """The `Variables`, and their pins."""
+    records = update.records
+    sent = sorted((each for each in records if records[each].sent), key=lambda each: records[each].serial)
+    with_caches = [each for each in records if records[each].snapshot.has_caches]
+    with_generators = [each for each in update.grades if records[each].snapshot.has_generators]
+    routes = {each: ledger.route_of(each) for each in (*with_caches, *with_generators)}
+    is_known = update.request.follows and not update.is_partial
+    variables = Variables(
+        bindings=[tuple(_binding(each, update, ledger)) for each in sent],
+        reached=[*map(ledger.number_of, [*records, *update.listed])] if is_known else None,
+        generators=[routes[each][0] for each in with_generators],
+        caches=[(ledger.number_of(each), routes[each][0], _stamp(each, records)) for each in with_caches],
+    )
+    return marshal.dumps(tuple(variables)), routes
 
 
 def _binding(variable: Variable, update: Update, ledger: Ledger) -> Binding:
@@ -86,13 +94,15 @@ def _binding(variable: Variable, update: Update, ledger: Ledger) -> Binding:
 
 
 def _stamp(variable: Variable, records: Mapping[Variable, Record]) -> tuple[int, ...]:
-    """A result that was cached before the caller changed what the function names is not what a call gives now."""
+    """It changes when a cache in the variable loses an entry, or when something that its function names is copied."""
     (inputs := _Inputs(records)).follow([variable])
     serials = (records[each].serial for each, grade in inputs.grades.items() if grade == NAMED)
     return tuple(sorted({records[variable].clears, *serials} - {0}))
 
 
 class _Inputs(Reach):
+    """Walks the records of an update again, from one variable."""
+
     def __init__(self, records: Mapping[Variable, Record]) -> None:
         super().__init__()
         self._records = records

@@ -46,7 +46,8 @@ def is_shared_memory(obj: Any) -> bool:
     if (numpy := sys.modules.get("numpy")) and issubclass(cls, numpy.ndarray):
         return is_shared(_as_ndarray(obj))
     if (torch := sys.modules.get("torch")) and issubclass(cls, torch.Tensor):
-        return bool(obj.is_cpu and obj.layout == torch.strided and obj.is_shared())
+        with torch._C.DisableTorchFunction():  # noqa: SLF001
+            return bool(obj.is_cpu and obj.layout == torch.strided and obj.is_shared())
     return find_in(cls, "_b_base_") is not MISSING and "_wrapper" in attributes_of(obj)  # a `RawArray`
 
 
@@ -180,6 +181,8 @@ CONSTANTS_BY_PICKLE = frozenset(
         *("numpy.dtype", "numpy.datetime64", "numpy.timedelta64", "types.GenericAlias", "types.UnionType"),
     }
 )
+KNOWN_BY_NAME = frozenset({"enum.Enum", "logging.Logger"})
+"""Even the user's subclasses of these are constants, since a copy is found by its name."""
 
 READERS: dict[str, Parts] = {
     "pandas.BlockManager": lambda manager: [*manager.axes, *manager.blocks],

@@ -155,7 +155,7 @@ _EXACT: dict[type, Reader] = {
     types.CellType: Reader(Kind.CONTAINER, gc.get_referents, True),
     types.CodeType: Reader(Kind.CONSTANT, lambda code: [marshal.dumps(code, 2)], True),
     types.FunctionType: Reader(Kind.FUNCTION, _function, True),
-    functools.cached_property: Reader(Kind.FROZEN, lambda each: [each.func], False),
+    functools.cached_property: Reader(Kind.FROZEN, lambda each: [each.func], True),
     CACHED_FUNCTION: Reader(Kind.CACHE, lambda cached: [cached.__wrapped__], True),
     object: Reader(Kind.HANDLE, _nothing, False),
     type(getattr(collections.namedtuple("Pair", "a"), "a")): Reader(Kind.CONSTANT, _nothing, True),  # noqa: B009
@@ -211,7 +211,11 @@ def _listed_reader(cls: type) -> Reader | None:
         return Reader(Kind.FROZEN, iter, True, len)
     for name in names:
         if name in objects.CONSTANTS or name in objects.CONSTANTS_BY_PICKLE:
-            return Reader(Kind.CONSTANT, objects.CONSTANTS.get(name) or _pickled(cls), True)
+            parts = objects.CONSTANTS.get(name) or _pickled(cls)
+            if package_of(cls) or name in objects.KNOWN_BY_NAME:
+                return Reader(Kind.CONSTANT, parts, True)
+            # The user's subclass may have attributes, which the pickle of its base drops.
+            return Reader(Kind.LIBRARY, _joined(parts, _users_fields(cls)), False)
         if name in objects.ARRAYS:
             return Reader(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), _is_listed_as_plain(cls))
         if name in objects.READERS:

@@ -97,9 +97,8 @@ class Look:
             if type(cached) is not types.FunctionType:
                 self._walk_entries(cached)
 
-    @property
-    def is_small(self) -> bool:
-        return self.is_complete and self.weight <= SMALL.weight and self.nbytes <= SMALL.nbytes
+    def fits(self, size: Size) -> bool:
+        return self.is_complete and self.weight <= size.weight and self.nbytes <= size.nbytes
 
     @property
     def caches(self) -> list[Any]:
@@ -223,8 +222,9 @@ class Look:
         if self.nbytes > self._limit.nbytes:
             self.is_complete = False
         elif self._hashing:
-            for piece in contents.pieces():
-                self._hash.update(piece)
+            with contextlib.suppress(Exception):  # A tensor's subclass may have no bytes of its own.
+                for piece in contents.pieces():
+                    self._hash.update(piece)
         return contents.size
 
     def _visit(self, obj: Any, layer: int) -> tuple[list[Any], int]:
