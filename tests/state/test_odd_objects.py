@@ -1,5 +1,6 @@
 """Objects whose state lies in an unusual place, or whose pickles would not equal them, give the plain call's answer."""
 
+import collections
 import decimal
 import functools
 import gc
@@ -10,7 +11,6 @@ import string
 import struct
 import sys
 import threading
-from collections import deque
 from unittest import mock
 
 import numpy as np
@@ -70,6 +70,20 @@ class Money(decimal.Decimal):
     currency = "EUR"
 
 
+class Tree(collections.defaultdict):
+    def __init__(self):
+        super().__init__(Tree)
+
+
+class Tally(collections.Counter):
+    title = None
+
+
+class Doubled(collections.namedtuple("Doubled", "value")):
+    def __new__(cls, value):
+        return super().__new__(cls, 2 * value)
+
+
 def scaled(value):
     return value, RATE
 
@@ -95,6 +109,9 @@ EDITS = {
     "subclass's cache": (Formatter, lambda each: each._cache.update(a=1), lambda: STATE._cache),
     "subclass's id": (Formatter, lambda each: setattr(each, "_id", 2), lambda: STATE._id),
     "value's attribute": (Money, lambda each: setattr(each, "currency", "USD"), lambda: STATE.currency),
+    "dict's constructor": (Tree, lambda each: each["a"]["b"], lambda: [*STATE]),
+    "counter's attribute": (Tally, lambda each: setattr(each, "title", "a"), lambda: STATE.title),
+    "tuple's constructor": (list, lambda each: each.append(Doubled(1)), lambda: [*map(tuple, STATE)]),
     "native proxy": (lambda: wrapt.ObjectProxy([1]), lambda each: each.append(2), lambda: list(STATE)),
     "native decorator": (lambda: passed_on(scaled), set_rate, lambda: STATE(1)),
     "ufunc": (lambda: np.frompyfunc(scaled, 1, 1), set_rate, lambda: STATE(1)),
@@ -181,7 +198,7 @@ def test_super_reaches_only_what_the_bases_use(make_pool):
     assert pool.stats().restarts == 0
 
 
-@pytest.mark.parametrize(("make", "add"), [(set, set.add), (deque, deque.append)])
+@pytest.mark.parametrize(("make", "add"), [(set, set.add), (collections.deque, collections.deque.append)])
 def test_a_look_bears_another_threads_edits_of_a_set_or_a_deque(make, add):
     members, stop = type("Members", (make,), {})(), threading.Event()
 

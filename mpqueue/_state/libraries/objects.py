@@ -198,7 +198,7 @@ READERS: dict[str, Parts] = {
 }
 """Objects whose attributes or pickles hold more, or less, than their state."""
 
-_PLAIN = frozenset({"torch.Tensor", "builtins.bytearray", "array.array", "os._Environ"})
+_PLAIN = frozenset({"builtins.bytearray", "array.array", "os._Environ"})
 _PLAIN_PACKAGES = frozenset({"pandas", "polars", "pyarrow", "dateutil", "pytz"})
 
 
@@ -210,7 +210,7 @@ def is_plain(names: list[str]) -> bool:
         "torch",
     ):  # The pickle of anybody else's subclass of `ndarray` drops its attributes.
         return "numpy.ndarray" in names or "torch.Tensor" in names
-    return package in _PLAIN_PACKAGES or next(name for name in names if name[0] != ".") in _PLAIN
+    return package in _PLAIN_PACKAGES or names[0] in _PLAIN
 
 
 LEFT_BY_USE = {

@@ -162,10 +162,7 @@ _EXACT: dict[type, Reader] = {
 }
 _BARE_PACKAGES = {"", "abc", "argparse", "collections", "functools", "typing"}
 """Those whose classes keep nothing in an instance that its user does not know of. The first is the user's."""
-_HOOKS = {
-    *("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__new__", "__del__"),
-    *("__getattr__", "__getattribute__"),
-}
+_HOOKS = {"__getstate__", "__setstate__", "__new__", "__del__", "__getattr__", "__getattribute__"}
 _CONTAINER_HOOKS = {"__setitem__", "__iter__", "append", "extend", "items"}
 _ARGUMENTS = vars(BaseException)["args"]
 _HEAP_TYPE = 1 << 9
@@ -217,9 +214,9 @@ def _listed_reader(cls: type) -> Reader | None:
             # The user's subclass may have attributes, which the pickle of its base drops.
             return Reader(Kind.LIBRARY, _joined(parts, _users_fields(cls)), False)
         if name in objects.ARRAYS:
-            return Reader(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), _is_listed_as_plain(cls))
+            return Reader(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), objects.is_plain(names))
         if name in objects.READERS:
-            return Reader(Kind.LIBRARY, objects.READERS[name], _is_listed_as_plain(cls))
+            return Reader(Kind.LIBRARY, objects.READERS[name], objects.is_plain(names))
     if is_generator_class(cls):
         return Reader(Kind.GENERATOR, _users_fields(cls), not _has_hooks(cls))
     return Reader(Kind.HANDLE, _users_fields(cls), False) if objects.is_handle(names) else None
@@ -235,21 +232,19 @@ def _reader_by_layout(cls: type) -> Reader:
         kind = Kind.CONTAINER if base in _CONTAINERS else Kind.INSTANCE
         reader = Reader(kind, _fields(cls), not _has_hooks(cls))
     else:
-        reader = Reader(Kind.LIBRARY, _state_of(cls), _is_listed_as_plain(cls))
+        reader = Reader(Kind.LIBRARY, _state_of(cls), objects.is_plain(_names_of(cls)))
     if members := _CONTAINERS.get(base):
         return reader._replace(parts=_joined(members.parts, reader.parts), length=members.length)
     return reader
 
 
 def _native_reader(cls: type) -> Reader:
-    if (
-        find_in(cls, "__class__") is not vars(object)["__class__"]
-    ):  # It is a proxy, which its pickle would wake.
+    if _is_proxy(cls):
         return Reader(Kind.LIBRARY, gc.get_referents, False)
     has_pickle = _pickling_hook(cls) is not None or cls in copyreg.dispatch_table
     is_opaque = not objects.POINTERS.isdisjoint(_names_of(cls)) or not (has_pickle or _is_pythons(cls))
     parts = _joined(_users_fields(cls), _pickled(cls))
-    return Reader(Kind.NATIVE, parts, _is_listed_as_plain(cls), is_opaque=is_opaque)
+    return Reader(Kind.NATIVE, parts, objects.is_plain(_names_of(cls)), is_opaque=is_opaque)
 
 
 def _names_of(cls: type) -> list[str]:
@@ -257,23 +252,27 @@ def _names_of(cls: type) -> list[str]:
     return [f"{package_of(base)}.{base.__name__}" for base in cls.__mro__]
 
 
-def _is_listed_as_plain(cls: type) -> bool:
-    return objects.is_plain(_names_of(cls)) and not _has_hooks(cls)
-
-
 def _has_hooks(cls: type) -> bool:
     """Whether the user's code has a say in how an instance is copied or dropped."""
-    hooks = set(_HOOKS)
-    if issubclass(cls, (list, dict, set, collections.deque)):
-        hooks |= _CONTAINER_HOOKS
+    if package_of(cls):
+        return False
+    # Even a base's own way to pickle, such as a `defaultdict`'s, calls the constructor or drops the attributes.
+    reduces = any(find_in(cls, name) is not vars(object)[name] for name in ("__reduce__", "__reduce_ex__"))
+    if reduces or any(cls is each for each in list(copyreg.dispatch_table)):
+        return True
+    hooks = _HOOKS | _CONTAINER_HOOKS if issubclass(cls, (list, dict)) else _HOOKS
     if slots_of(cls) and find_in(cls, "__setstate__") is MISSING:  # Pickle then assigns to each slot.
-        hooks.add("__setattr__")
-    if find_in(cls, "_fields") is not MISSING:  # The `__new__` of a named tuple is not the user's work.
-        hooks.remove("__new__")
+        hooks = hooks | {"__setattr__"}
     own = [vars(base) for base in cls.__mro__ if not package_of(base)]
-    found = (namespace[name] for namespace in own for name in hooks & namespace.keys())
-    registered = not package_of(cls) and any(cls is each for each in list(copyreg.dispatch_table))
-    return registered or any(getattr(hook, "__module__", None) != "dataclasses" for hook in found)
+    return any(not _is_generated(each[name]) for each in own for name in hooks & each.keys())
+
+
+def _is_generated(hook: Any) -> bool:
+    """Whether a dataclass or a named tuple has it from Python."""
+    function = hook.__func__ if type(hook) is staticmethod else hook
+    return type(function) is types.FunctionType and str(function.__module__).startswith(
+        ("dataclasses", "namedtuple_")
+    )
 
 
 def _hashes_itself(cls: type) -> bool:
@@ -283,17 +282,20 @@ def _hashes_itself(cls: type) -> bool:
     return has_own and not (is_frozen or package_of(cls) or issubclass(cls, enum.Enum))
 
 
+def _is_proxy(cls: type) -> bool:
+    """Whether its instances pose as other objects. To pickle a lazy one would wake it."""
+    return find_in(cls, "__class__") is not vars(object)["__class__"]
+
+
 def _is_native(cls: type) -> bool:
     """Whether it gives its instances more room than their attributes and weak references take."""
-    base: Any = cls.__base__
-    added = (cls.__dictoffset__ > 0 == base.__dictoffset__) + (
-        cls.__weakrefoffset__ > 0 == base.__weakrefoffset__
-    )
     if "__slots__" in vars(cls) or not package_of(cls):
         return False
-    return bool(
-        cls.__basicsize__ > base.__basicsize__ + added * _POINTER or cls.__itemsize__ != base.__itemsize__
-    )
+    base: Any = cls.__base__
+    adds_dict = cls.__dictoffset__ > 0 == base.__dictoffset__
+    adds_weakrefs = cls.__weakrefoffset__ > 0 == base.__weakrefoffset__
+    size = base.__basicsize__ + (adds_dict + adds_weakrefs) * _POINTER
+    return bool(cls.__basicsize__ > size or cls.__itemsize__ != base.__itemsize__)
 
 
 def _is_pythons(cls: type) -> bool:
@@ -344,8 +346,8 @@ def _pickled(cls: type) -> Parts:
 
 def _pickling_hook(cls: type) -> tuple[int, str] | None:
     """The place among the bases, and the name, of the library's own way to pickle an instance."""
-    if find_in(cls, "__class__") is not vars(object)["__class__"] or package_of(cls) == "itertools":
-        return None  # A proxy's pickle would wake it, and that of an iterator is deprecated.
+    if _is_proxy(cls) or package_of(cls) == "itertools":  # The pickles of those iterators are deprecated.
+        return None
     for place, base in enumerate(cls.__mro__[:-1]):
         for name in "__reduce_ex__", "__reduce__", "__getstate__", "__getnewargs__":
             if package_of(base) and vars(base).get(name) is not None:
