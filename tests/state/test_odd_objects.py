@@ -84,6 +84,9 @@ class Doubled(collections.namedtuple("Doubled", "value")):
         return super().__new__(cls, 2 * value)
 
 
+AUTO = (None, None)
+
+
 def scaled(value):
     return value, RATE
 
@@ -112,6 +115,7 @@ EDITS = {
     "dict's constructor": (Tree, lambda each: each["a"]["b"], lambda: [*STATE]),
     "counter's attribute": (Tally, lambda each: setattr(each, "title", "a"), lambda: STATE.title),
     "tuple's constructor": (list, lambda each: each.append(Doubled(1)), lambda: [*map(tuple, STATE)]),
+    "tuple as a sentinel": (list, lambda each: each.append(AUTO), lambda: [each is AUTO for each in STATE]),
     "native proxy": (lambda: wrapt.ObjectProxy([1]), lambda each: each.append(2), lambda: list(STATE)),
     "native decorator": (lambda: passed_on(scaled), set_rate, lambda: STATE(1)),
     "ufunc": (lambda: np.frompyfunc(scaled, 1, 1), set_rate, lambda: STATE(1)),

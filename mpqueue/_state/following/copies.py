@@ -177,8 +177,11 @@ class Copier:
 
 
 def _has_identity(value: Any) -> bool:
+    """Whether it matters that a copy holds this very object, and not an equal one."""
     if id(type(value)) in ATOM_TYPES or value is MISSING:
         return False
+    if type(value) is tuple:  # Programs use them as sentinels.
+        return bool(value)
     return kind_of(type(value)) not in (Kind.CONSTANT, Kind.FROZEN, Kind.CLASS, Kind.MODULE)
 
 
