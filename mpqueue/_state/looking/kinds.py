@@ -322,6 +322,8 @@ def _fields(cls: type, wanted: Callable[[Any], bool] | None = None) -> Parts:
 
 def _state_of(cls: type) -> Parts:
     """The attributes of a library's object, without those that it works out on first use."""
+    if not cls.__dictoffset__ and not slots_of(cls):
+        return _nothing
     traces = {
         name
         for base in cls.__mro__

@@ -130,7 +130,7 @@ class Look:
         self._take([value], layers[_OWN])
         for layer, queue in enumerate(layers):
             if queue and layer < _DEEPEST:
-                layers += [[]] if layer >= _MADE else []
+                layers += [[]] if layer >= _MADE else ()
                 self._walk_layer(layers, layer)
         return self._hash.digest()
 
@@ -222,9 +222,11 @@ class Look:
         if self.nbytes > self._limit.nbytes:
             self.is_complete = False
         elif self._hashing:
-            with contextlib.suppress(Exception):  # A tensor's subclass may have no bytes of its own.
+            try:
                 for piece in contents.pieces():
                     self._hash.update(piece)
+            except Exception:  # A tensor's subclass may have no bytes of its own.
+                pass
         return contents.size
 
     def _visit(self, obj: Any, layer: int) -> tuple[list[Any], int]:
@@ -247,8 +249,9 @@ class Look:
         if not reader.plain and not self._is_made:
             self.impure = self.impure or cls
         if kind in _MUTABLE and not self._is_made:
-            self.parts.add(id(objects.owner_of_memory(obj) if kind is Kind.ARRAY else obj))
             self.parts.add(id(obj))
+            if kind is Kind.ARRAY:
+                self.parts.add(id(objects.owner_of_memory(obj)))
             if layer == _OWN and self._by_address:
                 parts.append(id(obj))
         parts.append(self._label(cls))
