@@ -69,7 +69,7 @@ class CallerState(CallerCodec):
         """The widest scope of each map that has not ended, by its number."""
         self.warnings: list[str] = []
         """Not yet issued, since a filter may turn one into an exception in the middle of an update."""
-        self._follows = follows
+        self._follows, self._is_closed = follows, False
         self._ledger: Ledger | None = None
         self._shared = Originals(self, self.pacer)
         self._settings = Reader()
@@ -96,13 +96,18 @@ class CallerState(CallerCodec):
         self._begin(None, settings, setup)
 
     def _begin(self, template: socket.socket | None, settings: Values, setup: Any) -> None:
-        if self._ledger and self._ledger.template:
-            self._ledger.template.close()
+        self._hang_up()
         self.guards, self._ledger = {}, Ledger(self, self._ledger, template)
+        if self._is_closed:  # Another thread has shut the pool down during a restart.
+            self._hang_up()
         self._settings_at_start = settings
         self._always = Look(setup, AFFORDABLE, hashing=False).names()
         if not self._follows:
             self._fixed_settings = settings if template else self.settings_now()
+
+    def _hang_up(self) -> None:
+        if (ledger := self._ledger) and ledger.template:
+            ledger.template.close()
 
     def scope_of_setup(self, names: frozenset[Name]) -> Scope:
         """What a fresh worker needs before its initializer runs. `names` are those that pickling the setup has met."""
@@ -208,10 +213,10 @@ class CallerState(CallerCodec):
         super().trim()
 
     def close(self) -> None:
+        self._is_closed = True
         super().close()
         self._shared.close()
-        if self._ledger and self._ledger.template:
-            self._ledger.template.close()
+        self._hang_up()
         self.guards, self.open_maps, self._rows, self._ledger, self.restarter = {}, {}, {}, None, None
         self.pacer.passed_over.clear()
 

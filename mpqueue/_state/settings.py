@@ -34,7 +34,7 @@ class Reader:
         self._last = _Reading(-1, (), {}, {})
 
     def now(self, thorough: bool = False) -> Values:
-        """The same object for as long as nothing changes. `thorough` trusts no check, and reads every row."""
+        """The same object for as long as nothing changes. `thorough` also reads the rows that checks can miss."""
         # This runs before every job, so it reads no row while the cheap checks hold.
         last = self._last
         module_count, quick, _, values = last
@@ -59,7 +59,7 @@ def _read_again(last: _Reading, thorough: bool) -> _Reading:
         if not (module := loaded(row.module)):
             if type(sys.modules.get(row.module)) is ModuleType:
                 module_count = -1  # Its import is under way, and may end without adding to the count.
-        elif not thorough and name in last.checks and _holds(last.checks[name]):
+        elif not (thorough and row.slips) and name in last.checks and _holds(last.checks[name]):
             checks[name], values[name] = last.checks[name], last.values[name]
         else:
             check, new = _watch(row, module), _read(row, module)

@@ -153,6 +153,7 @@ class Capturer:
                 self._in_bulk = False
         packer, items = self._new_packer(size), self._items
         atoms = () if self._screened or self._fn is not None else NUMBERS
+        after_kept = False
         for value in values:
             item = (
                 _new(Item, (value, ATOM, value, _UNSCREENED))
@@ -161,8 +162,10 @@ class Capturer:
             )
             items.append(item)
             self.count += 1
-            if len(items) == 1:
+            is_kept = item.screening.skip is _REUSED  # It needs no worker, so it can wait.
+            if (after_kept or len(items) == 1) and not is_kept:
                 on_first()
+            after_kept = is_kept
             if packer.nbytes > packer.limit or time.monotonic() > deadline:
                 break
         self._expect_more(deadline)

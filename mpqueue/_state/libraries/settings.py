@@ -38,6 +38,8 @@ class Row(NamedTuple):
     """Whether `write` takes `ABSENT`, to remove a key."""
     merge: Callable[[Any, Any, Any], Any] | None = None
     """Combines a key's value in the worker with the caller's old and new ones. Without it, the new one wins."""
+    slips: bool = False
+    """Whether a change can slip past the check, so that only a thorough reading sees it."""
 
 
 def _attributes(module: str, *names: str) -> Row:
@@ -72,7 +74,7 @@ def _accessors(module: str, getter: str, setter: str) -> Row:
 
 
 def _unwatched(_: Any) -> Check:
-    """For a row that is slow to read and rarely changes. Only a thorough reading sees its changes."""
+    """For a row that is slow to read and rarely changes."""
     return always_holds
 
 
@@ -405,7 +407,8 @@ def _write_matplotlib(matplotlib: Any, key: str, value: Any) -> None:
 
 
 def _watch_matplotlib(matplotlib: Any) -> Check:
-    return functools.partial(dict.__eq__, matplotlib.rcParams, dict(dict.items(matplotlib.rcParams)))
+    before = {key: value[:] if type(value) is list else value for key, value in dict.items(matplotlib.rcParams)}
+    return functools.partial(dict.__eq__, matplotlib.rcParams, before)
 
 
 # PyTorch
@@ -471,8 +474,9 @@ ROWS: dict[str, Row] = {
         lambda locale: {"value": locale.setlocale(locale.LC_ALL)},
         lambda locale, _, value: locale.setlocale(locale.LC_ALL, value),
         _unwatched,
+        slips=True,
     ),
-    "umask": Row("os", _read_umask, lambda os, _, value: os.umask(value), _unwatched),
+    "umask": Row("os", _read_umask, lambda os, _, value: os.umask(value), _unwatched, slips=True),
     "command line": Row(
         "sys",
         lambda sys: {"argv": tuple(sys.argv)},
@@ -491,7 +495,7 @@ ROWS: dict[str, Row] = {
     "CSV field limit": _accessors("_csv", "field_size_limit", "field_size_limit"),
     "socket timeout": _accessors("_socket", "getdefaulttimeout", "setdefaulttimeout"),
     "warnings filters": Row("warnings", _read_filters, _write_filters, _watch_filters, merge=_merge_filters),
-    "log levels": Row("logging", _read_levels, _write_level, _watch_levels, removable=True),
+    "log levels": Row("logging", _read_levels, _write_level, _watch_levels, removable=True, slips=True),
     "decimal context": Row("decimal", _read_decimal, _write_decimal, _watch_decimal),
     "mpmath precision": Row(
         "mpmath", lambda mpmath: {"prec": mpmath.mp.prec}, lambda mpmath, *item: setattr(mpmath.mp, *item)
