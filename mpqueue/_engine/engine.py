@@ -144,6 +144,9 @@ class Engine:
             raise self._duplicate(taken.holder, job.id, job.label) from None
         if not ticket % _POLL_EVERY:
             channel.poll()  # or the scheduler would have to, and would first wait for the GIL while workers stall
+        if scope is not None and scope.paced:
+            for paced in scope.paced:
+                paced.end_submit()
         return future
 
     def _screen(self, job: Job, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:

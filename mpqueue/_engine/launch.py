@@ -26,7 +26,7 @@ from .._codec.caller import CallerCodec
 from .._codec.catalog import Holder
 from .._codec.naming import name_of, script_globals
 from .._codec.values import Packed
-from .._state.attributes import attributes_of, is_instance
+from .._state.attributes import MISSING, attributes_of, find_in, is_instance
 from .._state.caller import CallerState
 from .._state.forking import files, signals, threads
 from .._state.holdings import globals_of, held_by
@@ -117,7 +117,7 @@ class Launcher:
         own = ["__main__", *modules.own_files()]
         held = list(held_by(globals_of(own)))
         writers = [each.obj for each in (*held, *held_by([("", setup.given)])) if files.buffer_of(each.obj)]
-        arrays = [each.obj for each in held if hasattr(type(each.obj), "__array_finalize__")]
+        arrays = [each.obj for each in held if find_in(type(each.obj), "__array_finalize__") is not MISSING]
         callables = () if self._settings.follow else (each for name in own for each in _callables_in(name))
         inheritance, locked = codec.inheritance([*arrays, *callables]), files.locked()
         plan = self._plan(setup, None, inheritance.objects, codec.settings_now())._replace(why_fresh=None)

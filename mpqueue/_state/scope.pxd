@@ -7,6 +7,7 @@ cdef object MISSING, namespace_at
 cdef class Scope:
     cdef dict __dict__
     cdef public object key, name
+    cdef public list paced
 
 @cython.final
 cdef class Guard:

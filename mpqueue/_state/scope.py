@@ -29,6 +29,7 @@ class Scope:
     ) -> None:
         self.key: bytes = block.reference
         self.view, self.context, self.function, self.name, self.map = view, context, function, name, map
+        self.paced = [] if map else view.paced
         self.is_as_forked = False
         """For a map: whether its items are to see the program as it was when the workers started."""
         self._block = block

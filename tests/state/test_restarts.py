@@ -22,6 +22,7 @@ import pytest
 from sklearn.linear_model import LinearRegression
 
 import mpqueue
+from mpqueue._state.following.update import Update
 from mpqueue._state.forking import threads
 from tests import jobs
 from tests.programs import Platform, on_both_platforms
@@ -131,6 +132,15 @@ def test_too_much_to_look_through_is_right_with_new_workers_and_without(make_poo
         for STATE[-1]["n"] in range(3):
             assert pool.submit(lambda: STATE[-1]["n"]).result() == STATE[-1]["n"]
         assert pool.stats().restarts == (0 if initializer else 2)
+
+
+def test_the_time_within_a_submit_is_no_pause(make_pool, script):
+    script(STATE=[{"n": 0} for _ in range(30_000)])
+    pool, now = make_pool(1, validators=[lambda _: now.append(now[-1] + 1)]), [0]
+    pool._engine.codec.pacer._clock = lambda: now[-1]
+    with mock.patch.object(Update, "run", autospec=True, side_effect=Update.run) as run:
+        futures = [pool.submit(lambda: len(STATE)) for _ in range(5)]
+    assert [each.result() for each in futures] == [30_000] * 5 and run.call_count == 1
 
 
 class App:

@@ -62,6 +62,10 @@ class Paced:
             pacer.passed_over[self] = threading.get_ident()
         return True
 
+    def end_submit(self) -> None:
+        """A pause begins only now. Within a submit, a thread often waits that long for a core or for the GIL."""
+        self.asked_at = self._pacer.now()
+
 
 class Pacer:
     def __init__(self, warn: Warn, clock: Callable[[], float] = perf_counter) -> None:

@@ -89,10 +89,12 @@ class Snapshot:
         self.is_large = not look.fits(SMALL)
         self.check: Check | None = None
         """`None` if the value's address says it all."""
+        self.paced: Paced | None = None
         if limit is None:
             self._note_holder(value)
         elif self.is_large:
-            self.check = self._paced(variable, look, pacer, perf_counter() - began).holds
+            self.paced = self._paced(variable, look, pacer, perf_counter() - began)
+            self.check = self.paced.holds
         elif is_inert(value):
             self._kept = value  # so that no other can have its address
         else:

@@ -13,6 +13,7 @@ from ..reaching.reach import NAMED, Reach
 from ..reaching.variables import Variable, namespace_at
 from ..wire import FAIL, FAIL_ON_USE, KEEP, Binding, Variables
 from .ledger import Ledger, Record
+from .pacing import Paced
 from .update import Update
 
 Entry = tuple[str, int, Check | None]
@@ -34,6 +35,8 @@ class View:
         self.holders: list[Holder] = []
         self.sizes: list[tuple[Callable[[], Sized], int]] = []
         """Of the namespaces and lists of subclasses that are reached whole."""
+        self.paced: list[Paced] = []
+        """The checks of its large values."""
         self.pins: object = None
 
     @classmethod
@@ -44,6 +47,7 @@ class View:
         view.can_be_checked = not update.is_partial and (request.just_forked or not request.as_forked)
         view.packet, view.pins = _for_workers(update, ledger)
         view.holders = _holders(update)
+        view.paced = [each.snapshot.paced for each in update.records.values() if each.snapshot.paced]
         listings: list[Callable[[], Sized]] = [partial(namespace_at, each) for each in update.listed]
         listings += [partial(type.__subclasses__, each) for each in update.parents]
         view.sizes = [(listing, len(listing())) for listing in listings]

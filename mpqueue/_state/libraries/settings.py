@@ -407,7 +407,9 @@ def _write_matplotlib(matplotlib: Any, key: str, value: Any) -> None:
 
 
 def _watch_matplotlib(matplotlib: Any) -> Check:
-    before = {key: value[:] if type(value) is list else value for key, value in dict.items(matplotlib.rcParams)}
+    before = {
+        key: value[:] if type(value) is list else value for key, value in dict.items(matplotlib.rcParams)
+    }
     return functools.partial(dict.__eq__, matplotlib.rcParams, before)
 
 
