@@ -135,8 +135,13 @@ def burst_with_large_globals(subject, effort):
 
 
 def round_trip_with_large_globals(subject, effort):
-    """Long enough for a server's steady state: mpqueue spends up to its first second on checks."""
-    return round_trip(subject, effort._replace(seconds=max(effort.seconds, 1.5)), _with_large_globals())
+    """A server's pool, set up as the warning about the cost of following advises."""
+    return round_trip(NotFollowing if subject is Mpqueue else subject, effort, _with_large_globals())
+
+
+class NotFollowing(Mpqueue):
+    def __init__(self, workers):
+        super().__init__(workers, follow=False)
 
 
 def submit_from_package(subject, effort):

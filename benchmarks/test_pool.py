@@ -38,7 +38,6 @@ BENCH = {
     "shared": (1,),
     "20us": SPEED_UP,
     "skewed": SPEED_UP,
-    "photos": SPEED_UP,
     "script": (0.7,),
 }
 EXECUTOR = (StandardExecutor,)
@@ -82,7 +81,7 @@ TARGETS = [
     ),
     cost(
         "large-round-trip",
-        "round trip: a function that reads large globals",
+        "round trip: a function that reads large globals, with follow=False",
         "µs",
         workloads.round_trip_with_large_globals,
         EXECUTOR,

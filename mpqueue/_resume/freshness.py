@@ -86,7 +86,11 @@ class BasisBuilder(Reach):
         modules.adopt_caller()
         builder = cls(Fingerprinter(arguments=False, thorough=version is None))
         own = _parts_of(fn) if version is None else {"version": version}
-        precision = {"the decimal context": _decimal_settings(), "jax_enable_x64": _jax_precision()}
+        precision = {
+            "the decimal context": _decimal_settings(),
+            "jax_enable_x64": _jax_precision(),
+            "PyTorch's default dtype": _torch_precision(),
+        }
         for label, value in {**own, **settings, **precision}.items():
             if value is not None:
                 builder.add(label, value)
@@ -227,6 +231,11 @@ def _decimal_settings() -> tuple[int, str] | None:
 
 def _jax_precision() -> bool | None:
     return attempt(lambda: loaded("jax").config.jax_enable_x64) or None
+
+
+def _torch_precision() -> str | None:
+    name = attempt(lambda: str(loaded("torch").get_default_dtype()))
+    return None if name == "torch.float32" else name
 
 
 def _named_in_environment(texts: set[str]) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._codec import modules
+from .._state.libraries.loading import attempt
 
 CLASSES = (_thread.LockType, _thread.RLock, threading.Condition, threading.BoundedSemaphore)
 
@@ -42,6 +43,10 @@ def abandon_imports() -> None:
     for name in _imported_by_others():
         if not modules.is_users(name):
             _unfinished.append(sys.modules.pop(name, None))
+    attempt(_forget_import_locks)
+
+
+def _forget_import_locks() -> None:
     _importing._module_locks.clear()  # noqa: SLF001
     _importing._blocking_on = type(_importing._blocking_on)()  # noqa: SLF001
 
@@ -50,5 +55,8 @@ _unfinished: list[object] = []  # never finalised, because what they hold is the
 
 
 def _imported_by_others() -> list[str]:
-    locks = [reference() for reference in list(_importing._module_locks.values())]  # noqa: SLF001
-    return [lock.name for lock in locks if lock and lock.owner not in (None, threading.get_ident())]
+    def names() -> list[str]:
+        locks = [reference() for reference in list(_importing._module_locks.values())]  # noqa: SLF001
+        return [lock.name for lock in locks if lock and lock.owner not in (None, threading.get_ident())]
+
+    return attempt(names) or []

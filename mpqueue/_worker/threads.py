@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from .._channel.segment import LINUX
-from .._state.libraries.loading import loaded, when_loaded
+from .._state.libraries.loading import attempt, loaded, when_loaded
 
 # The variable that each library reads when it loads, or when it starts its threads.
 _OPENMP = "OMP_NUM_THREADS"
@@ -55,13 +55,16 @@ class Limiter:
     def apply(self) -> None:
         for library in self._loaded:
             self._limit(library)
-        opencv = sys.modules.get("cv2")
-        if opencv and "opencv" in self._ours and (self._explicit or opencv.getNumThreads() > self._count):
-            opencv.setNumThreads(self._count)
+        if "opencv" in self._ours:
+            attempt(self._limit_opencv, sys.modules.get("cv2"))
         # Newer versions of polars read the variable at their import, and again when they are told to.
         if "polars" in self._ours and (polars := loaded("polars.config")):
             getattr(polars.Config, "reload_env_vars", tuple)()
         when_loaded("numba.np.ufunc.parallel", self._limit_numba)
+
+    def _limit_opencv(self, opencv: Any) -> None:
+        if self._explicit or opencv.getNumThreads() > self._count:
+            opencv.setNumThreads(self._count)
 
     def _limit_numba(self, parallel: Any) -> None:
         """Call `set_num_threads` once numba has started its threads, since that call would start them.

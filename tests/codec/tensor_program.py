@@ -1,10 +1,12 @@
 """Each `check` is a promise about tensors. They run on one pool."""
 
+import logging
 import os
 import random
 import resource
 import warnings
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -164,6 +166,14 @@ def a_private_mapping_is_copied(pool):
 def descriptors_do_not_run_out(pool):
     batches = (torch.full((4,), number).share_memory_() for number in range(1200))
     assert list(pool.map(lambda batch: int(batch[0]), batches)) == list(range(1200))
+
+
+@check
+def a_checkpoint_counts_the_default_dtype(pool):
+    for dtype in (torch.float64, torch.float32):
+        torch.set_default_dtype(dtype)
+        with mock.patch("logging.lastResort", logging.NullHandler()):  # for the notice of what is discarded
+            assert [each.dtype for each in pool.map(torch.ones, [1], checkpoint="ones")] == [dtype]
 
 
 def made_or_crash(number):

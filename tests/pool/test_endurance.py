@@ -15,6 +15,8 @@ def test_random_kills_cost_one_job_each_at_most(platform):
 
 
 @pytest.mark.timeout(method="thread")  # The run has SIGALRM.
+# An interrupt can land in a finaliser, or within `socketpair`, whose sockets the collector then closes.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_kills_interrupts_and_shutdown_meet_restarts():
     counts = chaos.run_restarts(200 if EXHAUSTIVE else 60, seed=1)
     assert counts["right"] and counts["failed"] + counts["interrupted"] and counts["restarts"], counts

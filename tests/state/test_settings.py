@@ -103,6 +103,15 @@ def test_each_change_is_noticed_and_can_be_applied_in_any_order(modules, changes
     )
 
 
+def test_an_edit_inside_a_list_of_matplotlibs_is_noticed():
+    run("""
+        import matplotlib
+        reader.now()
+        matplotlib.rcParams["font.serif"].insert(0, "Mine")
+        assert reader.now()["Matplotlib rcParams"]["font.serif"][0] == "Mine"
+    """)
+
+
 def test_a_thorough_reading_finds_what_has_no_cheap_check():
     run("""
         import locale, logging
