@@ -33,7 +33,7 @@ from .looking.look import AFFORDABLE, Look
 from .looking.names import Name, names_in
 from .reaching.variables import value_of
 from .scope import Context, Guard, Scope
-from .settings import Reader, Values
+from .settings import SettingsReader, Values
 from .shared_objects import Originals
 from .surroundings import Surroundings
 from .wire import Description
@@ -72,7 +72,7 @@ class CallerState(CallerCodec):
         self._follows, self._is_closed = follows, False
         self._ledger: Ledger | None = None
         self._shared = Originals(self, self.pacer)
-        self._settings = Reader()
+        self._settings = SettingsReader()
         self._settings_at_start: Values = {}  # those that the template has without being told
         self._fixed_settings: Values | None = None  # for a pool that does not follow
         self._rows: dict[str, tuple[object, Packed]] = {}

@@ -24,7 +24,7 @@ class _Reading(NamedTuple):
     values: Values
 
 
-class Reader:
+class SettingsReader:
     """Reads the caller's settings. Those that belong to a thread or a context are the calling thread's.
 
     Its whole state is replaced in one store, so it needs no lock, and Ctrl-C cannot leave it half changed.
@@ -92,7 +92,7 @@ def _same(one: Any, other: Any) -> bool:
     return one is other or _holds(lambda: one == other)
 
 
-class Writer:
+class SettingsWriter:
     """Writes the caller's changes in a worker, and leaves alone what an initializer or a job has set.
 
     `inherited` is what the process already has from the caller. Any other row starts from what its library holds

@@ -18,7 +18,7 @@ from .._codec.worker import WorkerCodec
 from .._tuples import NamedTuple
 from .following.mirror import Mirror
 from .randomness.streams import Streams
-from .settings import Values, Writer
+from .settings import SettingsWriter, Values
 from .shared_objects import Copies
 from .wire import Description, Variables, Warn
 
@@ -47,7 +47,7 @@ class WorkerState(WorkerCodec):
         self.mirror = Mirror(self, streams, warn)
         self.shared = Copies(self, warn)
         self._streams, self._warn = streams, warn
-        self._settings_at_start, self._settings = settings, Writer(settings)
+        self._settings_at_start, self._settings = settings, SettingsWriter(settings)
         self._rows: dict[str, bytes] = {}
         self._scopes: dict[bytes, tuple[Description, Variables]] = {}
         self._functions: dict[bytes, Any] = {}  # by scope

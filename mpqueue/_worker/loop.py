@@ -27,7 +27,7 @@ from .context import in_critical_section, state
 from .heap import Heap
 from .plan import Fresh, Plan, Setup, fresh_notice
 from .runner import Runner
-from .serving import Results, serve
+from .serving import UnreadResults, serve
 
 
 def main(
@@ -54,7 +54,7 @@ def main(
             sys.exit(1)
         if setup.initializer:  # It may have set a limit.
             heap.adapt()
-        results = Results(ring)
+        results = UnreadResults(ring)
         arena.make_room = results.await_reading
         note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
         runner = Runner(

@@ -30,7 +30,7 @@ from .runner import Runner
 _ADAPT_EVERY = 100_000_000  # nanoseconds between looks at the free memory
 
 
-class Results:
+class UnreadResults:
     """Keeps the blocks of this worker's results until the caller has read their reports."""
 
     def __init__(self, ring: WorkerEnd) -> None:
@@ -59,7 +59,7 @@ class Results:
 def serve(
     ring: WorkerEnd,
     runner: Runner,
-    results: Results,
+    results: UnreadResults,
     sender: Sender,
     codec: WorkerState,
     plan: Plan,

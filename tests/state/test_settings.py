@@ -14,8 +14,8 @@ from tests.programs import ROOT
 
 PRELUDE = """
 import os, pickle, sys, warnings
-from mpqueue._state.settings import Reader, Writer
-reader = Reader()
+from mpqueue._state.settings import SettingsReader, SettingsWriter
+reader = SettingsReader()
 def send(*values):
     import cloudpickle
     sys.stdout.buffer.write(cloudpickle.dumps(values))
@@ -94,7 +94,7 @@ def test_each_change_is_noticed_and_can_be_applied_in_any_order(modules, changes
     """)
     run(
         f"""{common}
-        steps, writer = receive(), Writer({{}})
+        steps, writer = receive(), SettingsWriter({{}})
         for values, seen in [*steps, steps[0], steps[-1], *reversed(steps)]:
             writer.apply(values)
             assert look() == seen, (look(), seen)
@@ -116,7 +116,7 @@ def test_a_thorough_reading_finds_what_has_no_cheap_check():
     run("""
         import locale, logging
         os.umask(0o022)
-        writer = Writer(before := reader.now())
+        writer = SettingsWriter(before := reader.now())
         os.umask(0o077)
         logging.root.level = 5
         locale.setlocale(locale.LC_TIME, "C.UTF-8")
@@ -141,7 +141,7 @@ def test_what_a_worker_set_stays_until_the_caller_changes_that_key():
     run(
         """
         start, imported, strict = receive()
-        writer = Writer({})
+        writer = SettingsWriter({})
         writer.apply(start)
         import numpy
         numpy.seterr(divide="ignore")
@@ -175,7 +175,7 @@ def test_a_library_gets_its_settings_when_the_worker_imports_it_and_not_before()
     """)
     run(
         """
-        Writer({}).apply(*receive())
+        SettingsWriter({}).apply(*receive())
         reader.now(thorough=True)
         assert not {"numpy", "PIL"} & set(sys.modules)
         import numpy, PIL.GifImagePlugin as gif
@@ -205,7 +205,7 @@ def test_pillow_plugins_arrive_in_their_order_and_leave_again():
     run(
         """
         import io
-        writer = Writer({})
+        writer = SettingsWriter({})
         before, after = receive()
         from PIL import Image
         def saved(kind):
@@ -247,7 +247,7 @@ def test_a_library_is_not_read_until_its_import_has_finished(tmp_path):
 
 def test_a_refused_value_fails_each_time_and_spoils_no_other():
     run("""
-        writer = Writer(good := reader.now())
+        writer = SettingsWriter(good := reader.now())
         bad = good | {"environment": good["environment"] | {"A": "set", "B": "\\0"}}
         refusals = 0
         for _ in range(2):

@@ -8,7 +8,7 @@ from typing import Any
 from ..._codec.caller import CallerCodec
 from ..._codec.exceptions import describe
 from ..attributes import MISSING
-from ..looking.kinds import Kind, kind_of, reader_of
+from ..looking.kinds import Kind, anatomy_of, kind_of
 from ..looking.look import ATOM_TYPES
 from ..reaching.variables import Variable, is_librarys
 from ..wire import Warn
@@ -54,7 +54,7 @@ class Copier:
         cls = type(change.value)
         if not change.record.snapshot.is_shallow:
             self._changes.append(change)
-        elif kind_of(cls) is Kind.MODULE or (reader_of(cls).plain and not is_librarys(change.variable)):
+        elif kind_of(cls) is Kind.MODULE or (anatomy_of(cls).plain and not is_librarys(change.variable)):
             self._send(self._parcel([change]))
         else:
             self._close(change.variable)

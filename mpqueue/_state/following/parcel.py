@@ -14,7 +14,7 @@ from ..._codec.caller import CallerCodec
 from ..._tuples import NamedTuple
 from ..attributes import MISSING
 from ..libraries.objects import joins_processes, owner_of_memory
-from ..looking.kinds import Kind, kind_of, reader_of
+from ..looking.kinds import Kind, anatomy_of, kind_of
 from ..looking.look import Look
 from ..reaching.variables import Variable, is_librarys, label_of
 from ..wire import ABSENT, LOAN, VARIABLE, Copy, Offer
@@ -80,7 +80,7 @@ class Parcel:
             self._links[id(handle)] = ABSENT, "a future, which works only in the caller's process"
         elif pickling.is_sent_by_reference(handle, self._codec):
             return True
-        elif not reader_of(type(handle)).is_users:
+        elif not anatomy_of(type(handle)).is_users:
             mark = mark_of(handle)
             for variable, _, _, _, (state, watched) in self.changes:
                 if mark in state.handles and (id(handle) not in watched or watched[id(handle)]() is handle):

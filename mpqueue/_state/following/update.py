@@ -16,7 +16,7 @@ from ..._codec.caller import CallerCodec
 from ..._tuples import NamedTuple
 from ..attributes import package_of
 from ..forking.threads import users_threads
-from ..looking.kinds import Kind, reader_of
+from ..looking.kinds import Kind, anatomy_of
 from ..looking.look import AFFORDABLE, ATOM_TYPES, SMALL, UNLIMITED, Size
 from ..looking.names import ANY_MODULE, Name, Path
 from ..reaching.reach import GUESSED, POSSIBLE, Reach
@@ -126,7 +126,7 @@ class Update(Reach):
 
     def opens(self, variable: Variable, value: Any) -> bool:
         # Only an instance's own hooks can make a copy of it, so it is opened only where workers have inherited it.
-        can_be_blank = reader_of(type(value)).plain or self._ledger.is_inherited(variable)
+        can_be_blank = anatomy_of(type(value)).plain or self._ledger.is_inherited(variable)
         return can_be_blank and self._ledger.unopened.get(variable) != id(value)
 
     def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
@@ -324,5 +324,5 @@ def _may_be_users(value: Any) -> bool:
         return True
     if type(value) is types.FunctionType:
         return modules.is_users(value.__globals__.get("__name__", ""))
-    is_instance = reader_of(type(value)).kind is not Kind.CLASS
+    is_instance = anatomy_of(type(value)).kind is not Kind.CLASS
     return id(type(value)) in ATOM_TYPES or (is_instance and package_of(type(value)) in ("", "unittest"))

@@ -51,7 +51,7 @@ class Kind(enum.Enum):
     """It stands for something outside the program's data, such as a lock or a file. Only its identity counts."""
 
 
-class Reader(NamedTuple):
+class Anatomy(NamedTuple):
     kind: Kind
     parts: Parts
     """What an object holds. For a `NATIVE` one, it raises if there is no telling."""
@@ -115,50 +115,50 @@ def _is_machinery(obj: Any) -> bool:
     return type(obj) is type and obj.__name__.startswith("_lru_")
 
 
-_CONTAINERS: dict[type, Reader] = {
-    collections.OrderedDict: Reader(Kind.CONTAINER, _ordered_items, True, dict.__len__),
-    collections.defaultdict: Reader(
+_CONTAINERS: dict[type, Anatomy] = {
+    collections.OrderedDict: Anatomy(Kind.CONTAINER, _ordered_items, True, dict.__len__),
+    collections.defaultdict: Anatomy(
         Kind.CONTAINER, lambda each: chain(_items(each), [each.default_factory]), True, dict.__len__
     ),
-    dict: Reader(Kind.CONTAINER, _items, True, dict.__len__),
-    list: Reader(Kind.CONTAINER, list.__iter__, True, list.__len__),
-    **{cls: Reader(Kind.CONTAINER, _members(cls), True, cls.__len__) for cls in (set, collections.deque)},
-    **{cls: Reader(Kind.FROZEN, cls.__iter__, True, cls.__len__) for cls in (tuple, frozenset)},
+    dict: Anatomy(Kind.CONTAINER, _items, True, dict.__len__),
+    list: Anatomy(Kind.CONTAINER, list.__iter__, True, list.__len__),
+    **{cls: Anatomy(Kind.CONTAINER, _members(cls), True, cls.__len__) for cls in (set, collections.deque)},
+    **{cls: Anatomy(Kind.FROZEN, cls.__iter__, True, cls.__len__) for cls in (tuple, frozenset)},
     **{
-        cls: Reader(Kind.FROZEN, vars(cls)["__getnewargs__"], True)
+        cls: Anatomy(Kind.FROZEN, vars(cls)["__getnewargs__"], True)
         for cls in (int, float, complex, str, bytes)
     },
-    type(functools.partial(id)): Reader(
+    type(functools.partial(id)): Anatomy(
         Kind.CONTAINER, operator.attrgetter("func", "args", "keywords"), True
     ),
-    property: Reader(Kind.FROZEN, operator.attrgetter("fget", "fset", "fdel"), True),
+    property: Anatomy(Kind.FROZEN, operator.attrgetter("fget", "fset", "fdel"), True),
 }
 """Python's own, as they are read in their subclasses too."""
 _FROZEN_DICT: Any = getattr(builtins, "frozendict", None)
 if _FROZEN_DICT:
-    _CONTAINERS[_FROZEN_DICT] = Reader(
+    _CONTAINERS[_FROZEN_DICT] = Anatomy(
         Kind.FROZEN, lambda each: chain.from_iterable(_FROZEN_DICT.items(each)), True, _FROZEN_DICT.__len__
     )
 _HOLDERS: tuple[type, ...] = (
     *(types.MethodType, types.MappingProxyType, slice, type({}.keys()), type({}.values()), type({}.items())),
     *(types.MethodWrapperType, operator.attrgetter, operator.itemgetter),
 )
-_EXACT: dict[type, Reader] = {
+_EXACT: dict[type, Anatomy] = {
     **_CONTAINERS,
-    **dict.fromkeys(_HOLDERS, Reader(Kind.FROZEN, gc.get_referents, True)),
-    **dict.fromkeys((staticmethod, classmethod), Reader(Kind.FROZEN, lambda each: [each.__func__], True)),
+    **dict.fromkeys(_HOLDERS, Anatomy(Kind.FROZEN, gc.get_referents, True)),
+    **dict.fromkeys((staticmethod, classmethod), Anatomy(Kind.FROZEN, lambda each: [each.__func__], True)),
     **dict.fromkeys(
         (types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
-        Reader(Kind.CONSTANT, lambda each: [each.__name__], True),
+        Anatomy(Kind.CONSTANT, lambda each: [each.__name__], True),
     ),
-    types.BuiltinFunctionType: Reader(Kind.FROZEN, lambda each: [each.__name__, each.__self__], True),
-    types.CellType: Reader(Kind.CONTAINER, gc.get_referents, True),
-    types.CodeType: Reader(Kind.CONSTANT, lambda code: [marshal.dumps(code, 2)], True),
-    types.FunctionType: Reader(Kind.FUNCTION, _function, True),
-    functools.cached_property: Reader(Kind.FROZEN, lambda each: [each.func], True),
-    CACHED_FUNCTION: Reader(Kind.CACHE, lambda cached: [cached.__wrapped__], True),
-    object: Reader(Kind.HANDLE, _nothing, False),
-    type(getattr(collections.namedtuple("Pair", "a"), "a")): Reader(Kind.CONSTANT, _nothing, True),  # noqa: B009
+    types.BuiltinFunctionType: Anatomy(Kind.FROZEN, lambda each: [each.__name__, each.__self__], True),
+    types.CellType: Anatomy(Kind.CONTAINER, gc.get_referents, True),
+    types.CodeType: Anatomy(Kind.CONSTANT, lambda code: [marshal.dumps(code, 2)], True),
+    types.FunctionType: Anatomy(Kind.FUNCTION, _function, True),
+    functools.cached_property: Anatomy(Kind.FROZEN, lambda each: [each.func], True),
+    CACHED_FUNCTION: Anatomy(Kind.CACHE, lambda cached: [cached.__wrapped__], True),
+    object: Anatomy(Kind.HANDLE, _nothing, False),
+    type(getattr(collections.namedtuple("Pair", "a"), "a")): Anatomy(Kind.CONSTANT, _nothing, True),  # noqa: B009
 }
 _BARE_PACKAGES = {"", "abc", "argparse", "collections", "functools", "typing"}
 """Those whose classes keep nothing in an instance that its user does not know of. The first is the user's."""
@@ -169,82 +169,82 @@ _HEAP_TYPE = 1 << 9
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 # These are by address, since a metaclass can make its classes unhashable.
-readers: dict[int, Reader] = {id(cls): reader for cls, reader in _EXACT.items()}
+anatomies: dict[int, Anatomy] = {id(cls): anatomy for cls, anatomy in _EXACT.items()}
 _watched: dict[int, weakref.ref[type]] = {}
 
 
-def reader_of(cls: type) -> Reader:
-    if (reader := readers.get(id(cls))) is None:
+def anatomy_of(cls: type) -> Anatomy:
+    if (anatomy := anatomies.get(id(cls))) is None:
         address = id(cls)
         _watched[address] = weakref.ref(
-            cls, lambda _: (readers.pop(address, None), _watched.pop(address, None))
+            cls, lambda _: (anatomies.pop(address, None), _watched.pop(address, None))
         )
-        reader = readers[address] = _classify(cls)._replace(
+        anatomy = anatomies[address] = _classify(cls)._replace(
             is_users=is_users(str(cls.__module__)), hashes_itself=_hashes_itself(cls)
         )
-    return reader
+    return anatomy
 
 
 def kind_of(cls: type) -> Kind:
-    return reader_of(cls).kind
+    return anatomy_of(cls).kind
 
 
-def _classify(cls: type) -> Reader:
+def _classify(cls: type) -> Anatomy:
     if issubclass(cls, type):
-        return Reader(Kind.CLASS, _nothing, True)
+        return Anatomy(Kind.CLASS, _nothing, True)
     if issubclass(cls, types.ModuleType):
-        return Reader(Kind.MODULE, _module, True)
+        return Anatomy(Kind.MODULE, _module, True)
     if issubclass(cls, weakref.ref):
-        return Reader(Kind.LIBRARY, lambda each: [weakref.ref.__call__(each)], False)
+        return Anatomy(Kind.LIBRARY, lambda each: [weakref.ref.__call__(each)], False)
     if issubclass(cls, BaseException):
-        return Reader(Kind.LIBRARY, _joined(lambda error: [_ARGUMENTS.__get__(error)], _fields(cls)), False)
-    return _listed_reader(cls) or _reader_by_layout(cls)
+        return Anatomy(Kind.LIBRARY, _joined(lambda error: [_ARGUMENTS.__get__(error)], _fields(cls)), False)
+    return _listed_anatomy(cls) or _reader_by_layout(cls)
 
 
-def _listed_reader(cls: type) -> Reader | None:
+def _listed_anatomy(cls: type) -> Anatomy | None:
     """For a class that `libraries` knows, or whose base it knows."""
     names = _names_of(cls)
     if names[0] == "numpy.flatiter":  # the members of an array of objects
-        return Reader(Kind.FROZEN, iter, True, len)
+        return Anatomy(Kind.FROZEN, iter, True, len)
     for name in names:
         if name in objects.CONSTANTS or name in objects.CONSTANTS_BY_PICKLE:
             parts = objects.CONSTANTS.get(name) or _pickled(cls)
             if package_of(cls) or name in objects.KNOWN_BY_NAME:
-                return Reader(Kind.CONSTANT, parts, True)
+                return Anatomy(Kind.CONSTANT, parts, True)
             # The user's subclass may have attributes, which the pickle of its base drops.
-            return Reader(Kind.LIBRARY, _joined(parts, _users_fields(cls)), False)
+            return Anatomy(Kind.LIBRARY, _joined(parts, _users_fields(cls)), False)
         if name in objects.ARRAYS:
-            return Reader(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), objects.is_plain(names))
+            return Anatomy(Kind.ARRAY, _joined(objects.ARRAYS[name], _state_of(cls)), objects.is_plain(names))
         if name in objects.READERS:
-            return Reader(Kind.LIBRARY, objects.READERS[name], objects.is_plain(names))
+            return Anatomy(Kind.LIBRARY, objects.READERS[name], objects.is_plain(names))
     if is_generator_class(cls):
-        return Reader(Kind.GENERATOR, _users_fields(cls), not _has_hooks(cls))
-    return Reader(Kind.HANDLE, _users_fields(cls), False) if objects.is_handle(names) else None
+        return Anatomy(Kind.GENERATOR, _users_fields(cls), not _has_hooks(cls))
+    return Anatomy(Kind.HANDLE, _users_fields(cls), False) if objects.is_handle(names) else None
 
 
-def _reader_by_layout(cls: type) -> Reader:
+def _reader_by_layout(cls: type) -> Anatomy:
     """By where its instances keep their state: in C, in a built-in container, or in their attributes."""
     base = next((each for each in _CONTAINERS if issubclass(cls, each)), types.SimpleNamespace)
     others = [each for each in cls.__mro__ if not any(each is known for known in base.__mro__)]
     if any(map(_is_native, others)):
-        return _native_reader(cls)
+        return _native_anatomy(cls)
     if all(package_of(each) in _BARE_PACKAGES for each in others):
         kind = Kind.CONTAINER if base in _CONTAINERS else Kind.INSTANCE
-        reader = Reader(kind, _fields(cls), not _has_hooks(cls))
+        anatomy = Anatomy(kind, _fields(cls), not _has_hooks(cls))
     else:
-        reader = Reader(Kind.LIBRARY, _state_of(cls), objects.is_plain(_names_of(cls)))
+        anatomy = Anatomy(Kind.LIBRARY, _state_of(cls), objects.is_plain(_names_of(cls)))
     if members := _CONTAINERS.get(base):
-        return reader._replace(parts=_joined(members.parts, reader.parts), length=members.length)
-    return reader
+        return anatomy._replace(parts=_joined(members.parts, anatomy.parts), length=members.length)
+    return anatomy
 
 
-def _native_reader(cls: type) -> Reader:
+def _native_anatomy(cls: type) -> Anatomy:
     if _is_proxy(cls):
-        return Reader(Kind.LIBRARY, gc.get_referents, False)
+        return Anatomy(Kind.LIBRARY, gc.get_referents, False)
     has_pickle = _pickling_hook(cls) is not None or cls in copyreg.dispatch_table
     is_opaque = not objects.POINTERS.isdisjoint(_names_of(cls)) or not (has_pickle or _is_pythons(cls))
     parts = _joined(_users_fields(cls), _pickled(cls))
-    return Reader(Kind.NATIVE, parts, objects.is_plain(_names_of(cls)), is_opaque=is_opaque)
+    return Anatomy(Kind.NATIVE, parts, objects.is_plain(_names_of(cls)), is_opaque=is_opaque)
 
 
 def _names_of(cls: type) -> list[str]:

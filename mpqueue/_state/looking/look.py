@@ -25,7 +25,7 @@ from ..attributes import MISSING, attributes_of, package_of
 from ..libraries import objects
 from ..libraries.generators import is_generator
 from ..libraries.objects import Contents
-from .kinds import Kind, Reader, entries_of, pickled_state, reader_of, readers
+from .kinds import Anatomy, Kind, anatomies, anatomy_of, entries_of, pickled_state
 from .names import Name, names_in
 
 Watched = dict[int, "weakref.ref[Any]"]
@@ -202,7 +202,7 @@ class Look:
                 parts[place] = (self._links[address],)
             elif address in numbers:
                 parts[place] = [numbers[address]]
-                if reader_of(type(part)).hashes_itself:  # It may be part of a cycle.
+                if anatomy_of(type(part)).hashes_itself:  # It may be part of a cycle.
                     self.impure = self.impure or type(part)
             else:
                 parts[place], numbers[address] = ..., len(numbers)
@@ -232,21 +232,21 @@ class Look:
     def _visit(self, obj: Any, layer: int) -> tuple[list[Any], int]:
         """Returns the object's parts, after a label, and the layer to which they belong."""
         cls = type(obj)
-        reader = readers.get(id(cls)) or reader_of(cls)
-        kind = reader.kind
+        anatomy = anatomies.get(id(cls)) or anatomy_of(cls)
+        kind = anatomy.kind
         self.weight += _OBJECT_WEIGHT
-        if reader.is_users:
+        if anatomy.is_users:
             self.owners.add(cls)
         if kind is Kind.CONTAINER or kind is Kind.FROZEN or kind is Kind.INSTANCE:
-            parts, below = self._list(obj, reader), layer
+            parts, below = self._list(obj, anatomy), layer
         else:
             try:
-                parts, below = self._read(obj, reader, layer)
+                parts, below = self._read(obj, anatomy, layer)
             except Exception:  # It has no pickle, or its library is not as we know it.
                 kind, parts, below = Kind.HANDLE, [attributes_of(obj).get("__wrapped__")], layer
         if kind is Kind.HANDLE or (kind is Kind.ARRAY and objects.is_shared_memory(obj)):
             return [*parts, self._label(cls), *self._note_handle(obj, kind)], below
-        if not reader.plain and not self._is_made:
+        if not anatomy.plain and not self._is_made:
             self.impure = self.impure or cls
         if kind in _MUTABLE and not self._is_made:
             self.parts.add(id(obj))
@@ -257,19 +257,19 @@ class Look:
         parts.append(self._label(cls))
         return parts, below
 
-    def _list(self, obj: Any, reader: Reader) -> list[Any]:
+    def _list(self, obj: Any, anatomy: Anatomy) -> list[Any]:
         """To list all of a large container would touch the pages of its members, which the workers share."""
-        if reader.length is None or (length := reader.length(obj)) <= _SAMPLE:
-            return [*reader.parts(obj)]
-        sample = [*islice(reader.parts(obj[:_SAMPLE] if type(obj).__name__ == "flatiter" else obj), _SAMPLE)]
+        if anatomy.length is None or (length := anatomy.length(obj)) <= _SAMPLE:
+            return [*anatomy.parts(obj)]
+        sample = [*islice(anatomy.parts(obj[:_SAMPLE] if type(obj).__name__ == "flatiter" else obj), _SAMPLE)]
         each = 2 if ATOM_TYPES.issuperset(map(id, map(type, sample))) else _OBJECT_WEIGHT
         if self.weight + length * each <= self._limit.weight:
-            return [*reader.parts(obj)]
+            return [*anatomy.parts(obj)]
         self.is_complete = False
         return sample
 
-    def _read(self, obj: Any, reader: Reader, layer: int) -> tuple[list[Any], int]:
-        kind, made = reader.kind, max(layer + 1, _MADE)
+    def _read(self, obj: Any, anatomy: Anatomy, layer: int) -> tuple[list[Any], int]:
+        kind, made = anatomy.kind, max(layer + 1, _MADE)
         if kind is Kind.CLASS:
             if is_users(str(obj.__module__)):
                 self.owners.add(obj)
@@ -284,8 +284,8 @@ class Look:
             self.functions.append(obj)
         if kind is Kind.GENERATOR and is_generator(obj):
             self.generators.append(obj)
-        parts = self._list(obj, reader)
-        if kind is Kind.LIBRARY and any(reader_of(type(each)).is_opaque for each in parts):
+        parts = self._list(obj, anatomy)
+        if kind is Kind.LIBRARY and any(anatomy_of(type(each)).is_opaque for each in parts):
             with contextlib.suppress(Exception):  # It keeps its state in C, as an XGBoost model does.
                 return [*pickled_state(obj)], made
         if kind is Kind.NATIVE or kind is Kind.CONSTANT:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..._codec import naming
 from ..libraries.objects import Parts
-from .kinds import Kind, entries_of, reader_of
+from .kinds import Kind, anatomy_of, entries_of
 from .look import ATOM_TYPES, SMALL, Look, is_library_function
 
 Check = Callable[[Any], bool]
@@ -45,7 +45,7 @@ def _is_bare(function: types.FunctionType) -> bool:
 
 def is_inert(obj: Any) -> bool:
     """Whether it has no state to look at, and nothing happens when it is dropped."""
-    kind = None if id(type(obj)) in ATOM_TYPES else reader_of(type(obj)).kind
+    kind = None if id(type(obj)) in ATOM_TYPES else anatomy_of(type(obj)).kind
     if kind is Kind.FUNCTION or kind is Kind.CACHE:
         return is_library_function(obj)
     if type(obj) is types.BuiltinFunctionType:
@@ -58,7 +58,7 @@ def is_inert(obj: Any) -> bool:
 class _Probe:
     def __init__(self, value: Any) -> None:
         self._steps: list[tuple[int, type, Parts, int]] = []
-        """The place of an object among those found so far, its class, its reader, and how many are found then."""
+        """The place of an object among those found so far, its class, its anatomy, and how many are found then."""
         self._kept: list[Any] = []
         self._handles: list[weakref.ref[Any]] = []
         self._digests: list[tuple[int, bytes]] = []
@@ -72,12 +72,12 @@ class _Probe:
             if is_inert(obj):
                 self._kept.append(obj)
             elif (
-                (reader := reader_of(cls)).kind is Kind.HANDLE
+                (anatomy := anatomy_of(cls)).kind is Kind.HANDLE
                 and cls.__weakrefoffset__
-                and not reader.is_users
+                and not anatomy.is_users
             ):
                 self._handles.append(weakref.ref(obj))
-            elif parts := _parts_of_cache if reader.kind is Kind.CACHE else _lasting_parts(obj):
+            elif parts := _parts_of_cache if anatomy.kind is Kind.CACHE else _lasting_parts(obj):
                 found += parts(obj)
                 self._steps.append((place, cls, parts, len(found)))
             else:
@@ -103,10 +103,10 @@ class _Probe:
 
 
 def _lasting_parts(obj: Any) -> Parts | None:
-    """Its reader, unless that makes new objects each time."""
-    reader = reader_of(type(obj))
+    """Its anatomy, unless that makes new objects each time."""
+    anatomy = anatomy_of(type(obj))
     makes_atoms = issubclass(type(obj), (int, float, complex, str, bytes, types.BuiltinFunctionType))
-    return reader.parts if reader.kind in _READ_AGAIN and not makes_atoms else None
+    return anatomy.parts if anatomy.kind in _READ_AGAIN and not makes_atoms else None
 
 
 def _parts_of_cache(cached: Any) -> list[Any]:
