@@ -36,6 +36,8 @@ class ErrorWithStack(Error):
 
     stack = ""
     """Where the job was, in the form of a traceback. It is empty if that is not known."""
+    mark = 0
+    """Where it was, as the job of a pipeline notes that for its run."""
 
     def __str__(self) -> str:
         return f"{super().__str__()}\n{self.stack}" if self.stack else super().__str__()

@@ -1,12 +1,13 @@
 """Where everything is in a pool's segment, and the descriptors that go with it.
 
     ┌───────┬────────┬──────────┬────────────┬───────────────┬──────────────┬──────────────┐
-    │ mutex │ header │ cursors  │ scoreboard │ a ring of job │ a ring of    │ a tray for   │
-    │       │        │ of each  │ a row for  │ slots for     │ report slots │ each worker  │
-    │       │        │ queue    │ each worker│ each queue    │              │              │
+    │ mutex │ header │ cursors  │ scoreboard │ a ring of job │ a ring of    │ a mailbox    │
+    │       │        │ of each  │ a row for  │ slots for     │ report slots │ and a tray   │
+    │       │        │ queue    │ each worker│ each queue    │              │ per worker   │
     └───────┴────────┴──────────┴────────────┴───────────────┴──────────────┴──────────────┘
     job slot:    ticket, size, mode, attempt, scope         │ payload
     report slot: ticket, started, ended, size, kind, worker │ payload
+    mailbox:     0, or the job's queue counted from 1       │ a job slot
 
 Everything left of the rings is 64-bit words, and the constants below are indexes of words. A ticket is a
 job's number, from 1. It stands outside the payload, so a payload that cannot be loaded fails the right job.
@@ -35,6 +36,8 @@ TRAY = 1 << 18
 LARGEST_BATCH = 4096
 TIMES = 8 * LARGEST_BATCH + 64
 """Bytes, behind the tray, for when the first item started and when each ended. Then comes the form of each outcome."""
+MAILBOX = 8 + SLOT
+"""Bytes for the one job that waits for a particular worker."""
 ENTRY = 4096
 """The largest packet inside a batch or on a tray."""
 OVERRUN = 30_000_000
@@ -51,6 +54,8 @@ GENERATION = 14  # counts the restarts. A worker from before the last one claims
 DECLARED = 15  # whether jobs that have declared their memory may be running
 REPORT_TAIL = 16
 SPINNER = 24  # 0, or a worker that spins for a job, counted from 1; negative once a job is left to it
+MAIL = 25  # whether any mailbox may hold a job
+SHORTHANDED = 26  # whether a worker is gone for good, so that the others empty all mailboxes
 CURSORS = 32
 
 # The cursors of a queue. Positions only grow; a position's slot is its remainder by the ring's size.
@@ -99,8 +104,11 @@ class Layout(NamedTuple):
     def reports(self) -> int:
         return self.ring(len(self.weights))
 
+    def mailbox(self, worker: int) -> int:
+        return self.reports() + REPORT_SLOTS * SLOT + worker * MAILBOX
+
     def tray(self, worker: int) -> int:
-        return self.reports() + REPORT_SLOTS * SLOT + worker * (TRAY + TIMES + LARGEST_BATCH)
+        return self.mailbox(self.workers) + worker * (TRAY + TIMES + LARGEST_BATCH)
 
 
 class Descriptors(NamedTuple):

@@ -3,14 +3,14 @@ from libc.stdint cimport int64_t
 from . cimport primitives
 from .primitives cimport shared_word
 
-cdef int64_t CLOSED, DRY, GENERATION, LISTENING, REPORT_HEAD, REPORT_SLOTS, REPORT_TAIL, RESULT, SLEEPERS, SLOT, SPINNER
+cdef int64_t CLOSED, DRY, GENERATION, LISTENING, MAIL, REPORT_HEAD, REPORT_SLOTS, REPORT_TAIL, RESULT, SLEEPERS, SLOT, SPINNER
 cdef int64_t URGENT, VALUE, WATCHER, ITEMS, NOT_YET, STARTED, TICKET, _JOB_SIZE, _REPORT_SIZE
 cdef object monotonic_ns, _unpack_job, _pack_report, _unpack_report
 
 cdef class _Rings:
     cdef public object layout, fds, memory, words, lock
     cdef int64_t _slots, _reports
-    cdef list _queues
+    cdef list _queues, _mailboxes
 
 @cython.final
 cdef class CallerEnd(_Rings):

@@ -34,11 +34,13 @@ from .layout import (
     HEAD,
     JOB,
     LISTENING,
+    MAIL,
     REPORT,
     REPORT_HEAD,
     REPORT_SLOTS,
     REPORT_TAIL,
     RESULT,
+    SHORTHANDED,
     SLEEPERS,
     SLOT,
     SPINNER,
@@ -55,6 +57,7 @@ from .scoreboard import ITEMS, NOT_YET, QUEUE, STARTED, TICKET, Row
 from .segment import LINUX, libc_with_gil
 
 _DOZE_MS = 250
+_MAILED = 1 << 62  # The position of a job in a mailbox is this plus its worker's index.
 _JOB_SIZE, _REPORT_SIZE = JOB.size, REPORT.size
 _unpack_job, _pack_report, _unpack_report = JOB.unpack_from, REPORT.pack, REPORT.unpack_from
 _WITHDRAWN = bytes(8)  # ticket 0
@@ -77,6 +80,7 @@ class _Rings:
             (layout.cursors(queue) + HEAD, layout.cursors(queue) + TAIL, layout.ring(queue))
             for queue in range(len(layout.weights))
         ]
+        self._mailboxes = [layout.mailbox(worker) // 8 for worker in range(layout.workers)]
 
     def waiting(self) -> int:
         words = self.words
@@ -108,6 +112,8 @@ class CallerEnd(_Rings):
         return self._slots - self.words[tail] + self.words[head]
 
     def claimed(self, queue: int, position: int) -> bool:
+        if position >= _MAILED:
+            return not self.words[self._mailboxes[position - _MAILED]]
         return position < self.words[self._queues[queue][0]]
 
     def ticket(self, queue: int, position: int) -> int:
@@ -165,6 +171,17 @@ class CallerEnd(_Rings):
         if woken:
             _poke(self.fds.work_write, woken)
 
+    def mail(self, worker: int, queue: int, record: bytes) -> int:
+        """Leave a job for that worker, whose last such job must have ended. Returns its position."""
+        box = self._mailboxes[worker]
+        with self.lock.held():
+            self.memory[8 * box + 8 : 8 * box + 8 + len(record)] = record
+            self.words[MAIL], self.words[box] = 1, queue + 1
+            sleepers = self.words[SLEEPERS]
+        if sleepers:  # There is no way to wake a particular one.
+            self.wake_all()
+        return _MAILED + worker
+
     def tell_backlog(self, queue: int, waiting: bool) -> None:
         """While the caller has more of a queue's jobs, workers wait for its turns instead of giving them away."""
         word = self.layout.cursors(queue) + BACKLOG
@@ -175,6 +192,11 @@ class CallerEnd(_Rings):
 
     def withdraw(self, queue: int, position: int) -> bool:
         """Take a job back, unless a worker has claimed it. An interrupted call may be made again."""
+        if position >= _MAILED:
+            with self.lock.held():
+                unclaimed = not self.claimed(queue, position)
+                self.words[self._mailboxes[position - _MAILED]] = 0
+            return unclaimed
         head, tail, start = self._queues[queue]
         at = start + position % self._slots * SLOT
         try:
@@ -312,6 +334,8 @@ class WorkerEnd(_Rings):
             words[REPORT_TAIL] = self.reported = position + 1
             row[ITEMS] = 0
         while claim and words[GENERATION] <= self._generation:
+            if words[MAIL] and (job := self._claim_mail(now)):
+                break
             head, tail, start = self._only_queue or self._choose_queue()
             position = words[head]
             if not (waiting := words[tail] - position):
@@ -357,8 +381,11 @@ class WorkerEnd(_Rings):
                 return True
             if words[CLOSED] or self.is_retired():
                 return False
-            words[SLEEPERS] = min(words[SLEEPERS] + 1, self.layout.workers)
-        if not (chore and LINUX and self._doze(chore)):
+            if not (is_mail := words[MAIL]):
+                words[SLEEPERS] = min(words[SLEEPERS] + 1, self.layout.workers)
+        if is_mail:  # Asleep, this worker could take the wake-up of the one that the job waits for.
+            time.sleep(0.001)
+        elif not (chore and LINUX and self._doze(chore)):
             os.read(self.fds.work_read, 1)
         return True
 
@@ -405,6 +432,18 @@ class WorkerEnd(_Rings):
                 os.read(self._work_nowait, 1)
                 return True
         return False
+
+    def _claim_mail(self, now: int) -> Claim | None:
+        words = self.words
+        full = [box for box in self._mailboxes if words[box]]
+        words[MAIL] = bool(full)
+        for box in full:
+            if box == self._mailboxes[self._index] or words[SHORTHANDED]:
+                ticket, size, mode, attempt, scope = _unpack_job(self.memory, 8 * box + 8)
+                self.row.started, self.row.queue, self.row.ticket = now, words[box] - 1, ticket
+                words[box], at = 0, 8 * box + 8 + _JOB_SIZE
+                return ticket, mode, attempt, scope, self.memory[at : at + size]
+        return None
 
     def _choose_queue(self) -> tuple[int, int, int]:
         """If the chosen ring is empty, its turn is kept for when the caller has refilled it."""

@@ -1,7 +1,7 @@
 """What each worker is doing, where the caller can see it even after the worker's death.
 
     ticket │ started │ items │ batch │ queue │ state │ done │ critical │ order, its item, gentle │ handled │
-    terminate │ first job │ status
+    terminate │ first job │ mark │ status
 
 The worker writes all but the order and `handled`. `ticket` and `queue` change under the ring's lock. The other words
 are read without it, as hints while the worker lives and as facts once it is dead.
@@ -17,7 +17,7 @@ from .layout import LARGEST_BATCH, ROW_WORDS, TIMES, TRAY, Layout
 from .segment import map_range
 
 TICKET, STARTED, ITEMS, BATCH, QUEUE, STATE, DONE, CRITICAL = range(8)
-ORDER, ORDER_ITEM, GENTLE, HANDLED, TERMINATE, FIRST_JOB, _STATUS_OF, _STATUS = range(8, 16)
+ORDER, ORDER_ITEM, GENTLE, HANDLED, TERMINATE, FIRST_JOB, MARK, _STATUS_OF, _STATUS = range(8, 17)
 _STATUS_BYTES = (ROW_WORDS - _STATUS) * 8
 
 BORN, INITIALIZING, READY, LEAVING = range(4)
@@ -67,6 +67,8 @@ class Row:
     """The caller sets it to have the worker take SIGTERM as any process would. The worker clears it as it does."""
     first_job: int = _word(FIRST_JOB)
     """The nanoseconds that it took. It may have loaded a model, for example, which is a cost of a restart."""
+    mark: int = _word(MARK)
+    """Which step the job of a pipeline is at, so that a crash can be laid to it."""
 
     def __init__(self, memory: mmap.mmap | bytearray, layout: Layout, index: int) -> None:
         start, tray = layout.row(index) * 8, layout.tray(index)

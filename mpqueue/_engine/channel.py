@@ -145,6 +145,10 @@ class Channel:
                 self._roll_back(job)
                 raise
 
+    def mail(self, job: Job, worker: int) -> None:
+        """Send a held job to that worker alone. Only the scheduler may."""
+        self.send(job)
+
     def set_aside(self, job: Job) -> bool:
         """A held job must wait for a later `send`. Returns False if it has ended. Call it under the mutex."""
         if not job.status:

@@ -253,11 +253,18 @@ class Engine:
         chunksize: int | None,
         buffersize: int | None,
         keeper: Keeper | None = None,
+        within: Scope | None = None,
     ) -> Map:
-        """It does nothing until `run_map`."""
+        """It does nothing until `run_map`.
+
+        Maps that pass values to each other are made `within` a scope that `freeze` has just made of all their
+        functions. A restart for that scope then serves them all, and each has all that the others reach.
+        """
         self.lifecycle.refuse_if_closed()
         try:
-            scope, fn_travels = self._freeze(fn), False
+            with self.codec.just_started() if within and within.is_as_forked else contextlib.nullcontext():
+                scope, fn_travels = self._freeze(fn), False
+                scope = self.codec.widen(scope, within.view.roots) if within else scope
         except pickle.PicklingError:  # Its pickle may load only once, so it is tried with each item.
             scope, fn_travels, chunksize = self._freeze(_apply), True, None
         settings, name, observed = self.settings, name_of(fn), self._is_observed(options)

@@ -67,6 +67,12 @@ class RingChannel(Channel):
             self.tick = options.tick
             self.wake()
 
+    def mail(self, job: Job, worker: int) -> None:
+        with self.mutex:
+            if not job.status:
+                job.position = self._ring.mail(worker, job.options.lane, job.record)
+                self.tick = min(self.tick, job.options.tick)
+
     def _roll_back(self, job: Job) -> None:
         last = self._ring.tail(lane := job.options.lane) - 1
         if job.position < 0 <= last and job.position != ENDED and self._ring.ticket(lane, last) == job.ticket:

@@ -224,9 +224,15 @@ class Scheduler:
     def _flush(self, now: float) -> None:
         admitted = list(self._admission.admit(_is_set_aside))
         self.workers.tell_declared(self._admission.memory)
-        for job in admitted:
-            self._channel.send(job)
         attempts = self._attempts
+        for job in admitted:
+            if (home := self._admission.homes.get(job)) is None:
+                self._channel.send(job)
+            elif not self._settings.breaker or attempts.admit(job.name, job.ticket, now):
+                self._channel.mail(job, home)
+            else:
+                self._refuse(job)
+                self._look_at = 0
         for name, ticket in list(attempts.probes.items()):
             # The probe was cancelled, or its worker never came.
             if ticket not in self._channel.jobs and not self._commands:

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._channel.layout import DECLARED
+from .._channel.layout import DECLARED, SHORTHANDED
 from .._channel.ring import CallerEnd
 from .._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
 from .._codec.exceptions import describe
@@ -246,7 +246,7 @@ class Processes(Workers):
         def explain(job: Job) -> BaseException:
             error = ordered or cause_of_death(job)
             if isinstance(error, ErrorWithStack):
-                error.stack = stack
+                error.stack, error.mark = stack, row.mark
             return error
 
         def cause_of_death(job: Job) -> BaseException:
@@ -286,7 +286,7 @@ class Processes(Workers):
         return self._killed_starts < _MOST_KILLED_STARTS
 
     def _give_up(self, worker: _Worker, broken: Broken) -> Iterator[WorkerEvent]:
-        worker.wanted = False
+        worker.wanted, self._ring.words[SHORTHANDED] = False, True
         if self.are_gone() and not self.successors:
             yield broken
         elif any(other.wanted and other.row.state >= READY for other in self._all):

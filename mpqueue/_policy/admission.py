@@ -18,6 +18,8 @@ class Cap:
 
     def __init__(self, most: int) -> None:
         self.most = most
+        self.workers: Sequence[int] = ()
+        """The indexes of those that its jobs keep to, if they do."""
 
 
 class Line(NamedTuple):
@@ -41,6 +43,8 @@ class Admission(Generic[Job]):
         self._admitted: dict[Job, tuple[Line, int]] = {}
         self._running: Counter[Cap] = Counter()
         self._turn: Line | None = None
+        self.homes: dict[Job, int] = {}
+        """The worker of each admitted job that keeps to some. No two have the same."""
 
     def add(self, job: Job, line: Line, memory: int) -> None:
         self._lines.setdefault(line, deque()).append((next(self._arrivals), job, memory))
@@ -50,13 +54,15 @@ class Admission(Generic[Job]):
         if job in self._admitted:
             line, memory = self._admitted.pop(job)
             self.memory -= memory
+            self.homes.pop(job, None)
             if line.caps:
                 self._running -= Counter(line.caps)
 
     def admit(self, is_waiting: Callable[[Job], bool]) -> Iterator[Job]:
         """The jobs that may start now. One above the whole budget may, once no other holds memory."""
         while ready := [line for line in list(self._lines) if self._is_ready(line, is_waiting)]:
-            line = next((each for each in ready if not each.needs_memory), None) or self._take_turn(ready)
+            light = [each for each in ready if not each.needs_memory]
+            line = min(light, key=self._arrival) if light else self._take_turn(ready)
             _, job, memory = self._lines[line][0]
             if line.needs_memory:
                 if self.memory and self.memory + memory > self.budget:
@@ -66,6 +72,8 @@ class Admission(Generic[Job]):
             self._admitted[job] = line, memory
             self.memory += memory
             self._running.update(line.caps)
+            if free := self._free_workers(line):
+                self.homes[job] = free[0]
             yield job
 
     def _is_ready(self, line: Line, is_waiting: Callable[[Job], bool]) -> bool:
@@ -74,13 +82,19 @@ class Admission(Generic[Job]):
             jobs.popleft()
         if not jobs:
             del self._lines[line]
+        if line.caps and line.caps[-1].workers and not self._free_workers(line):
+            return False
         return bool(jobs) and all(self._running[cap] < cap.most for cap in line.caps)
+
+    def _free_workers(self, line: Line) -> list[int]:
+        return [each for cap in line.caps[-1:] for each in cap.workers if each not in self.homes.values()]
+
+    def _arrival(self, line: Line) -> int:
+        return self._lines[line][0][0]
 
     def _take_turn(self, ready: list[Line]) -> Line:
         """The line that gets memory next: the queue by weight, and in it the oldest job."""
         if self._turn is None or self._turn not in ready:
             queue = pick(self._weights, self._credits, sorted({line.queue for line in ready}))
-            self._turn = min(
-                (line for line in ready if line.queue == queue), key=lambda line: self._lines[line][0][0]
-            )
+            self._turn = min((line for line in ready if line.queue == queue), key=self._arrival)
         return self._turn

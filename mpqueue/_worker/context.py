@@ -51,6 +51,8 @@ class _State:
 state = _State()
 inline_job = contextvars.ContextVar[Callable[[], CurrentJob | None] | None]("inline_job", default=None)
 """Describes the job that an inline pool is running in this thread."""
+step_seed = contextvars.ContextVar[int | None]("step_seed", default=None)
+"""Stands in for the job's own seed while a seeded step of a pipeline runs."""
 _inside = contextvars.ContextVar("inside_a_critical_section", default=False)
 
 
@@ -59,6 +61,7 @@ def enter_worker(ring: WorkerEnd) -> None:
     state.__init__()  # type: ignore[misc]
     state.ring = ring
     inline_job.set(None)
+    step_seed.set(None)
     _inside.set(False)
 
 
@@ -69,7 +72,9 @@ def generated_id(ticket: int, item: int | None = None) -> str:
 
 def current_job() -> CurrentJob | None:
     """The job that is running in this process, or `None` outside a job."""
-    return (inline_job.get() or state.describe)()
+    if (job := (inline_job.get() or state.describe)()) and job.seed is None:
+        job.seed = step_seed.get()
+    return job
 
 
 def current_worker() -> int | None:
