@@ -1,8 +1,8 @@
-"""Follow a moving ball through 4K video, with a two-stage NumPy pipeline.
+"""Follow a moving ball through 4K video, with a NumPy pipeline of two steps.
 
 camera ──frames──▶ subtract the background ──masks──▶ locate the ball ──▶ positions
 
-Both stages stream, so memory stays flat however long the video is.
+The masks never leave their worker, and memory stays flat however long the video is.
 """
 
 import argparse
@@ -48,8 +48,8 @@ def main() -> None:
     start = time.perf_counter()
     with mpqueue.Pool() as pool:
         background = pool.share(scene)  # 25 MB that every job reads, and none copies
-        masks = pool.map(partial(subtract, background), camera(scene, count))
-        for index, (x, y) in enumerate(pool.map(locate, masks)):
+        positions = pool.pipeline(camera(scene, count)).map(partial(subtract, background)).map(locate)
+        for index, (x, y) in enumerate(positions):
             print(f"frame {index}: the ball is at {x}, {y}")
     print(f"{count / (time.perf_counter() - start):.0f} frames a second")
 

@@ -6,8 +6,9 @@ TYPE_CHECKING = False  # importing `typing` would take longer than all of this f
 if TYPE_CHECKING:
     from . import validators
     from ._engine.future import Future
-    from ._engine.records import Failure, Stats, WorkerInfo
+    from ._engine.records import Failure, Stats, StepStats, WorkerInfo
     from ._policy.breaker import CircuitBreaker
+    from ._pool.pipeline.description import Pipeline
     from ._pool.pool import Pool, ProcessPoolExecutor
     from ._pool.submitter import Options
     from ._service import Service, ServiceWorker
@@ -38,7 +39,8 @@ else:
         "_policy.breaker": "CircuitBreaker",
         "_engine.future": "Future",
         "_pool.pool": "Pool ProcessPoolExecutor",
-        "_engine.records": "Failure Stats WorkerInfo",
+        "_engine.records": "Failure Stats StepStats WorkerInfo",
+        "_pool.pipeline.description": "Pipeline",
         "_pool.submitter": "Options",
         "_service": "Service ServiceWorker",
         "_worker.context": "CurrentJob critical current_job current_worker",
@@ -89,6 +91,7 @@ __all__ = [
     "JobRejected",
     "JobTimeout",
     "Options",
+    "Pipeline",
     "Pool",
     "ProcessPoolExecutor",
     "QueueFull",
@@ -96,6 +99,7 @@ __all__ = [
     "Service",
     "ServiceWorker",
     "Stats",
+    "StepStats",
     "Store",
     "StoreError",
     "Task",

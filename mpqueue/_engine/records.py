@@ -14,6 +14,18 @@ class Failure:
     index: int
     item: Any
     error: BaseException
+    step: str | None = None
+    """In a pipeline, the name of the step that failed. `index` and `item` are then those of the source."""
+
+
+@dataclass(frozen=True)
+class StepStats:
+    """How many values a step of a pipeline has dealt with, and for how long its workers or threads were at it."""
+
+    name: str
+    done: int
+    failed: int
+    seconds: float
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+from .._engine.records import StepStats
 from .._policy.brief import brief
 
 _REDRAW_SECONDS = 0.1
@@ -16,7 +17,15 @@ _SLOW_SECONDS, _SLOW_TIMES = 3.0, 10  # an item is slow past both that time and 
 
 
 class Progress:
-    def __init__(self, description: str, total: int | None, workers: int = 1) -> None:
+    def __init__(
+        self,
+        description: str,
+        total: int | None,
+        workers: int = 1,
+        steps: Callable[[], Sequence[tuple[StepStats, float]]] = tuple,
+    ) -> None:
+        """`steps` gives those of a pipeline, each with the seconds that it would have taken alone."""
+        self._steps = steps
         self._description, self._total, self._workers = _printable(description), total, workers
         self._done = self._failed = self._reused = 0
         self._began = self._shown_at = self._advanced_at = time.monotonic()
@@ -61,9 +70,20 @@ class Progress:
 
     def __str__(self) -> str:
         count = f"{self._done}" if self._total is None else f"{self._done}/{self._total}"
-        return ", ".join(
-            [f"{self._description}: {count} in {self._shown_at - self._began:.1f} s", *self._remarks()]
+        head = f"{self._description}: {count} in {self._shown_at - self._began:.1f} s"
+        return (" | " if self._in_notebook else "\n  ").join(
+            [", ".join([head, *self._remarks()]), *self._step_lines()]
         )
+
+    def _step_lines(self) -> list[str]:
+        steps, elapsed, lines = self._steps(), max(self._shown_at - self._began, 1e-9), []
+        for step, seconds in steps:
+            failed = f", {step.failed} failed" * bool(step.failed)
+            slowest = ", the slowest step" * (0 < seconds == max(each for _, each in steps))
+            lines.append(
+                f"{_printable(step.name)}: {step.done}{failed}, {min(seconds / elapsed, 1):.0%} busy{slowest}"
+            )
+        return lines
 
     def _remarks(self) -> list[str]:
         remarks = [f"{self._failed} failed"] if self._failed else []
@@ -83,7 +103,7 @@ class Progress:
         self._shown_at = time.monotonic()
         if self._bar:
             total = self._done if last and self._total is None else self._total
-            self._bar.update(self._done, total, ", ".join(self._remarks()))
+            self._bar.update(self._done, total, ", ".join(self._remarks()), self._step_lines())
         elif self._in_notebook:
             _Line.draw(self if last else None)
         elif sys.stderr is not None:
@@ -118,15 +138,17 @@ class _Bar:
         with self._lock:
             _Bar._display = _Bar._display or _new_display()
             _Bar._open += 1
-            self._task = self._display.add_task(description, total=total, remarks="")
+            self._task = self._display.add_task(description, total=total, remarks="", steps=())
             self._display.start()
 
     def skip(self, count: int) -> None:
         """Unlike `update`, this leaves the speed as it is, from which the time left is estimated."""
         next(task for task in self._display.tasks if task.id == self._task).completed += count
 
-    def update(self, done: int, total: int | None, remarks: str) -> None:
-        self._display.update(self._task, completed=done, total=total, remarks=remarks, refresh=True)
+    def update(self, done: int, total: int | None, remarks: str, steps: Sequence[str]) -> None:
+        self._display.update(
+            self._task, completed=done, total=total, remarks=remarks, steps=steps, refresh=True
+        )
 
     def close(self) -> None:
         with self._lock:
@@ -137,9 +159,14 @@ class _Bar:
 
 
 def _new_display() -> Any:
-    from rich import console, progress
+    from rich import console, progress, text
 
-    return progress.Progress(
+    class Display(progress.Progress):
+        def get_renderables(self) -> Iterator[Any]:
+            yield from super().get_renderables()
+            yield from (text.Text(f"  {line}") for task in self.tasks for line in task.fields["steps"])
+
+    return Display(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),

@@ -65,7 +65,7 @@ class Presenter(Reader):
         options: MapOptions,
         make_source: type[Source] = Source,
     ) -> None:
-        _check(job, fn, iterables, options, make_source is PushedSource)
+        check_map(job, fn, iterables, options, make_source is PushedSource)
         self.engine, self.options = engine, options
         stages = [
             at for at, each in enumerate(iterables) if isinstance(each, Stage) and options.errors == "return"
@@ -154,7 +154,7 @@ def _map_with_keeper(engine: Engine, job: JobOptions, fn: Any, source: Source, o
     from .._resume.keeper import Keeper  # Most programs never need it.
 
     engine.lifecycle.refuse_if_closed()
-    checkpoint = _open_checkpoint(engine, job, fn, source, options)
+    checkpoint = open_checkpoint(engine, job.seed, fn, source, options)
     keeper = Keeper(checkpoint, options.output)
     # A chunk's results would be kept only at its end, so the items go in batches all the same.
     ahead = options.buffersize and options.buffersize * (options.chunksize or 1)
@@ -175,9 +175,10 @@ def _map_with_keeper(engine: Engine, job: JobOptions, fn: Any, source: Source, o
     return map
 
 
-def _open_checkpoint(
-    engine: Engine, job: JobOptions, fn: Any, source: Source, options: MapOptions
+def open_checkpoint(
+    engine: Engine, seed: object, fn: Any, source: Source, options: MapOptions, *, local: bool = False
 ) -> Checkpoint | None:
+    """It is `local` if any of `fn` runs in the caller."""
     from .._resume.checkpoint import Checkpoint
     from .._resume.freshness import Program
 
@@ -185,7 +186,7 @@ def _open_checkpoint(
         return None
     setup = engine.settings.setup
     settings = {
-        "the seed": job.seed,
+        "the seed": seed,
         "the initializer": setup.initializer,
         "initargs": setup.initargs or None,
         "the middleware": setup.middleware or None,
@@ -195,8 +196,8 @@ def _open_checkpoint(
         os.fsdecode(options.checkpoint),
         Program(fn, options.version, settings),
         outputs_count=options.outputs_count,
-        by_index=job.seed is not None,
-        inline=not isinstance(engine, ProcessEngine),
+        by_index=seed is not None,
+        inline=local or not isinstance(engine, ProcessEngine),
         lazy=not source.is_sequence,
     )
 
@@ -291,7 +292,9 @@ def raisable(error: BaseException) -> BaseException:
     return wrapper
 
 
-def _check(job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOptions, awaited: bool) -> None:
+def check_map(
+    job: JobOptions, fn: Any, iterables: tuple[Any, ...], options: MapOptions, awaited: bool = False
+) -> None:
     checks.function("fn", fn)
     checks.choice("errors", options.errors, ("raise", "return"))
     if job.id is not None and not callable(job.id):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from .aio import AsyncResults
+    from .pipeline.description import Pipeline
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -88,6 +89,12 @@ class Submitter(concurrent.futures.Executor):
         if not callable(fn) or self._options.per_item:
             self._refuse(fn)
         return await aio.run(self._engine, self._options, fn, args, kwargs)  # type: ignore[no-any-return]
+
+    def pipeline(self, source: Iterable[A], /) -> Pipeline[A, A]:
+        """The start of a pipeline over these items. Add steps with its `map`, `filter` and `flat_map`."""
+        from .pipeline.description import Pipeline
+
+        return Pipeline(self, self._engine, self._options, source)
 
     def _refuse(self, fn: object) -> None:
         if callable(fn) and (name := self._options.per_item):

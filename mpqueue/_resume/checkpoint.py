@@ -30,7 +30,7 @@ from .fingerprint import SCALARS, Fingerprinter, hash_scalar
 from .freshness import Program
 from .memmaps import Memmaps
 from .rule import Basis, Item, Receipt, Rule, announce_discards, new_run
-from .stamps import possible_paths
+from .stamps import pack_stamps, possible_paths, unpack_stamps
 from .table import Table
 
 _BASIS, _MEMMAPS = bytes(16), b"\1" * 16
@@ -82,6 +82,8 @@ class Checkpoint:
         """Called when the file can no longer be used. `take_error` then says why."""
         self.is_abandoned: Callable[[], bool] = lambda: False
         """Whether its map has been cancelled, so that the next may take the file over."""
+        self.read_before = 0
+        """The time, in nanoseconds, before which a file must have been modified to count as only read by a job."""
         self._label, self._program = f"checkpoint {path!r}", program
         self._place_size, self._inline, self._lazy = 8 * by_index, inline, lazy
         self._codec, self._recent = PortableCodec(), RecentArrays()
@@ -174,7 +176,7 @@ class Checkpoint:
             return Receipt(record.basis, b"", None if is_old else b"")
         place, rest = record.notes[: self._place_size], record.notes[self._place_size :]
         files = (rest, None, b"", "") if is_old else marshal.loads(rest)
-        return tuple.__new__(Receipt, (record.basis, *files, place, b""))
+        return tuple.__new__(Receipt, (record.basis, *files[:4], place, b"".join(files[4:])))
 
     def _judge_alone(self, record: FileRecord) -> str | None:
         if record.key == _MEMMAPS or (record.notes == _NO_FILES and record.basis == self._rule.basis.digest):
@@ -282,7 +284,12 @@ class Checkpoint:
                     self._bases[each.digest] = each
                     pieces += encode(_BASIS, each.digest, b"", b"", each.text)
             files = inputs, outputs, item.order, self._run if outputs else ""
-            notes = item.place + marshal.dumps(files, 2) + _FORMAT_2
+            read = (
+                [each for each in unpack_stamps(outputs) if each[2] < self.read_before]
+                if self.read_before
+                else []
+            )
+            notes = item.place + marshal.dumps((*files, pack_stamps(read)) if read else files, 2) + _FORMAT_2
             pieces += encode(key, basis.digest, item_basis.digest, notes, data)
             if (size := size + len(data)) > _WRITE_SIZE:
                 self._file.append(pieces)

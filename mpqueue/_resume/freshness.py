@@ -213,6 +213,8 @@ def _check_version(version: object) -> None:
 
 def _parts_of(fn: Any) -> dict[str, Any]:
     """The arguments of a `partial` have labels of their own, so that a discard can name the one that has changed."""
+    if type(fn) is dict:  # These are the steps of a pipeline, by their labels.
+        return fn
     if type(fn) is not functools.partial:
         return {"the function": fn}
     arguments = [*enumerate(fn.args, 1), *fn.keywords.items()]

@@ -67,6 +67,24 @@ def mapping(numbers: list[int], units: list[str]) -> Iterator[str]:
         return pool.map(label, numbers)
 
 
+def piping(pool: mpqueue.Pool, numbers: list[int]) -> None:
+    def lengths(words: list[str]) -> list[float]:
+        return [len(word) for word in words]
+
+    labels = pool.options(retries=1).pipeline(numbers).map(label, threads=4)
+    assert_type(labels, mpqueue.Pipeline[int, str])
+    words = labels.flat_map(lambda text: text.split(), name="words").filter(str.isalpha)
+    assert_type(next(iter(words)), str)
+    assert_type(next(words.map(lengths, batch=8, max_running=1).run(progress=True)), float)
+    assert_type(next(words.run(errors="return", with_input=True)), tuple[int, str | Failure])
+    assert_type(words.reduce(lambda a, b: a + b, initial=""), str)
+    assert_type(words.run().steps()[0].seconds, float)
+    words.map(label)  # wrong
+    words.map(lengths)  # wrong
+    words.map(len, thread=4)  # wrong
+    words.run(errors="ignore")  # wrong
+
+
 async def awaiting(pool: mpqueue.Pool) -> None:
     assert_type(await pool.arun(label, 1), str)
     async for result in pool.amap(label, [1]):

@@ -1,0 +1,328 @@
+"""`Pipeline`, which describes the steps and checks their settings, and what its runs return."""
+
+# The overloads are a table, one row to a line.
+# ruff: noqa: E501
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, overload
+
+from ..._codec.exceptions import add_note
+from ..._codec.naming import name_of
+from ..._engine.engine import Engine
+from ..._engine.job import JobOptions
+from ..._engine.records import Failure, StepStats
+from ..._policy import checks
+from ..._policy.brief import brief
+from ..._policy.retry import ErrorTypes, Retry
+from ..._tuples import NamedTuple
+from ..results import MapOptions, check_map, raisable
+from .run import Run
+from .stages import Item, Step
+from .steps import Kind, capture
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+S = TypeVar("S")
+T = TypeVar("T")
+U = TypeVar("U")
+PathFor = Callable[[S], str | os.PathLike[str]]
+
+_GROUP_SHARE, _MOST_IN_GROUP, _GROUP_BYTES = 16, 8192, 4 << 20
+_NOTHING: Any = object()
+
+
+class _StepOptions(TypedDict, total=False):
+    name: str | None
+    threads: int | None
+    id: Callable[[Any], Any] | None
+    queue: str | None
+    time_limit: float | None
+    retries: int | None
+    retry_on: ErrorTypes | None
+    backoff: float | None
+    block: bool | None
+    memory: float | Callable[[Any], float] | None
+    max_running: int | None
+    seed: int | None
+
+
+class _RunOptions(TypedDict, total=False):
+    ordered: bool
+    progress: bool | str
+    total: int | None
+    timeout: float | None
+    checkpoint: str | os.PathLike[str] | None
+    version: object
+    max_failures: int | None
+    read_ahead: bool
+
+
+class Pipeline(Generic[S, T]):
+    """Steps that turn source items of type `S` into values of type `T`. Each call gives a new pipeline.
+
+    See docs/pipelines.md.
+    """
+
+    def __init__(
+        self, pool: object, engine: Engine, view: JobOptions, source: Iterable[S], steps: Sequence[Step] = ()
+    ):
+        if not (hasattr(source, "__iter__") or hasattr(source, "__getitem__")):
+            raise TypeError(f"a pipeline's source must be iterable, got {type(source).__name__!r}")
+        self._pool = pool  # which would begin to close if it were dropped
+        self._engine, self._view, self._source, self._steps = engine, view, source, steps
+
+    # fmt: off
+    @overload
+    def map(self, fn: Callable[[T], U], /, *, batch: None = ..., **options: Unpack[_StepOptions]) -> Pipeline[S, U]: ...
+    @overload
+    def map(self, fn: Callable[[list[T]], Iterable[U]], /, *, batch: int, **options: Unpack[_StepOptions]) -> Pipeline[S, U]: ...
+    @overload
+    def map(self, fn: Callable[[T, Any], U], /, *, output: PathFor[S], **options: Unpack[_StepOptions]) -> Pipeline[S, U]: ...
+    # fmt: on
+    def map(self, fn: Callable[..., Any], /, **options: Any) -> Pipeline[S, Any]:
+        """A step that gives `fn(value)`. It takes `name`, `threads`, `batch`, `output` and the job options."""
+        return self._with("map", fn, options)
+
+    # fmt: off
+    @overload
+    def filter(self, fn: Callable[[T], object], /, *, batch: None = ..., **options: Unpack[_StepOptions]) -> Pipeline[S, T]: ...
+    @overload
+    def filter(self, fn: Callable[[list[T]], Iterable[object]], /, *, batch: int, **options: Unpack[_StepOptions]) -> Pipeline[S, T]: ...
+    # fmt: on
+    def filter(self, fn: Callable[..., Any], /, **options: Any) -> Pipeline[S, T]:
+        """A step that keeps the values for which `fn` gives something true."""
+        return self._with("filter", fn, options)
+
+    # fmt: off
+    @overload
+    def flat_map(self, fn: Callable[[T], Iterable[U]], /, *, batch: None = ..., **options: Unpack[_StepOptions]) -> Pipeline[S, U]: ...
+    @overload
+    def flat_map(self, fn: Callable[[list[T]], Iterable[Iterable[U]]], /, *, batch: int, **options: Unpack[_StepOptions]) -> Pipeline[S, U]: ...
+    @overload
+    def flat_map(self, fn: Callable[[T, Any], Iterable[U]], /, *, output: PathFor[S], **options: Unpack[_StepOptions]) -> Pipeline[S, U]: ...
+    # fmt: on
+    def flat_map(self, fn: Callable[..., Any], /, **options: Any) -> Pipeline[S, Any]:
+        """A step that gives each value in `fn(value)`."""
+        return self._with("flat_map", fn, options)
+
+    # fmt: off
+    @overload
+    def run(self, *, errors: Literal["raise"] = ..., with_input: Literal[False] = ..., **options: Unpack[_RunOptions]) -> PipelineResults[T]: ...
+    @overload
+    def run(self, *, errors: Literal["return"], with_input: Literal[False] = ..., **options: Unpack[_RunOptions]) -> PipelineResults[T | Failure]: ...
+    @overload
+    def run(self, *, errors: Literal["raise"] = ..., with_input: Literal[True], **options: Unpack[_RunOptions]) -> PipelineResults[tuple[S, T]]: ...
+    @overload
+    def run(self, *, errors: Literal["return"], with_input: Literal[True], **options: Unpack[_RunOptions]) -> PipelineResults[tuple[S, T | Failure]]: ...
+    # fmt: on
+    def run(
+        self, *, max_failures: int | None = None, read_ahead: bool = True, **options: Any
+    ) -> PipelineResults[Any]:
+        """Start the steps, and return an iterator of what the nested loops would yield.
+
+        The keywords are those of `map`, with the source item for its item. Past `max_failures`, a failure is raised.
+        With `read_ahead=False`, the source is read by the thread that reads the results.
+        """
+        _refuse_others("run()", options, ["errors", "with_input", *_RunOptions.__annotations__])
+        given = MapOptions(**options)
+        if max_failures is not None:
+            checks.count("max_failures", max_failures, least=0)
+            if given.errors != "return":
+                raise ValueError(
+                    "max_failures limits the failures that are yielded, so it needs errors='return'"
+                )
+        checks.flag("read_ahead", read_ahead)
+        (run := self._new_run(self._source, self._steps, given)).start(read_ahead=read_ahead)
+        return PipelineResults(self._pool, run, max_failures if given.errors == "return" else 0)
+
+    def __iter__(self) -> PipelineResults[T]:
+        return self.run()
+
+    def reduce(
+        self,
+        combine: Callable[[T, T], T],
+        /,
+        initial: T = _NOTHING,
+        *,
+        progress: bool | str = False,
+        total: int | None = None,
+        timeout: float | None = None,
+        read_ahead: bool = True,
+    ) -> T:
+        """Fold all values into one. `combine` must be associative, and may edit its first argument.
+
+        Workers fold groups of neighbouring values, together with the plain steps at the end. Any steps before those
+        are a run of their own, whose results are grouped.
+        """
+        steps, source = self._with("reduce", combine, {})._steps, self._source  # noqa: SLF001
+        if total is None and isinstance(source, Sized):
+            total = len(source)
+        options = MapOptions(timeout=timeout, progress=progress, total=total)
+        checks.flag("read_ahead", read_ahead)
+        first = [] if initial is _NOTHING else [copy.deepcopy(initial)]
+        cut = max(
+            [at + 1 for at, step in enumerate(steps[:-1]) if step.alone or self._view.seed is not None],
+            default=0,
+        )
+        runs: list[Run] = []
+        try:
+            groups = _groups(
+                self._engine.codec.key, _values_of(runs) if cut else source, from_items=bool(cut)
+            )
+            if cut:
+                runs.append(self._new_run(source, steps[:cut], options))
+            runs.append(
+                self._new_run(groups, steps[cut:], options._replace(progress=False) if cut else options)
+            )
+            for run in runs:
+                run.start(read_ahead=read_ahead and not (cut and run is runs[-1]))
+            folded = itertools.chain(first, _folded(runs[-1].items()))
+            if (start := next(folded, _NOTHING)) is _NOTHING:
+                raise TypeError("reduce() of a pipeline that has no values needs initial=")
+            return functools.reduce(combine, folded, start)
+        finally:
+            for run in runs:
+                run.close()
+
+    def _new_run(self, source: Iterable[Any], steps: Sequence[Step], options: MapOptions) -> Run:
+        check_map(self._view, id, (), options)
+        return Run(self._engine, self._view, source, steps, options)
+
+    def _with(self, kind: Kind, fn: Any, options: dict[str, Any]) -> Pipeline[S, Any]:
+        checks.function("combine" if kind == "reduce" else "fn", fn)
+        _refuse_others(f"{kind}()", options, ["batch", "output", *_StepOptions.__annotations__])
+        given = {key: value for key, value in options.items() if value is not None}
+        name, is_alone = given.pop("name", name_of(fn).rpartition("<locals>.")[2]), bool(given)
+        if not (isinstance(name, str) and name.strip()):
+            raise ValueError(f"name must be a string that is not blank, got {name!r}")
+        threads, batch = (
+            checks.count(key, given.pop(key)) if key in given else None for key in ("threads", "batch")
+        )
+        output = given.pop("output", None)
+        if threads and (refused := sorted(given.keys() - Retry._fields)):
+            raise ValueError(f"a step on threads cannot have {refused[0]}, which only workers keep to")
+        if self._steps and self._steps[-1].output:
+            raise ValueError(f"only the last step can have an output, and {self._steps[-1].name!r} has one")
+        if output and (batch or kind == "filter" or any(step.kind == "flat_map" for step in self._steps)):
+            raise ValueError(
+                "an output is one source item's, so it cannot be that of a filter or a batch, or follow a flat_map"
+            )
+        job = JobOptions(self._engine.settings, given, self._view)
+        check_map(job, fn, (), MapOptions(output=output))
+        step = Step(kind, fn, name, job, threads, batch, output, is_alone)
+        return Pipeline(self._pool, self._engine, self._view, self._source, (*self._steps, step))
+
+
+class PipelineResults(Iterator[T]):
+    """The iterator that `Pipeline.run` returns."""
+
+    def __init__(self, pool: object, run: Run, max_failures: int | None) -> None:
+        self._pool, self._run, self._seen = pool, run, False
+        self._values = _presented(run, max_failures)
+
+    def __next__(self) -> T:
+        self._seen = True
+        return next(self._values)  # type: ignore[no-any-return]
+
+    def steps(self) -> list[StepStats]:
+        """What each step has done so far."""
+        return self._run.steps()
+
+    def close(self) -> None:
+        """End the run."""
+        self._run.close()
+        if not self._values.gi_running:  # type: ignore[attr-defined]  # else its reader finds the run cancelled
+            self._values.close()
+
+    def __del__(self) -> None:
+        self._run.unwanted = not self._seen  # It runs on. One that was read is closed by its generator's end.
+
+
+def _presented(run: Run, max_failures: int | None) -> Generator[Any, None, None]:
+    failures, items = 0, run.items()
+    try:
+        for item in items:
+            values: list[Any] = [value for _, value in reversed(item.results)]
+            item.results = []
+            if item.failure:
+                _, step, error = item.failure
+                if max_failures is not None and (failures := failures + 1) > max_failures:
+                    more = f", which is one failure more than max_failures={max_failures}" * bool(
+                        max_failures
+                    )
+                    raise _noted(error, step, item.index, item.source, more)
+                values = [Failure(item.index, item.source, raisable(error), step)]
+            while values:
+                yield (item.source, values.pop()) if run.options.with_input else values.pop()
+    finally:
+        items.close()
+
+
+class _Group(NamedTuple):
+    """Neighbouring values that one job folds."""
+
+    values: list[Any]
+    nbytes: int
+    start: int
+    origins: list[Any]
+    """The source item of each value or, after earlier steps, its `Item`."""
+
+
+def _groups(codec: int, values: Iterable[Any], *, from_items: bool) -> Iterator[_Group]:
+    """A group is a small share of all before it, so few results travel and the workers still finish together."""
+    start, iterator, copied = 0, iter(values), not from_items and type(values) not in (list, tuple)
+    while True:
+        group, origins, nbytes = [], [], 0
+        for origin in itertools.islice(iterator, min(1 + start // _GROUP_SHARE, _MOST_IN_GROUP)):
+            origin, value = origin if from_items else (origin, origin)
+            value, size = capture(codec, value, copied=copied)
+            group.append(value)
+            origins.append(origin)
+            if (nbytes := nbytes + size + (origin.size if from_items else 0)) > _GROUP_BYTES:
+                break
+        if not group:
+            return
+        yield _Group(group, nbytes, start, origins)
+        start += len(group)
+
+
+def _values_of(runs: list[Run]) -> Iterator[tuple[Item, Any]]:
+    """Those of the first run, each after its item."""
+    for item in runs[0].items():
+        if item.failure:
+            raise _noted(item.failure[2], item.failure[1], item.index, item.source)
+        results, item.results = item.results, []
+        yield from ((item, value) for _, value in results)
+
+
+def _folded(items: Iterator[Item]) -> Iterator[Any]:
+    for item in items:
+        if item.failure:
+            (_, at), step, error = item.failure
+            origin = item.source.origins[at := min(at, len(item.source.origins) - 1)]
+            index, source = (
+                (origin.index, origin.source) if type(origin) is Item else (item.source.start + at, origin)
+            )
+            raise _noted(error, step, index, source)
+        yield from (value for _, value in item.results)
+
+
+def _noted(error: BaseException, step: str | None, index: int, source: Any, more: str = "") -> BaseException:
+    add_note(
+        error := raisable(error),
+        f"raised in step {step!r} by item {index} of a pipeline{more}: {brief(source)}",
+    )
+    return error
+
+
+def _refuse_others(call: str, options: Iterable[str], known: Sequence[str]) -> None:
+    for key in options:
+        if key not in known:
+            raise TypeError(f"{call} got an unexpected keyword argument {key!r}; it takes {', '.join(known)}")
