@@ -32,7 +32,8 @@ _WORD = 8
 
 class Heap:
     def __init__(self, workers: int, wanted: bool) -> None:
-        self._workers, self._allowed, self._keeps = workers, wanted and _is_plain_glibc(), False
+        self._workers, self._allowed = workers, wanted and _is_plain_glibc()
+        self._keeps = self._has_kept = False
         if self._allowed:
             self._small = footprint.anonymous(os.getpid()) + _NEGLIGIBLE
             os.register_at_fork(after_in_child=self._stop)  # A job's child would never give anything back.
@@ -42,15 +43,15 @@ class Heap:
         """Stop when less is free than all workers may keep, and start when twice as much is."""
         if self._allowed:
             room = _room() // self._workers
-            if self._keeps and room < _KEPT:
+            if room < _KEPT:
                 self._stop()
-                libc.malloc_trim(0)
+                self.give_back()  # each time, since jobs fill the holes that kept blocks have left
             elif not self._keeps and room >= 2 * _KEPT:
                 self._start()
 
     def has_grown(self) -> bool:
         """Whether there may be something to give back."""
-        if not self._keeps:
+        if not self._has_kept:
             return False
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10  # It is far quicker to get.
         return peak > self._small and footprint.anonymous(os.getpid()) > self._small
@@ -60,7 +61,7 @@ class Heap:
             libc.malloc_trim(0)
 
     def _start(self) -> None:
-        self._keeps = True
+        self._keeps = self._has_kept = True
         with contextlib.suppress(OSError):
             _move_to_main_arena()
         libc.mallopt(_M_TRIM_THRESHOLD, _KEPT)

@@ -18,12 +18,12 @@ def resident(pid=None):
     return psutil.Process(pid).memory_info().rss
 
 
-def keeps():
+def keeps(size=BLOCK):
     """Whether a block stays resident after it has been freed."""
-    block = b"x" * BLOCK
+    block = b"x" * size
     with_block = resident()
     del block
-    return with_block - resident() < BLOCK / 2
+    return with_block - resident() < size / 2
 
 
 def fill(_=None):

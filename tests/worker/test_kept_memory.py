@@ -93,12 +93,18 @@ def test_a_busy_worker_gives_it_back_while_free_memory_is_short(run):
             fake_free_memory(megabytes)
             time.sleep(0.11)  # until the next look is due
 
+        def leave_hole():
+            block = b"x" * BLOCK
+            held.append(b"x" * BLOCK)
+            return resident() - BLOCK / 2
+
+        held, short = [], (have_free, 400)
         fake_free_memory(4000)
         with Pool(1) as pool:
-            calls = (fill,), (have_free, 400), (resident,), (keeps,), (have_free, 4000), (keeps,)
-            futures = [pool.submit(*call) for call in calls]
-            (_, size), _, after, when_short, _, later = (future.result() for future in futures)
-        assert after < size and not when_short and later
+            calls = (leave_hole,), short, (resident,), (keeps,), short, (resident,), (keeps, 3 * BLOCK)
+            futures = [pool.submit(*call) for call in (*calls, (have_free, 4000), (keeps,))]
+            size, _, after, _, _, again, when_short, _, later = (future.result() for future in futures)
+        assert after < size and again < size and not when_short and later, (size, after, again, when_short)
     """)
 
 
