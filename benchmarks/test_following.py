@@ -4,7 +4,6 @@ import importlib
 import sys
 
 import numpy as np
-import pytest
 
 import mpqueue
 from benchmarks.ratios import medians, report, seconds  # noqa: F401
@@ -34,7 +33,6 @@ def test_a_read_only_array_of_400_mb(monkeypatch, report):  # noqa: F811
     assert reading - without < 0.001
 
 
-@pytest.mark.filterwarnings("ignore:.*has taken")
 def test_a_project_of_16_000_functions_that_imports_by_name(tmp_path, monkeypatch, report):  # noqa: F811
     (tmp_path / "project").mkdir()
     monkeypatch.syspath_prepend(tmp_path)

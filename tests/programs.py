@@ -43,7 +43,8 @@ class Platform(NamedTuple):
         return (
             "import os, signal, subprocess, sys, threading, time, mpqueue; from mpqueue import Pool; "
             f"mpqueue._channel.lock.ROBUST, mpqueue._engine.launch.CAN_FORK = {self.robust}, {self.fork}; "
-            "from tests import jobs\n"
+            # Whether the warning about the cost of following comes depends on the machine's load.
+            "__import__('warnings').filterwarnings('ignore', '.*state has taken'); from tests import jobs\n"
         )
 
 

@@ -126,11 +126,11 @@ def test_an_editable_install_compiles_only_if_asked_and_keeps_no_old_module(sour
 
 def test_with_no_compiler_it_works_and_with_no_extras_what_is_missing_is_named(install, tmp_path):
     commands = install("wheel", CC="no-such-compiler")
-    bench = ["-m", "mpqueue", "bench", "--quick", "--only", "frames,photos,map"]
+    bench = ["-m", "mpqueue", "bench", "--quick", "--only", "frames,pillow-2,map"]
     shown = run(commands / "python", *bench, cwd=tmp_path).stdout
     assert "mpqueue pure Python" in " ".join(shown.split())
     assert "skipped: needs NumPy" in shown
-    assert "skipped: needs Pillow and scikit-image" in shown
+    assert "skipped: needs Pillow and NumPy" in shown
     assert "left out: loky, joblib, pebble, mpire" in shown
     assert "multiprocessing.Pool" in shown  # the map's row needs no extra
 

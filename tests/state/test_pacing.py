@@ -74,3 +74,16 @@ def test_a_server_pays_for_every_look_and_is_told_if_that_is_most_of_its_time(pr
     assert ["ONE" in text and "follow=False" in text for text in program.warnings.values()] == [
         True
     ] * is_told
+
+
+def test_a_warning_names_the_costliest_variable_once_following_takes_two_seconds_and_half_of_the_time():
+    now, warnings = 0.0, {}
+    pacer = Pacer(warnings.__setitem__, lambda: now)
+    pacer.charge("the global 'SMALL'", 1.9)
+    now = 10.0
+    pacer.charge("the global 'LARGE'", 3.0)
+    assert not warnings
+    pacer.charge("the global 'SMALL'", 0.2)
+    assert (
+        "5.1 s" in warnings["cost"] and "'LARGE'" in warnings["cost"] and "follow=False" in warnings["cost"]
+    )

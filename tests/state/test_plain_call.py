@@ -20,7 +20,6 @@ def run_in_world(programs, request):
         else:
             (programs.folder / "world.py").write_text(WORLD)
             start = "import world\n"
-        start += "import warnings; warnings.filterwarnings('ignore', '.*has taken')\n"
         start += f"EDITS = world.edits(world)\n{EXHAUSTIVE = }\n"
         if request.param == "script" and not programs.platform.fork:  # nothing makes its lock again
             start += "del EDITS['guarded'], world.READERS['guarded']\n"

@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 import types
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -36,7 +35,6 @@ def platform():
 @pytest.fixture(autouse=True)
 def script(monkeypatch):
     """Sets this module's globals for one test."""
-    warnings.filterwarnings("ignore", ".*has taken")
     return lambda **values: [monkeypatch.setitem(globals(), *each) for each in values.items()]
 
 
