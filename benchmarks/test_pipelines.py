@@ -4,7 +4,9 @@ import io
 import itertools
 import multiprocessing.pool
 import random
+import sys
 import time
+import types
 from collections import Counter
 from pathlib import Path
 
@@ -41,7 +43,10 @@ def decode(data):
     return np.asarray(Image.open(io.BytesIO(data)).reduce(16))
 
 
-def test_a_source_a_fetch_decoding_and_a_reader_all_overlap():
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # pypeln forks beside its threads.
+def test_a_source_a_fetch_decoding_and_a_reader_all_overlap(monkeypatch):
+    # A library under pypeln imports this, only for its own version. setuptools no longer has it.
+    monkeypatch.setitem(sys.modules, "pkg_resources", types.ModuleType("pkg_resources"))
     pypeln = pytest.importorskip("pypeln")
     with multiprocessing.get_context("fork").Pool(WORKERS) as standard, mpqueue.Pool(WORKERS) as pool:
         alone = fastest({"decoding": lambda: len(list(pool.map(decode, [PHOTO] * PHOTOS)))}, 2)["decoding"]

@@ -1,5 +1,6 @@
 """Each promise that a pipeline makes, beyond giving what the nested loops would."""
 
+import asyncio
 import decimal
 import itertools
 import operator
@@ -132,8 +133,8 @@ def test_what_passes_between_neighbouring_steps_never_travels(pool):
     assert failure.step == "lock"
 
 
-def refill(count):
-    buffer = np.zeros(1000)
+def refill(count, size=1000):
+    buffer = np.zeros(size)
     for n in range(count):
         buffer[:] = n
         yield buffer
@@ -141,7 +142,8 @@ def refill(count):
 
 @pytest.mark.parametrize("options", [{}, {"threads": 2}])
 def test_a_source_or_a_generator_may_reuse_its_buffer(pool, options):
-    assert list(pool.pipeline(refill(20)).map(np.mean, **options)) == list(range(20))
+    for size in 1000, 100_000:
+        assert list(pool.pipeline(refill(20, size)).map(np.mean, **options)) == list(range(20))
     assert [array[0] for array in pool.pipeline([20]).flat_map(refill, **options)] == list(range(20))
 
 
@@ -212,6 +214,12 @@ def test_an_unread_run_is_done_by_the_end_of_the_block(inline, read_ahead):
     assert "".join(results) == "012345678"
 
 
+def test_a_failure_that_nobody_reads_is_logged(pool, caplog):
+    pool.pipeline(["x"]).map(int).run()
+    pool.drain()
+    assert "step 'int' failed on item 0, and nobody looked" in caplog.text
+
+
 def test_a_source_may_be_bound_to_its_thread_and_inline_steps_run_in_the_readers(make_pool):
     database = sqlite3.connect(":memory:")
     rows = make_pool(inline=True).pipeline(database.execute("select 1 union select 2"))
@@ -243,6 +251,8 @@ def test_all_steps_see_the_program_as_it_is_at_run_and_a_restart_serves_them_all
             offset = models[0].scale = 0
             go.set()
             assert list(results) == [13]
+            pipeline = pool.pipeline([1]).map(lambda _: Box(), retries=0).map(last)
+            assert pipeline.reduce(max) == 0
     """)
 
 
@@ -323,6 +333,7 @@ def test_progress_has_a_line_for_each_step_and_names_the_slowest(pool, capsys):
     ("call", "text"),
     [
         (lambda p: p.map(1), "callable"),
+        (lambda p: p.map(asyncio.sleep, threads=2), "async"),
         (lambda p: p.map(abs, threads=0), "threads"),
         (lambda p: p.map(abs, batch=1.5), "batch"),
         (lambda p: p.map(abs, thread=2), "'thread'"),

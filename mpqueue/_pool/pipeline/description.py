@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import itertools
+import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, overload
@@ -22,7 +24,7 @@ from ..._policy.brief import brief
 from ..._policy.retry import ErrorTypes, Retry
 from ..._tuples import NamedTuple
 from ..results import MapOptions, check_map, raisable
-from .run import Run
+from .run import Run, frozen
 from .stages import Item, Step
 from .steps import Kind, capture
 
@@ -139,7 +141,10 @@ class Pipeline(Generic[S, T]):
                     "max_failures limits the failures that are yielded, so it needs errors='return'"
                 )
         checks.flag("read_ahead", read_ahead)
-        (run := self._new_run(self._source, self._steps, given)).start(read_ahead=read_ahead)
+        check_map(self._view, id, (), given)
+        with frozen(self._engine, self._steps) as within:
+            run = Run(self._engine, self._view, self._source, self._steps, given, within)
+        run.start(read_ahead=read_ahead)
         return PipelineResults(self._pool, run, max_failures if given.errors == "return" else 0)
 
     def __iter__(self) -> PipelineResults[T]:
@@ -166,6 +171,7 @@ class Pipeline(Generic[S, T]):
             total = len(source)
         options = MapOptions(timeout=timeout, progress=progress, total=total)
         checks.flag("read_ahead", read_ahead)
+        check_map(self._view, combine, (), options)
         first = [] if initial is _NOTHING else [copy.deepcopy(initial)]
         cut = max(
             [at + 1 for at, step in enumerate(steps[:-1]) if step.alone or self._view.seed is not None],
@@ -176,11 +182,11 @@ class Pipeline(Generic[S, T]):
             groups = _groups(
                 self._engine.codec.key, _values_of(runs) if cut else source, from_items=bool(cut)
             )
-            if cut:
-                runs.append(self._new_run(source, steps[:cut], options))
-            runs.append(
-                self._new_run(groups, steps[cut:], options._replace(progress=False) if cut else options)
-            )
+            with frozen(self._engine, steps) as within:
+                if cut:
+                    runs.append(Run(self._engine, self._view, source, steps[:cut], options, within))
+                    options = options._replace(progress=False)
+                runs.append(Run(self._engine, self._view, groups, steps[cut:], options, within))
             for run in runs:
                 run.start(read_ahead=read_ahead and not (cut and run is runs[-1]))
             folded = itertools.chain(first, _folded(runs[-1].items()))
@@ -191,12 +197,12 @@ class Pipeline(Generic[S, T]):
             for run in runs:
                 run.close()
 
-    def _new_run(self, source: Iterable[Any], steps: Sequence[Step], options: MapOptions) -> Run:
-        check_map(self._view, id, (), options)
-        return Run(self._engine, self._view, source, steps, options)
-
     def _with(self, kind: Kind, fn: Any, options: dict[str, Any]) -> Pipeline[S, Any]:
         checks.function("combine" if kind == "reduce" else "fn", fn)
+        if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
+            raise TypeError(
+                f"a step cannot be async, got {name_of(fn)!r}; to wait, give a plain function threads="
+            )
         _refuse_others(f"{kind}()", options, ["batch", "output", *_StepOptions.__annotations__])
         given = {key: value for key, value in options.items() if value is not None}
         name, is_alone = given.pop("name", name_of(fn).rpartition("<locals>.")[2]), bool(given)
@@ -237,12 +243,14 @@ class PipelineResults(Iterator[T]):
 
     def close(self) -> None:
         """End the run."""
+        self._seen = True
         self._run.close()
         if not self._values.gi_running:  # type: ignore[attr-defined]  # else its reader finds the run cancelled
             self._values.close()
 
     def __del__(self) -> None:
-        self._run.unwanted = not self._seen  # It runs on. One that was read is closed by its generator's end.
+        if not self._seen:  # One that was read is closed by its generator's end.
+            self._run.abandon()
 
 
 def _presented(run: Run, max_failures: int | None) -> Generator[Any, None, None]:
@@ -271,21 +279,26 @@ class _Group(NamedTuple):
     values: list[Any]
     nbytes: int
     start: int
-    origins: list[Any]
-    """The source item of each value or, after earlier steps, its `Item`."""
+    origins: list[Item]
+    """The item of each value. It is empty if the values are the source's own."""
 
 
 def _groups(codec: int, values: Iterable[Any], *, from_items: bool) -> Iterator[_Group]:
     """A group is a small share of all before it, so few results travel and the workers still finish together."""
-    start, iterator, copied = 0, iter(values), not from_items and type(values) not in (list, tuple)
+    start, iterator = 0, iter(values)
+    up_to = 0 if from_items or type(values) in (list, tuple) else math.inf
     while True:
         group, origins, nbytes = [], [], 0
-        for origin in itertools.islice(iterator, min(1 + start // _GROUP_SHARE, _MOST_IN_GROUP)):
-            origin, value = origin if from_items else (origin, origin)
-            value, size = capture(codec, value, copied=copied)
+        for value in itertools.islice(iterator, min(1 + start // _GROUP_SHARE, _MOST_IN_GROUP)):
+            if from_items:
+                origins.append(value[0])
+                nbytes, value = nbytes + value[0].size, value[1]
+            if type(value) is str:
+                size = len(value)
+            else:
+                value, size = capture(codec, value, up_to=up_to)
             group.append(value)
-            origins.append(origin)
-            if (nbytes := nbytes + size + (origin.size if from_items else 0)) > _GROUP_BYTES:
+            if (nbytes := nbytes + size) > _GROUP_BYTES:
                 break
         if not group:
             return
@@ -306,9 +319,11 @@ def _folded(items: Iterator[Item]) -> Iterator[Any]:
     for item in items:
         if item.failure:
             (_, at), step, error = item.failure
-            origin = item.source.origins[at := min(at, len(item.source.origins) - 1)]
+            group, at = item.source, min(at, len(item.source.values) - 1)
             index, source = (
-                (origin.index, origin.source) if type(origin) is Item else (item.source.start + at, origin)
+                (group.origins[at].index, group.origins[at].source)
+                if group.origins
+                else (group.start + at, group.values[at])
             )
             raise _noted(error, step, index, source)
         yield from (value for _, value in item.results)

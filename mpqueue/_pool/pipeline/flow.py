@@ -32,15 +32,16 @@ class Flow:
         self._source_bytes = self._result_bytes = 0  # of the open items
         # These only grow, and each has one writer, so they need no lock.
         self._read_bytes = self._admitted_bytes = self._ready_bytes = self._taken_bytes = 0
-        self._read = self._admitted = 0
+        self._read = self._admitted = self._lent = self._captured = 0
         self._read_up_to = (AHEAD_BYTES, self._most_urgent)
 
     def may_read(self) -> bool:
         nbytes, count = self._read_up_to
-        return self._read_bytes < nbytes or self._read < count
+        return self._captured >= self._lent and (self._read_bytes < nbytes or self._read < count)
 
-    def arrive(self, item: Item, value: Value | None) -> None:
-        """An item with no value has its outcome already."""
+    def arrive(self, item: Item, value: Value | None, *, lent: bool) -> None:
+        """An item with no value has its outcome already. A `lent` value may change once the source is read on."""
+        self._lent = self._read + 1 if lent else self._lent
         self._read, self._read_bytes = self._read + 1, self._read_bytes + _size_of(item, value)
         self.arrivals.append((item, value))
 
@@ -66,6 +67,8 @@ class Flow:
         )
         for at in range(len(self._stages)) if is_stuck else ():
             self._start(at, exhausted, True, unbounded)
+        if self._stages and self._stages[0].has_captured_all():
+            self._captured = self._admitted
         return exhausted and not self._open
 
     def _admit(self) -> None:

@@ -8,10 +8,11 @@ import math
 import pickle
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
+from ..._codec.values import ATOMS
 from ..._engine.engine import Engine
 from ..._engine.job import JobOptions
 from ..._engine.lifecycle import State
@@ -20,6 +21,7 @@ from ..._engine.process_engine import ProcessEngine
 from ..._engine.records import StepStats
 from ..._engine.wakeup import LOOK_AGAIN, Wakeup
 from ..._resume.stamps import stamps_of_job, working_folder
+from ..._state.scope import Scope
 from ...errors import StillRunning
 from ...events import logger
 from ..progress import Progress
@@ -33,6 +35,7 @@ if TYPE_CHECKING:
 
 _GRACE = 0.25  # seconds in which the jobs of a closed run may end by themselves, and so spare their workers
 _READ_SECONDS = 0.005
+_LARGEST_COPY = 1 << 18  # The source waits until a larger value has been sent, where that saves a copy.
 
 
 class _Anchor(PushedSource):
@@ -55,8 +58,10 @@ class Run:
         source: Iterable[Any],
         steps: Sequence[Step],
         options: MapOptions,
+        within: Scope | None,
     ) -> None:
-        self.engine, self.options, self.unwanted = engine, options, False
+        """`within` comes from `frozen`."""
+        self.engine, self.options, self._unwanted = engine, options, False
         self._steps, self._source, self._folder = steps, Source((source,)), working_folder()
         self._is_folding = bool(steps) and steps[-1].kind == "reduce"
         self._deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
@@ -66,13 +71,16 @@ class Run:
         self._progress: Progress | None = None
         self._count, self._reading = 0, threading.Lock()
         self._stages = _stages_of(engine, steps, kept=options.checkpoint is not None)
+        is_sent_at_once = steps and not (steps[0].threads or steps[0].batch)
+        self._largest_copy = _LARGEST_COPY if is_sent_at_once else math.inf
         self._flow = Flow(self._stages, engine.settings.workers, options.ordered, self._on_end)
         self._thread = new_thread(f"{engine.settings.name}-pipeline", self._serve)
         self._threads = [self._thread]
-        engine.lifecycle.refuse_if_closed()
         self._keeper = self._open_keeper()
         try:
-            self._open_maps(view)
+            if self._keeper:
+                self._keeper.preview(self._source.known_items())
+            self._open_maps(view, within)
         except BaseException:
             self._close_keeper()
             raise
@@ -93,22 +101,11 @@ class Run:
             checkpoint.read_before = time.time_ns()  # Values between steps may name inputs that items share.
         return Keeper(checkpoint, output)
 
-    def _open_maps(self, view: JobOptions) -> None:
-        """All see the program as it is now, and a fork comes before any of the run's threads."""
-        engine, within = self.engine, None
-        if self._keeper:
-            self._keeper.preview(self._source.known_items())
-        stages = [each for each in self._stages if isinstance(each, WorkerStage)]
-        with contextlib.suppress(pickle.PicklingError):  # The items fail with it, as those of a map do.
-            within = engine.freeze([each.work for each in stages])
-        try:
-            for stage in stages:
-                stage.open(engine, within)
-            self._input = _Anchor(())
-            self._anchor = engine.new_map(id, self._input, view, None, None, within=within)
-        finally:
-            if within:
-                engine.thaw(within)
+    def _open_maps(self, view: JobOptions, within: Scope | None) -> None:
+        stages, self._input = [each for each in self._stages if isinstance(each, WorkerStage)], _Anchor(())
+        for stage in stages:
+            stage.open(self.engine, within)
+        self._anchor = self.engine.new_map(id, self._input, view, None, None, within=within)
         self._maps = [*(each.map for each in stages), self._anchor]
 
     def start(self, *, read_ahead: bool) -> None:
@@ -144,6 +141,11 @@ class Run:
             map.cancel()
         self._news()
 
+    def abandon(self) -> None:
+        """Nobody will read it. It runs on, and its failures are logged."""
+        self._unwanted = True
+        self._drop_if_unwanted()
+
     def steps(self) -> list[StepStats]:
         return [
             StepStats(step.name, stage.done[at], stage.failed[at], stage.seconds[at])
@@ -166,14 +168,14 @@ class Run:
 
     def _read(self) -> bool:
         """Read the source for a moment. Returns whether there was room."""
-        flow, source, count = self._flow, self._source, self._count
+        flow, source = self._flow, self._source
         if self._exhausted or not flow.may_read() or not self._reading.acquire(blocking=False):
             return False
         try:
             until = time.monotonic() + _READ_SECONDS
             self._input.feeder = threading.get_ident()
-            for value in source.read(count, 256):
-                flow.arrive(*self._item_of(value))
+            for value in source.read(self._count, 256):
+                self._arrive(value)
                 self._count += 1
                 if len(flow.arrivals) == 1:
                     self._news()
@@ -182,28 +184,31 @@ class Run:
             self._exhausted = source.ended_at(self._count)
         except BaseException as error:  # An item may have been taken and lost, so the run cannot go on.
             self._error = error
-            self.close(kill=isinstance(error, KeyboardInterrupt))
+            self.close()
+            if len(self._threads) == 1:  # This is the user's own thread, so it may be Ctrl-C.
+                raise
         finally:
             self._input.feeder, self._input.read_at = None, time.monotonic()
             self._reading.release()
         self._news()
         return True
 
-    def _item_of(self, source: Any) -> tuple[Item, Value | None]:
+    def _arrive(self, source: Any) -> None:
+        value, size, index = source, 0, self._count
         if self._is_folding:
             value, size = source.values, source.nbytes
-        else:
-            value, size = (source, 0) if self._source.is_sequence else capture(self.engine.codec.key, source)
-        item = Item(index := self._count, source, size)
+        elif not self._source.is_sequence:
+            value, size = capture(self.engine.codec.key, source, up_to=self._largest_copy)
+        item = Item(index, source, size)
         try:
             item.entry = self._keeper.look_up(index, source) if self._keeper else None
         except Exception as error:
             item.failure = (index,), self._steps[-1].name, error
-            return item, None
-        if item.entry and (kept := item.entry.kept):
+        if kept := item.entry and item.entry.kept:
             item.results, item.size = [((index,), each) for each in kept.value], item.size + kept.nbytes
-            return item, None
-        return item, Value((index,), item, value, OVERHEAD + (0 if value is source else size))
+        first = Value((index,), item, value, OVERHEAD + (0 if value is source else size))
+        lent = value is source and size > self._largest_copy and type(value) not in ATOMS
+        self._flow.arrive(item, None if kept or item.failure else first, lent=lent)
 
     # The run's thread.
 
@@ -213,8 +218,7 @@ class Run:
             while not any(each.cancelled or each.over for each in self._maps):
                 draining = bool(self._anchor.drains) or self.engine.lifecycle.state >= State.DRAINING
                 self._complete = flow.advance(exhausted=self._exhausted, unbounded=draining)
-                while self.unwanted and flow.ready:
-                    self._drop(flow.take())
+                self._drop_if_unwanted()
                 if self._complete:
                     break
                 if self._progress:
@@ -237,12 +241,18 @@ class Run:
             count = len(item.source.values) if self._is_folding else 1
             self._progress.advance(count, bool(item.failure), bool(entry and entry.kept))
 
-    def _drop(self, item: Item) -> None:
-        if item.failure:
-            _, step, error = item.failure
-            logger.error(
-                "step %r failed on item %d, and nobody looked: %r", step, item.index, error, exc_info=error
-            )
+    def _drop_if_unwanted(self) -> None:
+        with contextlib.suppress(IndexError):  # The garbage collector may be at it too.
+            while self._unwanted and self._flow.ready:
+                if (item := self._flow.take()).failure:
+                    _, step, error = item.failure
+                    logger.error(
+                        "step %r failed on item %d, and nobody looked: %r",
+                        step,
+                        item.index,
+                        error,
+                        exc_info=error,
+                    )
 
     def _end(self) -> None:
         try:
@@ -303,14 +313,26 @@ class Run:
             self.close()
             if len(self._threads) == 1:  # A generator's `finally` must run in the thread that it is bound to.
                 self._source.let_go()
-            for map in self._maps:  # The pool is then free to restart for the next job.
-                map.end_if_done()
 
     def _take(self) -> Item:
         item = self._flow.take()
         if self._flow.is_pressed:
             self._news()
         return item
+
+
+@contextlib.contextmanager
+def frozen(engine: Engine, steps: Sequence[Step]) -> Iterator[Scope | None]:
+    """Make runs of these steps in here, and start them afterwards. Any fork then comes before their threads."""
+    engine.lifecycle.refuse_if_closed()
+    within = None
+    with contextlib.suppress(pickle.PicklingError):  # The items fail with it, as those of a map do.
+        within = engine.freeze([step.fn for step in steps if not step.threads])
+    try:
+        yield within
+    finally:
+        if within:
+            engine.thaw(within)
 
 
 def _stages_of(engine: Engine, steps: Sequence[Step], *, kept: bool) -> list[Stage]:

@@ -21,6 +21,7 @@ from ..._engine.maps.reader import Reader
 from ..._engine.maps.source import PushedSource
 from ..._state.scope import Scope
 from ..._tuples import NamedTuple
+from ...errors import ErrorWithStack
 from .steps import TRACE, Kind, Place, Work, capture
 
 if TYPE_CHECKING:
@@ -98,6 +99,10 @@ class Stage:
         waiting = [each[0].place for each in (self.waiting, *self.halves) if each]
         return min([*waiting, *self.running], default=NOWHERE)
 
+    def has_captured_all(self) -> bool:
+        """Whether it no longer needs the values that it was given."""
+        return False
+
     def capacity(self, room: float) -> int:
         """How many jobs it should have, if there is room for that many bytes of their results."""
         quick = self.width * _QUEUED_SECONDS * self._jobs / (sum(self.seconds) or 1)
@@ -126,7 +131,8 @@ class Stage:
         if trace := vars(error).pop(TRACE, None):
             mark, done, seconds = trace
         else:  # The job has crashed, or has never run, or its result could not travel.
-            mark = getattr(error, "mark", count - 1 if str(error).startswith("the result") else 0)
+            last = count - 1 if str(error).startswith("the result") else 0
+            mark = error.mark if isinstance(error, ErrorWithStack) else last
             done, seconds = [1] * (mark % count), [0.0] * count
         if is_final:
             self.tally(done, seconds, 0)
@@ -164,6 +170,9 @@ class WorkerStage(Stage):
     def _hand(self, place: Place, args: tuple[Any, ...]) -> None:
         self._places[next(self._indexes)] = place
         self._source.handed.append(args)
+
+    def has_captured_all(self) -> bool:
+        return not (self.waiting or self._source.handed)
 
     def flush(self) -> None:
         if self._source.handed:
@@ -222,7 +231,7 @@ class ThreadStage(Stage):
                 chance = random.SystemRandom().random()  # The program's own stream stays as it is.
                 if not retry.allows(error, attempt) or self._closed.wait(retry.delay(attempt, chance)):
                     return error, 0
-        return outcome, sum([capture(self.work.codec, value, copied=False)[1] for _, value in outcome[0]])
+        return outcome, sum([capture(self.work.codec, value, up_to=0)[1] for _, value in outcome[0]])
 
 
 def new_thread(name: str, target: Callable[[], None]) -> OwnThread:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,7 +13,7 @@ from typing import Any, Literal
 
 from xxhash import xxh3_64_intdigest
 
-from ..._channel.scoreboard import MARK
+from ..._channel.scoreboard import MARK, STARTED
 from ..._codec.pickler import Pickler
 from ..._codec.values import NUMBERS, codecs
 from ..._resume.errands import open_parcel, run_errand
@@ -79,15 +80,14 @@ class _Walk:
         self.done, self.seconds = [0] * len(work.calls), [0.0] * len(work.calls)
         self.at = self.base = 0
         self._work, self._calls, self._output, self._since = work, work.calls, output, perf_counter()
-        self._row = None if work.local or state.ring is None else state.ring.row
+        self._words: Any = {} if work.local or state.ring is None else state.ring.row.words
         self._generating = 0  # how many `flat_map` steps are in the middle of their values
 
     def enter(self, at: int) -> None:
         now = perf_counter()
         self.seconds[self.at] += now - self._since
         self.at, self._since = at, now
-        if self._row:
-            self._row.words[MARK] = self.base + at
+        self._words[MARK] = self.base + at
 
     def push(self, at: int, place: Place, value: Any) -> None:
         """Take the value through the steps from that one on."""
@@ -123,11 +123,40 @@ class _Walk:
                 self._pass_on(0, place, value, result)
 
     def fold(self, values: list[Any], place: Place) -> None:
-        for value in values:
-            if self._row:  # A time limit is for each value.
-                self._row.started = monotonic_ns()
+        calls, words = self._calls, self._words
+        if any(call.kind != "map" for call in calls[:-1]):
+            quick, slow = [], values
+        else:
+            quick, slow = values[1:], values[:1]
+        for value in slow:
+            words[STARTED] = monotonic_ns()  # A time limit is for each value.
             self.push(0, place, value)
-            self.base += len(self._calls)
+            self.base += len(calls)
+        if quick:
+            self._fold_quickly(quick, place)
+
+    def _fold_quickly(self, values: list[Any], place: Place) -> None:
+        """A short cut for steps that are all maps. It saves two microseconds for each value."""
+        *maps, (last, combine) = enumerate([call.fn for call in self._calls])
+        words, seconds, total, mark = self._words, self.seconds, self.results[0][1], self.base
+        self.enter(0)
+        since = monotonic_ns()
+        try:
+            for value in values:
+                words[STARTED] = since
+                for at, fn in maps:
+                    words[MARK] = mark
+                    value = fn(value)
+                    seconds[at] += ((now := monotonic_ns()) - since) * 1e-9
+                    since, mark = now, mark + 1
+                words[MARK] = mark
+                total = combine(total, value)
+                seconds[last] += ((now := monotonic_ns()) - since) * 1e-9
+                since, mark = now, mark + 1
+        finally:
+            count, self.at = divmod(mark, last + 1)
+            self.base, self.done, self._since = mark - self.at, [count] * (last + 1), perf_counter()
+        self.results = [(place, total)]
 
     def _pass_on(self, at: int, place: Place, value: Any, result: Any) -> None:
         kind = self._calls[at].kind
@@ -173,8 +202,8 @@ def _whole(call: Call, value: Any, path: Any) -> Any:
     return result
 
 
-def capture(codec: int, value: Any, *, copied: bool = True) -> tuple[Any, int]:
-    """The value as it is now, and its bytes. One that cannot be pickled stays as it is, and fails if it must travel."""
+def capture(codec: int, value: Any, *, up_to: float = math.inf) -> tuple[Any, int]:
+    """The value, and its bytes. Up to that many, it is a copy. One that cannot be pickled fails only if it travels."""
     if type(value) in NUMBERS:
         return value, 0
     if type(value) is str or type(value) is bytes:
@@ -182,7 +211,7 @@ def capture(codec: int, value: Any, *, copied: bool = True) -> tuple[Any, int]:
     try:
         (pickler := Pickler(codecs[codec])).dump(value)
         nbytes = sum(map(len, pickler.pieces)) + sum(map(len, pickler.buffers))
-        if copied:
+        if nbytes <= up_to:
             value = pickle.loads(b"".join(pickler.pieces), buffers=map(bytearray, pickler.buffers))
     except Exception:
         return value, 0
