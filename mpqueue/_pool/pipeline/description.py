@@ -36,7 +36,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 PathFor = Callable[[S], str | os.PathLike[str]]
 
-_GROUP_SHARE, _MOST_IN_GROUP, _GROUP_BYTES = 16, 8192, 4 << 20
+_GROUP_BYTES = 4 << 20
 _NOTHING: Any = object()
 
 
@@ -283,13 +283,20 @@ class _Group(NamedTuple):
     """The item of each value. It is empty if the values are the source's own."""
 
 
+def _group_size(start: int) -> int:
+    """A small share of all before it, so that the workers finish together.
+
+    Where there are many values, they are likely to be quick, and the share grows so that fewer results travel.
+    """
+    return min(1 + start // 32 + max(0, start - 2048) // 10, 8192)
+
+
 def _groups(codec: int, values: Iterable[Any], *, from_items: bool) -> Iterator[_Group]:
-    """A group is a small share of all before it, so few results travel and the workers still finish together."""
     start, iterator = 0, iter(values)
     up_to = 0 if from_items or type(values) in (list, tuple) else math.inf
     while True:
         group, origins, nbytes = [], [], 0
-        for value in itertools.islice(iterator, min(1 + start // _GROUP_SHARE, _MOST_IN_GROUP)):
+        for value in itertools.islice(iterator, _group_size(start)):
             if from_items:
                 origins.append(value[0])
                 nbytes, value = nbytes + value[0].size, value[1]
