@@ -297,3 +297,8 @@ def test_a_map_that_is_cancelled_as_its_input_ends_does_not_pass_for_complete(po
 
     with pytest.raises(cf.CancelledError):
         list(pool.map(abs, source()))
+
+
+def test_a_worker_that_retires_within_a_batch_loads_the_items_that_it_may_still_run(make_pool):
+    items = [(n, (n,)) for n in range(100)]
+    assert list(make_pool(max_tasks_per_child=7).map(len, items)) == [2] * 100
