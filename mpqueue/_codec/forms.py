@@ -156,7 +156,9 @@ class Unpacker:
             return self._codec.unpack(entry[0] if form == SAMPLE else entry)
         try:
             if self._next_piece is None:
-                pieces = [self._entries[at] for at in places_of(PIECE, self._forms, index, len(self._entries))]
+                pieces = [
+                    self._entries[at] for at in places_of(PIECE, self._forms, index, len(self._entries))
+                ]
                 self._next_piece, self._missing = open_series(self._preamble[1], self._cargo, pieces)
             return self._next_piece()
         except BaseException as error:

@@ -3,6 +3,7 @@
 import asyncio
 import decimal
 import itertools
+import multiprocessing
 import operator
 import os
 import random
@@ -145,6 +146,20 @@ def test_a_source_or_a_generator_may_reuse_its_buffer(pool, options):
     for size in 1000, 100_000:
         assert list(pool.pipeline(refill(20, size)).map(np.mean, **options)) == list(range(20))
     assert [array[0] for array in pool.pipeline([20]).flat_map(refill, **options)] == list(range(20))
+
+
+def test_a_generators_values_keep_their_class_and_a_threads_connection_stays_open(pool):
+    class Tile:
+        pass
+
+    assert [type(each) for each in pool.pipeline([2]).flat_map(lambda n: (Tile() for _ in range(n)))] == [
+        Tile
+    ] * 2
+    near, far = multiprocessing.Pipe()
+    with near, far:
+        list(pool.pipeline(iter([near])).map(same, threads=1).map(lambda end: end.send(1), threads=1))
+        near.send(2)
+        assert (far.recv(), far.recv()) == (1, 2)
 
 
 def test_views_of_a_shared_array_stay_shared_from_step_to_step(pool):

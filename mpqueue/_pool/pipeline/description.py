@@ -1,4 +1,4 @@
-"""`Pipeline`, which describes the steps and checks their settings, and what its runs return."""
+"""`Pipeline`, which describes the steps and checks their settings."""
 
 # The overloads are a table, one row to a line.
 # ruff: noqa: E501
@@ -9,24 +9,22 @@ import copy
 import functools
 import inspect
 import itertools
-import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, overload
 
-from ..._codec.exceptions import add_note
 from ..._codec.naming import name_of
 from ..._engine.engine import Engine
 from ..._engine.job import JobOptions
-from ..._engine.records import Failure, StepStats
+from ..._engine.records import Failure
 from ..._policy import checks
-from ..._policy.brief import brief
 from ..._policy.retry import ErrorTypes, Retry
-from ..._tuples import NamedTuple
-from ..results import MapOptions, check_map, raisable
+from ..results import MapOptions, check_map
+from .folding import groups_of, totals_of, values_of
+from .results import PipelineResults
 from .run import Run, frozen
-from .stages import Item, Step
-from .steps import Kind, capture
+from .stages import Step
+from .steps import Kind
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -36,7 +34,6 @@ T = TypeVar("T")
 U = TypeVar("U")
 PathFor = Callable[[S], str | os.PathLike[str]]
 
-_GROUP_BYTES = 4 << 20
 _NOTHING: Any = object()
 
 
@@ -179,8 +176,8 @@ class Pipeline(Generic[S, T]):
         )
         runs: list[Run] = []
         try:
-            groups = _groups(
-                self._engine.codec.key, _values_of(runs) if cut else source, from_items=bool(cut)
+            groups = groups_of(
+                self._engine.codec.key, values_of(runs) if cut else source, from_items=bool(cut)
             )
             with frozen(self._engine, steps) as within:
                 if cut:
@@ -189,7 +186,7 @@ class Pipeline(Generic[S, T]):
                 runs.append(Run(self._engine, self._view, groups, steps[cut:], options, within))
             for run in runs:
                 run.start(read_ahead=read_ahead and not (cut and run is runs[-1]))
-            folded = itertools.chain(first, _folded(runs[-1].items()))
+            folded = itertools.chain(first, totals_of(runs[-1].items()))
             if (start := next(folded, _NOTHING)) is _NOTHING:
                 raise TypeError("reduce() of a pipeline that has no values needs initial=")
             return functools.reduce(combine, folded, start)
@@ -224,124 +221,6 @@ class Pipeline(Generic[S, T]):
         check_map(job, fn, (), MapOptions(output=output))
         step = Step(kind, fn, name, job, threads, batch, output, is_alone)
         return Pipeline(self._pool, self._engine, self._view, self._source, (*self._steps, step))
-
-
-class PipelineResults(Iterator[T]):
-    """The iterator that `Pipeline.run` returns."""
-
-    def __init__(self, pool: object, run: Run, max_failures: int | None) -> None:
-        self._pool, self._run, self._seen = pool, run, False
-        self._values = _presented(run, max_failures)
-
-    def __next__(self) -> T:
-        self._seen = True
-        return next(self._values)  # type: ignore[no-any-return]
-
-    def steps(self) -> list[StepStats]:
-        """What each step has done so far."""
-        return self._run.steps()
-
-    def close(self) -> None:
-        """End the run."""
-        self._seen = True
-        self._run.close()
-        if not self._values.gi_running:  # type: ignore[attr-defined]  # else its reader finds the run cancelled
-            self._values.close()
-
-    def __del__(self) -> None:
-        if not self._seen:  # One that was read is closed by its generator's end.
-            self._run.abandon()
-
-
-def _presented(run: Run, max_failures: int | None) -> Generator[Any, None, None]:
-    failures, items = 0, run.items()
-    try:
-        for item in items:
-            values: list[Any] = [value for _, value in reversed(item.results)]
-            item.results = []
-            if item.failure:
-                _, step, error = item.failure
-                if max_failures is not None and (failures := failures + 1) > max_failures:
-                    more = f", which is one failure more than max_failures={max_failures}" * bool(
-                        max_failures
-                    )
-                    raise _noted(error, step, item.index, item.source, more)
-                values = [Failure(item.index, item.source, raisable(error), step)]
-            while values:
-                yield (item.source, values.pop()) if run.options.with_input else values.pop()
-    finally:
-        items.close()
-
-
-class _Group(NamedTuple):
-    """Neighbouring values that one job folds."""
-
-    values: list[Any]
-    nbytes: int
-    start: int
-    origins: list[Item]
-    """The item of each value. It is empty if the values are the source's own."""
-
-
-def _group_size(start: int) -> int:
-    """A small share of all before it, so that the workers finish together.
-
-    Where there are many values, they are likely to be quick, and the share grows so that fewer results travel.
-    """
-    return min(1 + start // 32 + max(0, start - 2048) // 10, 8192)
-
-
-def _groups(codec: int, values: Iterable[Any], *, from_items: bool) -> Iterator[_Group]:
-    start, iterator = 0, iter(values)
-    up_to = 0 if from_items or type(values) in (list, tuple) else math.inf
-    while True:
-        group, origins, nbytes = [], [], 0
-        for value in itertools.islice(iterator, _group_size(start)):
-            if from_items:
-                origins.append(value[0])
-                nbytes, value = nbytes + value[0].size, value[1]
-            if type(value) is str:
-                size = len(value)
-            else:
-                value, size = capture(codec, value, up_to=up_to)
-            group.append(value)
-            if (nbytes := nbytes + size) > _GROUP_BYTES:
-                break
-        if not group:
-            return
-        yield _Group(group, nbytes, start, origins)
-        start += len(group)
-
-
-def _values_of(runs: list[Run]) -> Iterator[tuple[Item, Any]]:
-    """Those of the first run, each after its item."""
-    for item in runs[0].items():
-        if item.failure:
-            raise _noted(item.failure[2], item.failure[1], item.index, item.source)
-        results, item.results = item.results, []
-        yield from ((item, value) for _, value in results)
-
-
-def _folded(items: Iterator[Item]) -> Iterator[Any]:
-    for item in items:
-        if item.failure:
-            (_, at), step, error = item.failure
-            group, at = item.source, min(at, len(item.source.values) - 1)
-            index, source = (
-                (group.origins[at].index, group.origins[at].source)
-                if group.origins
-                else (group.start + at, group.values[at])
-            )
-            raise _noted(error, step, index, source)
-        yield from (value for _, value in item.results)
-
-
-def _noted(error: BaseException, step: str | None, index: int, source: Any, more: str = "") -> BaseException:
-    add_note(
-        error := raisable(error),
-        f"raised in step {step!r} by item {index} of a pipeline{more}: {brief(source)}",
-    )
-    return error
 
 
 def _refuse_others(call: str, options: Iterable[str], known: Sequence[str]) -> None:

@@ -22,7 +22,7 @@ class Flow:
 
     def __init__(
         self, stages: Sequence[Stage], workers: int, ordered: bool, on_end: Callable[[Item], object]
-    ):
+    ) -> None:
         self.arrivals: deque[tuple[Item, Value | None]] = deque()
         self.ready: deque[Item] = deque()
         self.is_pressed = False
@@ -62,11 +62,9 @@ class Flow:
         for at in reversed(range(len(self._stages))):
             self._start(at, exhausted, False, unbounded)
         # Where nothing runs and nothing more will be read, only a short batch can make room.
-        is_stuck = (exhausted or (room <= 0 and spare <= 0)) and not any(
-            stage.running and self._is_heard(at, unbounded) for at, stage in enumerate(self._stages)
-        )
-        for at in range(len(self._stages)) if is_stuck else ():
-            self._start(at, exhausted, True, unbounded)
+        for at in range(len(self._stages)) if exhausted or (room <= 0 and spare <= 0) else ():
+            if not self._is_busy(unbounded):
+                self._start(at, exhausted, True, unbounded)
         if self._stages and self._stages[0].has_captured_all():
             self._captured = self._admitted
         return exhausted and not self._open
@@ -80,6 +78,9 @@ class Flow:
             if value:
                 self._put(0, value)
             self._end_if_done(item)
+
+    def _is_busy(self, unbounded: bool) -> bool:
+        return any(stage.running and self._is_heard(at, unbounded) for at, stage in enumerate(self._stages))
 
     def _is_heard(self, at: int, unbounded: bool) -> bool:
         """Whether to take the stage's results. Those that are left stay in its map, which then pauses by itself."""
@@ -98,12 +99,8 @@ class Flow:
 
     def _start(self, at: int, exhausted: bool, is_stuck: bool, unbounded: bool) -> None:
         stage, earlier, later = self._stages[at], self._stages[:at], self._stages[at + 1 :]
-        room, urgent, last, complete = (
-            self._room_after(at, unbounded),
-            self._urgent(unbounded),
-            NOWHERE,
-            NOWHERE,
-        )
+        room, urgent = self._room_after(at, unbounded), self._urgent(unbounded)
+        last = complete = NOWHERE  # Values before these places may start, and have all come.
         if room <= 0:  # Even an urgent value waits while a later stage has an older one to get on with.
             last = min([urgent, *(each.waiting[0].place for each in later if each.waiting and each.running)])
         if stage.work.batched:

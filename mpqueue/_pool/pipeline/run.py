@@ -246,13 +246,8 @@ class Run:
             while self._unwanted and self._flow.ready:
                 if (item := self._flow.take()).failure:
                     _, step, error = item.failure
-                    logger.error(
-                        "step %r failed on item %d, and nobody looked: %r",
-                        step,
-                        item.index,
-                        error,
-                        exc_info=error,
-                    )
+                    text = "step %r failed on item %d, and nobody looked: %r"
+                    logger.error(text, step, item.index, error, exc_info=error)
 
     def _end(self) -> None:
         try:
@@ -342,9 +337,8 @@ def _stages_of(engine: Engine, steps: Sequence[Step], *, kept: bool) -> list[Sta
     for _, numbered in itertools.groupby(enumerate(steps), lambda each: each[0] if each[1].alone else None):
         positions, group = zip(*numbered, strict=True)
         threads, options = group[0].threads, group[0].options
-        seed = (
-            None if threads or group[-1].kind == "reduce" else options.seed
-        )  # Threads share their generators.
+        is_seeded = not threads and group[-1].kind != "reduce"  # Threads would share their generators.
+        seed = options.seed if is_seeded else None
         calls = [Call(step.kind, step.fn, at, seed) for at, step in zip(positions, group, strict=True)]
         name, batched = "+".join(step.name for step in group), bool(group[0].batch)
         work = Work(name, calls, key, batched=batched, kept=kept, local=inline or bool(threads))

@@ -14,10 +14,10 @@ from typing import Any, Literal
 from xxhash import xxh3_64_intdigest
 
 from ..._channel.scoreboard import MARK, STARTED
-from ..._codec.pickler import Pickler
 from ..._codec.values import NUMBERS, codecs
 from ..._resume.errands import open_parcel, run_errand
 from ..._resume.stamps import paths_of, possible_paths, stamp_of, texts_in, working_folder
+from ..._state.following.pickling import LastingPickler
 from ..._state.randomness.seeding import Seeder, job_seed
 from ..._tuples import NamedTuple
 from ..._worker.context import state, step_seed
@@ -209,7 +209,7 @@ def capture(codec: int, value: Any, *, up_to: float = math.inf) -> tuple[Any, in
     if type(value) is str or type(value) is bytes:
         return value, len(value)
     try:
-        (pickler := Pickler(codecs[codec])).dump(value)
+        (pickler := LastingPickler(codecs[codec])).dump(value)
         nbytes = sum(map(len, pickler.pieces)) + sum(map(len, pickler.buffers))
         if nbytes <= up_to:
             value = pickle.loads(b"".join(pickler.pieces), buffers=map(bytearray, pickler.buffers))
