@@ -368,3 +368,45 @@ def test_progress_has_a_line_for_each_step_and_names_the_slowest(pool, capsys):
 def test_a_wrong_setting_is_refused_at_the_call(make_pool, call, text):
     with pytest.raises((TypeError, ValueError), match=text):
         call(make_pool(inline=True).pipeline([1]))
+
+
+def test_a_run_that_was_killed_goes_on_where_it_stopped(programs):
+    source = """
+        def fetch(n):
+            time.sleep(600 * (n >= 4 and not os.path.exists("embed.ckpt.again")))
+            return n
+
+        with Pool(2) as pool:
+            pairs = pool.pipeline(range(6)).map(fetch, threads=2).flat_map(lambda n: (n, -n))
+            results = pairs.map(list, batch=2).run(checkpoint="embed.ckpt")
+            for result in results:
+                print(result, flush=True)
+            print(results.steps()[0].done, "fetched")
+    """
+    process = programs.start(source)
+    assert [process.stdout.readline() for _ in range(8)][-1] == "-3\n"
+    process.kill()
+    process.wait()
+    (programs.folder / "embed.ckpt.again").touch()
+    assert programs.run(source).split() == [
+        "0",
+        "0",
+        "1",
+        "-1",
+        "2",
+        "-2",
+        "3",
+        "-3",
+        "4",
+        "-4",
+        "5",
+        "-5",
+        "2",
+        "fetched",
+    ]
+
+
+def test_a_step_goes_on_without_the_worker_that_it_keeps_to(make_pool):
+    pool = make_pool(2, initializer=lambda: 1 / mpqueue.current_worker())
+    pipeline = pool.pipeline(range(3)).map(lambda _: mpqueue.current_worker(), max_running=1)
+    assert list(pipeline.run(timeout=20)) == [1] * 3
