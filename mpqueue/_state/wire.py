@@ -43,7 +43,8 @@ class Offer(NamedTuple):
     digest: bytes
     links: tuple[Route, ...]
     """The variables whose values count in the digest by their places in this tuple."""
-    is_opened: bool
+    attributes: tuple[str, ...] | None
+    """Those of an instance whose attributes are variables of their own."""
     class_name: str
     warning: str
     """For a worker that has to use the copy, or cannot."""

@@ -64,6 +64,7 @@ def test_frames_tables_and_models_are_followed(programs):
     """)
 
 
+@on_both_platforms
 def test_what_a_worker_stores_through_one_name_is_there_under_another(programs):
     programs.run("""
         CACHE = {}

@@ -22,7 +22,7 @@ def run_in_world(programs, request):
             start = "import world\n"
         start += f"EDITS = world.edits(world)\n{EXHAUSTIVE = }\n"
         if request.param == "script" and not programs.platform.fork:  # nothing makes its lock again
-            start += "del EDITS['guarded'], world.READERS['guarded']\n"
+            start += "del EDITS['guarded'], world.READERS['guarded'], GUARDED\n"
         programs.run(start + textwrap.dedent(source))
 
     return run

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._codec.caller import CallerCodec
@@ -66,7 +66,7 @@ class Copier:
         while self._changes or self._withdraw_outdated():
             self._withdraw_dependants()
             changes, self._changes = self._changes, []
-            for group in _groups(changes):
+            for group in _groups(changes) if self._ledger.template else _inner_first(_groups(changes)):
                 while sharing := self._sharing(parcel := self._parcel(group)):
                     group = group + [self._withdraw(each) for each in sharing]
                 self._send(parcel)
@@ -183,6 +183,20 @@ def _has_identity(value: Any) -> bool:
     if type(value) is tuple:  # Programs use them as sentinels.
         return bool(value)
     return kind_of(type(value)) not in (Kind.CONSTANT, Kind.FROZEN, Kind.CLASS, Kind.MODULE)
+
+
+def _inner_first(groups: list[list[Change]]) -> Iterator[list[Change]]:
+    """A value that is only a part of the others goes alone, so that they link to it, and can change without it."""
+    for group in groups:
+        snapshots = [each.record.snapshot for each in group]
+        addresses = {each.address for each in snapshots}
+        inner = {
+            each.address for each in snapshots if len(addresses & each.parts) == 1 and not each.functions
+        }
+        inner &= {part for each in snapshots for part in (addresses & each.parts) - {each.address}}
+        for is_inner in True, False:
+            if members := [each for each in group if (each.record.snapshot.address in inner) == is_inner]:
+                yield from _groups(members)
 
 
 def _groups(changes: list[Change]) -> list[list[Change]]:

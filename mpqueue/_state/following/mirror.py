@@ -65,6 +65,7 @@ class Mirror:
         self._loaded: weakref.WeakValueDictionary[int, _Loaded] = weakref.WeakValueDictionary()
         self._stamps: dict[int, tuple[int, ...]] = {}
         self._with_streams: set[Route] = set()
+        self._pruned: set[Route] = set()
         self._inherited: list[Any] = []  # the results that caches had at the fork
 
     def enter(self, variables: Variables) -> None:
@@ -159,6 +160,8 @@ class Mirror:
     def _load(self, copy: Copy) -> _Loaded:
         loaded, offer = _Loaded(), Offer(*copy.offer) if copy.offer else None
         if offer and self._has_equal(copy, offer):
+            if offer.attributes is not None:
+                self._drop_deleted(copy.routes[0], offer.attributes)
             return loaded
         if isinstance(copy.packet, bytes):
             loaded.values = self._unpack(copy.packet, copy.label, loaded)
@@ -174,7 +177,14 @@ class Mirror:
         """Whether the values that this worker has made itself equal the caller's."""
         own = [self._own_at(route) for route in copy.routes]
         linked = [id(self._value_at(route)) for route in offer.links]
-        return offer.digest == digest_of_offer(own, linked, is_blank=offer.is_opened)
+        return offer.digest == digest_of_offer(own, linked, is_blank=offer.attributes is not None)
+
+    def _drop_deleted(self, route: Route, attributes: tuple[str, ...]) -> None:
+        """The caller cannot know what else this worker's import has set. What jobs add later stays."""
+        if route not in self._pruned:
+            self._pruned.add(route)
+            for name in namespace_of(own := self._own_at(route)).keys() - attributes:
+                _write(own, name, MISSING)
 
     def _unpack(self, packet: bytes, label: str, loaded: _Loaded) -> Any:
         try:

@@ -16,7 +16,7 @@ from ..attributes import MISSING
 from ..libraries.objects import joins_processes, owner_of_memory
 from ..looking.kinds import Kind, anatomy_of, kind_of
 from ..looking.look import Look
-from ..reaching.variables import Variable, is_librarys, label_of
+from ..reaching.variables import Variable, is_librarys, label_of, namespace_of
 from ..wire import ABSENT, LOAN, VARIABLE, Copy, Offer
 from . import pickling
 from .ledger import Ledger, Record, Sent, Start, serials
@@ -105,7 +105,8 @@ class Parcel:
             return None
         digest = digest_of_offer(self._values, [*self.linked], is_blank=self._is_blank)
         routes = tuple(self._links[address][1] for address in self.linked)
-        return tuple(Offer(digest, routes, self._is_blank, type(self._values[0]).__qualname__, warning))
+        attributes = tuple(namespace_of(self._values[0])) if self._is_blank else None
+        return tuple(Offer(digest, routes, attributes, type(self._values[0]).__qualname__, warning))
 
     def pack(self, records: Mapping[Variable, Record], warning: str) -> Sent:
         """`records` has those of the linked variables. Raises what pickling raises."""

@@ -146,7 +146,10 @@ class Update(Reach):
         self._weight, self._nbytes = self._weight + snapshot.weight, self._nbytes + snapshot.nbytes
         if self.grades[variable] == GUESSED and ANY_MODULE in self.names:
             return snapshot.named  # All modules are reached, so its code need not be read.
-        return () if shallow else old.names if old else snapshot.names
+        if shallow or old:
+            return old.names if old and not shallow else ()
+        is_lacking = variable[0] == "__main__" and not self._ledger.template
+        return snapshot.names | _globals_among(snapshot.parts) if is_lacking else snapshot.names
 
     def _standing(self, variable: Variable, value: Any, old: Record) -> Record | None:
         """The record of a variable that is not looked at again."""
@@ -316,6 +319,12 @@ def bring_up_to_date(
     for variable in taken.keys() & update.values.keys() if taken and users_threads() else ():
         taken[variable].spoil_if_edited(update.values[variable])
     return update
+
+
+def _globals_among(parts: set[int]) -> frozenset[Name]:
+    """A fresh worker gets these with the value that holds them. Later, they would replace what it has stored there."""
+    variables = list(naming.script_globals().items()) if len(parts) > 1 else ()
+    return frozenset(("__main__", name) for name, value in variables if id(value) in parts)
 
 
 def _may_be_users(value: Any) -> bool:
