@@ -30,7 +30,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .mutex import Mutex, held_here
+from .._mutex import Mutex, held_here
 from .segment import LINUX, addresses_are_limited, discard, discard_from, length_of, map_range
 
 REFERENCE = struct.Struct("<B?2xIqqq")

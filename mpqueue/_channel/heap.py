@@ -17,11 +17,11 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 
+from .._mutex import Mutex, held_here
 from .._tuples import NamedTuple
 from .arena import REFERENCE, SHARED_ARRAYS, Arena, Block, Bytes
 from .files import has_leases, is_leased, take_lease
 from .mapping import Mapping
-from .mutex import Mutex, held_here
 from .segment import addresses_are_limited, discard, map_range
 
 UNPACKED = 1024

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .._channel.arena import CALLER, Arena
-from .._channel.mutex import Mutex, held_here
+from .._mutex import Mutex, held_here
 from .._tuples import NamedTuple
 from . import modules, naming, sharing
 from .arrays import CallerArrays

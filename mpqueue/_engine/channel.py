@@ -15,9 +15,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .._channel.mutex import Mutex
 from .._channel.scoreboard import Row
 from .._codec.values import Codec
+from .._mutex import Mutex
 from .._tuples import NamedTuple
 from ..errors import QueueFull
 from .callbacks import TaskThread

@@ -18,9 +18,9 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from .._channel.layout import JOB
-from .._channel.mutex import held_here
 from .._codec.naming import name_of
 from .._codec.values import STORED
+from .._mutex import held_here
 from .._state import calls
 from .._state.caller import CallerState
 from .._state.scope import Scope
@@ -307,12 +307,14 @@ class Engine:
             self.channel.poll()
             if self.channel.jobs:
                 return "it had unfinished jobs"
-            me, accepted = threading.get_ident(), self.channel.accepted()
-            maps = (map for map in self._maps_of(None) if not (map.cancelled or map.exhausted))
-            is_open = any(not (asking and map.source.feeder == me and not map.fed) for map in maps) or any(
-                not (asking and frozen == (asking.map, accepted)) for frozen in self._frozen.copy().items()
-            )
-        return "it had a map that was still open" if is_open else None
+            return "it had a map that was still open" if self._has_open_map(asking) else None
+
+    def _has_open_map(self, asking: Scope | None) -> bool:
+        me, accepted = threading.get_ident(), self.channel.accepted()
+        maps = (map for map in self._maps_of(None) if not (map.cancelled or map.exhausted))
+        return any(not (asking and map.source.feeder == me and not map.fed) for map in maps) or any(
+            not (asking and frozen == (asking.map, accepted)) for frozen in self._frozen.copy().items()
+        )
 
     def cancel_maps(self, view: JobOptions | None = None) -> None:
         for map in self._maps_of(view):

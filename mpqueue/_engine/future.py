@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from .._mutex import Mutex
 from .handle import Handle
 from .job import CANCELLED, FAILED, Job
 from .wakeup import Flag
@@ -109,9 +110,9 @@ class Future(Handle, concurrent.futures.Future[T]):
 
 class _Waiters(list[Any]):
     def append(self, waiter: Any) -> None:
-        # Ctrl-C can leave an `Event` locked, and the scheduler sets it.
+        # Ctrl-C can leave the standard waiter's event or lock held, and the scheduler needs both.
         if not isinstance(waiter.event, Flag):
-            waiter.event = Flag()
+            waiter.event, waiter.lock = Flag(), Mutex()
         super().append(waiter)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from .._channel import segment
 from .._channel.layout import JOB, Layout
-from .._channel.mutex import Mutex, held_here
 from .._channel.scoreboard import Row
+from .._mutex import Mutex, held_here
 from .._policy.weights import pick
 from .._state.caller import CallerState
 from .._state.worker import Entered

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from .._channel import messages
-from .._channel.mutex import Mutex, held_here
 from .._codec.exceptions import add_note
+from .._mutex import Mutex, held_here
 from .._policy.brief import brief
 from .._state.caller import CallerState
 from .._state.scope import Scope

@@ -18,11 +18,11 @@ from .._channel.layout import (
     Descriptors,
     Layout,
 )
-from .._channel.mutex import Mutex, held_here
 from .._channel.ring import CallerEnd
 from .._channel.scoreboard import Row
 from .._channel.spin import Spinner
 from .._codec.values import PICKLE, STORED
+from .._mutex import Mutex, held_here
 from .channel import Channel, Report
 from .job import ENDED, IN_BACKLOG, PACKED, SUCCEEDED, Job
 from .settings import Settings

@@ -7,8 +7,8 @@ import re
 import time
 import traceback
 
-from .._channel.mutex import Mutex
 from .._codec.frames import PACKAGE, source_line
+from .._mutex import Mutex
 from .._worker import stacks, template, tree
 from .._worker.context import INTERRUPT
 

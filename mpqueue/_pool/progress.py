@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from .._engine.records import StepStats
+from .._mutex import Mutex
 from .._policy.brief import brief
 
 _REDRAW_SECONDS = 0.1
@@ -130,7 +130,7 @@ class _Line:
 class _Bar:
     """A row of the one display that all open bars share, since two displays would draw over each other."""
 
-    _lock = threading.RLock()
+    _lock = Mutex()
     _display: ClassVar[Any] = None
     _open = 0
 

@@ -18,9 +18,9 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from .._channel.mutex import Mutex
 from .._codec.exceptions import describe
 from .._codec.portable import PortableCodec
+from .._mutex import Mutex
 from .._tuples import NamedTuple
 from ..errors import StoreError
 from ..events import logger

@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._channel.mutex import Mutex
+from .._mutex import Mutex
 from .._tuples import NamedTuple
 from ..errors import StoreError
 from .checkpoint import Checkpoint, Kept, Pending

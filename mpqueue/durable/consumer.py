@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._mutex import Mutex
 from ..events import logger
 from .client import Client
 from .settings import for_runner
@@ -15,7 +15,7 @@ from .store import SHELL
 if TYPE_CHECKING:
     from .running.runner import Runner
 
-_starting = threading.Lock()
+_starting = Mutex()
 
 
 class _OpenMap(NamedTuple):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import io
 import os
 import sqlite3
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Literal, TypeVar
 
+from .._mutex import Mutex
 from .store import FORMAT, newer_format, store_error
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class SQLiteFile:
         self.path = path
         self.openings = 0
         self._create = create
-        self._lock = threading.RLock()
+        self._lock = Mutex()
         self._db: sqlite3.Connection | None = None
         self._wal: io.FileIO | None = None
         self._opened_inode: int | None = None
@@ -217,7 +217,7 @@ def _digest_after(text: str | None) -> str:
 # A child must not inherit a connection: SQLite would believe that the child holds the parent's locks on the
 # file, and commits could vanish. So all are closed for a fork, and open again on their next use.
 _files: weakref.WeakSet[SQLiteFile] = weakref.WeakSet()
-_files_lock = threading.RLock()
+_files_lock = Mutex()
 _suspended: list[SQLiteFile] = []
 
 

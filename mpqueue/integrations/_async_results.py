@@ -6,7 +6,6 @@ import contextlib
 import math
 import multiprocessing.pool
 import pickle
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from mpqueue._engine.maps.map import Map
 from mpqueue._engine.maps.reader import Reader
 from mpqueue._engine.stored_error import StoredError
 from mpqueue._engine.wakeup import LOOK_AGAIN, Wakeup
+from mpqueue._mutex import Mutex
 from mpqueue._pool.results import raisable
 from mpqueue.errors import JobKilled, StillRunning
 from mpqueue.integrations._termination import TerminableEngine
@@ -144,7 +144,7 @@ class Collector(Reader):
         """Results, and a `StoredError` for each item that has failed. What the input raised is the last."""
         self.first_error: StoredError | None = None
         self.news = map.wake_reader = Wakeup()
-        self._collecting = threading.Lock()
+        self._collecting = Mutex()
         if map.source.length < math.inf:  # An input that may be endless always waits for its reader.
             map.drains.append(_UNREAD)
 

@@ -246,6 +246,31 @@ def test_an_idle_pool_sleeps_and_gives_its_memory_back(pool):
     assert pool.options(time_limit=0.05).submit(time.sleep, 1000).exception(20)
 
 
+def test_ctrl_c_while_as_completed_takes_its_lock_cannot_stall_the_pool(programs):
+    programs.run("""
+        import concurrent.futures as cf, contextlib, pathlib
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        with Pool(2) as pool:
+            (quick := pool.submit(int)).result()
+            slow = pool.submit(jobs.eventually, pathlib.Path("go").exists)
+            completed = cf.as_completed([quick, slow])
+            assert next(completed) is quick
+            [waiter] = slow._waiters
+
+            def take():
+                with waiter.lock:
+                    pass
+
+            for _ in range(50):
+                with contextlib.suppress(KeyboardInterrupt):
+                    signal.setitimer(signal.ITIMER_REAL, 1e-4)
+                    while True:
+                        take()
+            pathlib.Path("go").touch()
+            assert list(completed) == [slow]
+    """)
+
+
 @pytest.mark.parametrize(
     "step",
     [
@@ -259,7 +284,7 @@ def test_an_idle_pool_sleeps_and_gives_its_memory_back(pool):
 def test_a_storm_of_caught_interrupts_leaves_a_working_pool_and_nothing_else(programs, step):
     starts = "Pool" in step
     programs.run(f"""
-        import concurrent.futures as cf, gc, random
+        import concurrent.futures as cf, gc, random, warnings
         def interrupt(*_):
             global armed
             if armed:
@@ -267,6 +292,7 @@ def test_a_storm_of_caught_interrupts_leaves_a_working_pool_and_nothing_else(pro
                 raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
         sys.unraisablehook = lambda _: None  # Python ignores an interrupt inside a finaliser
+        warnings.filterwarnings("ignore", "unclosed file")  # one between `open` and `with` leaves it to the collector
         chance, armed, kept = random.Random(1), False, []
         with Pool(2) as pool:
             pool.submit(abs, 1).result()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from ..._engine.job import JobOptions
 from ..._engine.lifecycle import State
 from ..._engine.process_engine import ProcessEngine
 from ..._engine.trace import Trace
+from ..._mutex import Mutex
 from ..._pool.pool import settings_of
 from ..._worker.runner import Identity
 from ...events import Event, Listener
@@ -67,7 +67,7 @@ class Workers:
         self._bases: set[str] = set()
         """All that have been pinned."""
         self._pins: list[tuple[str, _Crew]] = []
-        self._changing = threading.RLock()
+        self._changing = Mutex()
         self._options = cache(lambda limit: JobOptions(settings, {"time_limit": limit} if limit else {}))
         self.count = settings.workers
 
