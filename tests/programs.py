@@ -21,6 +21,8 @@ PLATFORMS = ["mutex-fork", "filelock-fresh"]
 on_both_platforms = pytest.mark.parametrize("platform", PLATFORMS, indirect=True)
 """For the tests in which the lock or the template matters most. The others take both only in the exhaustive run."""
 
+forked_only = pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+
 
 def is_gone(pid):
     try:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.programs import on_both_platforms
+from tests.programs import forked_only, on_both_platforms
 
 LIMIT = """
         import contextlib, gc, resource, psutil
@@ -142,7 +142,7 @@ def test_a_pool_goes_on_while_the_program_is_out_of_descriptors(programs):
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="it takes a user who has no other processes")
-@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)  # that user may not run this Python
+@forked_only  # that user may not run this Python
 def test_any_limit_on_processes_is_enough_or_is_named(programs):
     source = """
         with Pool(1) as pool:  # another user may not be able to import what this needs

@@ -18,6 +18,7 @@ from PIL import Image
 import mpqueue
 from mpqueue._channel.layout import INLINE
 from tests import jobs
+from tests.programs import forked_only
 
 
 def test_values_come_back_equal_at_every_size(pool):
@@ -270,6 +271,7 @@ def test_the_message_survives_an_exception_whose_class_cannot_travel(pool):
         pool.submit(job).result()
 
 
+@forked_only  # only a fork has the socket
 def test_a_job_on_the_callers_connection_is_told_the_cause_and_the_cure(programs):
     programs.run("""
         import socket

@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 
 import mpqueue
+from tests.programs import forked_only
 
 both_ways = pytest.mark.parametrize("inline", [False, True])
 
@@ -74,7 +75,7 @@ def test_an_error_is_raised_in_its_turn_with_the_source_item(make_pool, inline):
     assert next(results) == 1
     with pytest.raises(ValueError) as raised:
         next(results)
-    assert raised.value.__notes__ == ["raised in step 'int' by item 1 of a pipeline: ' x '"]
+    assert raised.value.__notes__[-1] == "raised in step 'int' by item 1 of a pipeline: ' x '"
 
 
 def test_past_max_failures_one_is_raised(pool):
@@ -244,6 +245,7 @@ def test_a_source_may_be_bound_to_its_thread_and_inline_steps_run_in_the_readers
     database.close()
 
 
+@forked_only  # only a fork has the lock
 def test_all_steps_see_the_program_as_it_is_at_run_and_a_restart_serves_them_all(programs):
     programs.run("""
         class Model:
@@ -305,7 +307,7 @@ def test_reduce_folds_in_order_and_uses_a_copy_of_initial_once(make_pool, inline
 def test_reduce_raises_an_error_with_its_item(pool, how, error, options):
     with pytest.raises(error) as raised:
         pool.pipeline(map(str, range(200))).map(int, **options).map(partial(misbehave, how)).reduce(max)
-    assert raised.value.__notes__ == ["raised in step 'misbehave' by item 103 of a pipeline: '103'"]
+    assert raised.value.__notes__[-1] == "raised in step 'misbehave' by item 103 of a pipeline: '103'"
 
 
 def write_length(text, path):

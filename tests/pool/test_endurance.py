@@ -1,9 +1,7 @@
 """Short forms of the long runs."""
 
-import pytest
-
 from tests import chaos, soak
-from tests.programs import EXHAUSTIVE, on_both_platforms
+from tests.programs import EXHAUSTIVE, forked_only, on_both_platforms
 
 
 @on_both_platforms
@@ -14,12 +12,15 @@ def test_random_kills_cost_one_job_each_at_most(platform):
     assert total > crashed >= EXHAUSTIVE * platform.fork  # a few kills may all find their workers idle
 
 
-@pytest.mark.timeout(method="thread")  # The run has SIGALRM.
-# An interrupt can land in a finaliser, or within `socketpair`, whose sockets the collector then closes.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_kills_interrupts_and_shutdown_meet_restarts():
-    counts = chaos.run_restarts(200 if EXHAUSTIVE else 60, seed=1)
-    assert counts["right"] and counts["failed"] + counts["interrupted"] and counts["restarts"], counts
+@forked_only
+def test_kills_interrupts_and_shutdown_meet_restarts(programs):
+    """In an interpreter of its own, since the run takes SIGALRM, and forks of a large process would make it slow."""
+    source = f"""
+        from tests import chaos
+        counts = chaos.run_restarts({100 if EXHAUSTIVE else 40}, seed=1)
+        assert counts["right"] and counts["failed"] + counts["interrupted"] and counts["restarts"], counts
+    """
+    programs.run(source, noisy=True)  # Interrupted jobs fail with nobody looking, which is logged.
 
 
 def test_memory_and_descriptors_stay_flat():

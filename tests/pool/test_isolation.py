@@ -17,7 +17,7 @@ import mpqueue._worker.template
 from mpqueue._engine.lifecycle import State
 from tests import jobs
 from tests.jobs import eventually
-from tests.programs import on_both_platforms
+from tests.programs import forked_only, on_both_platforms
 
 
 class Held(logging.Handler):
@@ -88,7 +88,7 @@ def test_a_worker_that_is_stopped_inside_the_lock_is_continued(pool):
     assert future.result(20) == "went on" and pool.submit(abs, -1).result(20) == 1
 
 
-@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+@forked_only
 def test_a_stopped_worker_is_found_before_the_news_of_its_start_is_read(make_pool, monkeypatch, tmp_path):
     tell, went_on = mpqueue._worker.template._Template._tell, str(tmp_path / "went on")
 

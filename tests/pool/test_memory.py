@@ -11,7 +11,7 @@ import pytest
 
 import mpqueue
 from mpqueue._worker.oom_guard import OomGuard
-from tests.programs import is_gone
+from tests.programs import forked_only, is_gone
 
 MB = 1 << 20
 LOOKS = 0.3  # seconds in which the pool looks at a job's memory several times
@@ -103,7 +103,7 @@ def container(tmp_path):
     return Container(tmp_path)
 
 
-@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+@forked_only
 def test_the_largest_job_ends_before_the_container_does(make_pool, container, gate, monkeypatch):
     def grow():
         kept = b"x" * (60 * MB)  # noqa: F841

@@ -17,7 +17,7 @@ import mpqueue
 from mpqueue._engine.stack_file import StackFile
 from tests import jobs
 from tests.jobs import eventually
-from tests.programs import on_both_platforms
+from tests.programs import forked_only, on_both_platforms
 
 
 def frames_in(stack):
@@ -78,7 +78,7 @@ def test_a_crash_shows_no_stack_that_is_not_its_own(make_pool, gate):
     assert (future.exception().exitcode, future.exception().stack) == (3, "")
 
 
-@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+@forked_only
 def test_a_librarys_own_handler_for_faults_stays_first(programs):
     programs.run("""
         import ctypes

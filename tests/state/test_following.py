@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.programs import on_both_platforms
+from tests.programs import forked_only, on_both_platforms
 
 CAUGHT = """
         import contextlib, warnings
@@ -14,8 +14,6 @@ CAUGHT = """
             texts = [str(each.message) for each in caught]
             assert len(texts) == 1 and all(word in texts[0] for word in words), texts
 """
-
-forked_only = pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
 
 
 def test_workers_start_at_the_first_use(programs):

@@ -5,7 +5,7 @@ import concurrent.futures
 import pytest
 
 import mpqueue
-from tests.programs import on_both_platforms
+from tests.programs import forked_only, on_both_platforms
 
 MAKERS = "mpqueue.ProcessPoolExecutor(1)", "Pool(1, follow=False)", "Standard(1)"
 PRELUDE = "\n        from mpqueue.integrations.multiprocessing import Pool as Standard"
@@ -54,7 +54,7 @@ def test_generators_still_get_their_own_streams_and_restart_brings_the_changes(p
     """)
 
 
-@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)
+@forked_only
 def test_a_module_that_has_threads_keeps_what_the_program_has_put_in_it(programs):
     (programs.folder / "app.py").write_text(
         "import threading, time\nPLUGINS = []\nTIMER = threading.Timer(99, print)"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.programs import on_both_platforms
+from tests.programs import forked_only, on_both_platforms
 
 USE = """
         import ctypes
@@ -39,7 +39,7 @@ def test_the_program_may_close_them_itself(programs):
     programs.run("\n        closed = [0, 1, 2]; os.closerange(0, 3)" + USE.replace("2 in closed", "False"))
 
 
-@pytest.mark.parametrize("platform", ["mutex-fork"], indirect=True)  # only a fork has the file
+@forked_only  # only a fork has the file
 def test_a_file_that_took_the_number_of_stdin_is_not_taken_for_it(programs):
     source = """
         with open(__file__, "rb") as data, Pool(1) as pool:

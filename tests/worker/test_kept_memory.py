@@ -11,7 +11,7 @@ from platform import libc_ver
 import pytest
 
 from mpqueue._worker.heap import _room
-from tests.programs import on_both_platforms
+from tests.programs import forked_only, on_both_platforms
 
 pytestmark = pytest.mark.skipif(
     libc_ver()[0] != "glibc" or _room() < 3 << 30, reason="it takes glibc, and plenty of memory"
@@ -51,6 +51,7 @@ def test_it_is_kept_whichever_thread_starts_the_pool(run):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@forked_only  # that user may not be able to import from this Python
 def test_a_worker_that_has_become_another_user_gives_it_back_too(run):
     run("""
         with Pool(1, initializer=os.setuid, initargs=[65534]) as pool:
@@ -108,6 +109,7 @@ def test_a_busy_worker_gives_it_back_while_free_memory_is_short(run):
     """)
 
 
+@forked_only  # only a fork has the fake
 def test_the_free_memory_has_to_do_for_all_workers(run):
     run("""
         fake_free_memory(2500)
@@ -151,7 +153,9 @@ LIMIT = "1 << 40, resource.RLIM_INFINITY"
         "tunable",
     ],
 )
-def test_nothing_is_kept_where_that_could_harm(run, before, settings):
+def test_nothing_is_kept_where_that_could_harm(run, platform, before, settings):
+    if not platform.fork and ("fake_system" in before or "heap.libc" in before):
+        pytest.skip("only a fork has the fake")
     run(f"{before}\nwith Pool(1, {settings}) as pool: assert not pool.submit(keeps).result()")
 
 
@@ -171,7 +175,8 @@ def test_processes_that_could_never_give_it_back_keep_nothing(run):
         with Pool(1) as pool:
             assert not pool.submit(in_a_child).result() and pool.submit(keeps).result()
 
-        answers = multiprocessing.get_context("fork").SimpleQueue()
-        with mpqueue.Service(lambda worker: (answers.put(keeps()), time.sleep(60)), 1):
-            assert not answers.get()
+        answer = Path("answer")
+        with mpqueue.Service(lambda worker: (answer.write_text(str(keeps())), time.sleep(60)), 1):
+            jobs.eventually(lambda: answer.exists() and answer.read_text())
+        assert answer.read_text() == "False"
     """)
