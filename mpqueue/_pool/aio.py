@@ -17,7 +17,7 @@ from .._engine.lifecycle import State
 from .._engine.maps.map import Map
 from .._engine.maps.source import PushedSource, Source
 from .._engine.wakeup import LOOK_AGAIN
-from .results import Counted, MapOptions, Presenter, Stage, raisable
+from .results import Chainable, Counted, MapOptions, Presenter, raisable
 
 T = TypeVar("T")
 
@@ -152,7 +152,7 @@ async def _awaitable(iterable: Iterable[Any]) -> AsyncIterator[Any]:
         yield item
 
 
-class AsyncResults(Stage, Generic[T]):
+class AsyncResults(Chainable, Generic[T]):
     """The asynchronous iterator that `amap` returns."""
 
     def __init__(self, reader: Presenter, input_task: asyncio.Task[None] | None) -> None:

@@ -49,8 +49,8 @@ class MapOptions(NamedTuple):
     outputs_count: bool = True
 
 
-class Stage:
-    """What a map returns. As the input of another map, its failures can pass through that."""
+class Chainable:
+    """What a map or a pipeline returns. As the input of another, its failures can pass through that."""
 
 
 class Presenter(Reader):
@@ -68,7 +68,9 @@ class Presenter(Reader):
         check_map(job, fn, iterables, options, make_source is PushedSource)
         self.engine, self.options = engine, options
         stages = [
-            at for at, each in enumerate(iterables) if isinstance(each, Stage) and options.errors == "return"
+            at
+            for at, each in enumerate(iterables)
+            if isinstance(each, Chainable) and options.errors == "return"
         ]
         source = make_source(iterables, stages)
         self.total = options.total
@@ -216,7 +218,7 @@ else:
         pass
 
 
-class Results(_Chain[T], Stage):
+class Results(_Chain[T], Chainable):
     """The iterator that `map` returns. As a `chain`, it runs no Python code for most items."""
 
     _reader: Presenter | None = None

@@ -13,13 +13,16 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import CancelledError
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import mpqueue
+from mpqueue._pool.pipeline.stages import WorkerStage
 from tests.programs import forked_only
 
 both_ways = pytest.mark.parametrize("inline", [False, True])
@@ -96,11 +99,54 @@ def each_twice(values):
     return [2 * value for value in values]
 
 
-def test_batches_are_full_and_in_order_and_must_give_as_many_results(pool):
+def test_batches_are_full_and_in_order(pool):
     batches = pool.pipeline(range(10)).map(same, threads=4).map(lambda ns: [ns] * len(ns), batch=4)
     assert list(batches) == [[0, 1, 2, 3]] * 4 + [[4, 5, 6, 7]] * 4 + [[8, 9]] * 2
-    with pytest.raises(ValueError, match="one result for each value"):
-        list(pool.pipeline(range(3)).map(lambda ns: [], batch=2))
+
+
+@pytest.mark.parametrize("options", [{}, {"threads": 1}])
+@pytest.mark.parametrize(
+    ("fn", "got"),
+    [
+        (lambda ns: [sum(ns)], "1 for 4"),
+        (lambda ns: (ns, ns), "2 for 4"),
+        (lambda ns: None, "a NoneType"),
+        (lambda ns: dict.fromkeys(ns), "a dict"),
+        (lambda ns: pd.DataFrame(dict.fromkeys("abcd", ns)), "a DataFrame"),
+    ],
+)
+def test_a_batch_whose_results_do_not_line_up_is_not_halved_until_they_do(pool, fn, got, options):
+    results = pool.pipeline(range(4)).map(fn, batch=4, **options).run(errors="return")
+    text = f"a batch must give one result for each value, in their order, got {got}"
+    assert [(each.item, str(each.error)) for each in results] == [(n, text) for n in range(4)]
+    assert results.steps()[0].failed == 4
+
+
+def test_failures_pass_between_maps_and_pipelines(pool):
+    first = pool.map(int, ["-1", "x", "0"], errors="return")
+    second = pool.pipeline(first).map(lambda n: 1 / n).run(errors="return")
+    one, text, zero = pool.map(abs, second, errors="return")
+    assert (one, text.item, type(text.error), zero.item, zero.step) == (1, "x", ValueError, 0, "<lambda>")
+
+
+def test_a_step_on_threads_may_reuse_the_buffer_that_workers_get(pool):
+    buffer = np.zeros(3, int)
+    filled = pool.pipeline(range(50)).map(lambda n: buffer.fill(n) or buffer, threads=1)
+    assert list(filled.map(min)) == list(range(50))
+
+
+def test_the_values_of_an_item_that_fills_the_memory_still_go_many_at_a_time(pool, monkeypatch):
+    monkeypatch.setattr("mpqueue._pool.pipeline.flow.AHEAD_BYTES", 1000)
+    flushes, flush = [], WorkerStage.flush
+    monkeypatch.setattr(WorkerStage, "flush", lambda self: flushes.append(len(self.running)) or flush(self))
+    assert list(pool.pipeline([3000]).flat_map(range).map(abs, retries=1)) == list(range(3000))
+    assert max(flushes) > 10
+
+
+def test_a_source_that_is_bound_to_its_thread_is_told_the_cure(pool):
+    with closing(sqlite3.connect(":memory:")) as database, pytest.raises(sqlite3.ProgrammingError) as raised:
+        list(pool.pipeline(database.execute("select 1")).map(sum))
+    assert "read_ahead=False" in raised.value.__notes__[0]
 
 
 def test_max_running_keeps_to_that_many_workers(make_pool):

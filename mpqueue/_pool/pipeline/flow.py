@@ -14,7 +14,7 @@ from operator import itemgetter
 
 from ..._engine.maps.map import AHEAD_BYTES
 from .stages import NOWHERE, OVERHEAD, Ended, Item, Stage, Value
-from .steps import Place
+from .steps import BatchMismatch, Place
 
 
 class Flow:
@@ -132,13 +132,15 @@ class Flow:
     def _settle(self, at: int, ended: Ended) -> None:
         stage, (values, outcome, nbytes) = self._stages[at], ended
         if isinstance(outcome, BaseException):
-            number, step = stage.blame(outcome, is_final=len(values) == 1)
-            if half := len(values) // 2:
+            half = 0 if isinstance(outcome, BatchMismatch) else len(values) // 2
+            number, step = stage.blame(outcome, 0 if half else len(values))
+            if half:
                 stage.halves += values[half:], values[:half]
                 return
-            place, item = values[0][:2]
-            if not item.failure or place < item.failure[0]:
-                item.failure = (*place, number) if stage.steps[-1].kind == "reduce" else place, step, outcome
+            for place, item, _, _ in values:
+                if not item.failure or place < item.failure[0]:
+                    place = (*place, number) if stage.steps[-1].kind == "reduce" else place
+                    item.failure = place, step, outcome
         else:
             results, files, done, seconds = outcome
             stage.tally(done, seconds, nbytes)

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 from ..._codec.exceptions import add_note
 from ..._engine.records import Failure, StepStats
 from ..._policy.brief import brief
-from ..results import raisable
+from ..results import Chainable, raisable
 from .run import Run
 
 T = TypeVar("T")
 
 
-class PipelineResults(Iterator[T]):
+class PipelineResults(Iterator[T], Chainable):
     """The iterator that `Pipeline.run` returns."""
 
     def __init__(self, pool: object, run: Run, max_failures: int | None) -> None:

@@ -12,20 +12,21 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
+from ..._codec.exceptions import add_note
 from ..._codec.values import ATOMS
 from ..._engine.engine import Engine
 from ..._engine.job import JobOptions
 from ..._engine.lifecycle import State
 from ..._engine.maps.source import PushedSource, Source
 from ..._engine.process_engine import ProcessEngine
-from ..._engine.records import StepStats
+from ..._engine.records import Failure, StepStats
 from ..._engine.wakeup import LOOK_AGAIN, Wakeup
 from ..._resume.stamps import stamps_of_job, working_folder
 from ..._state.scope import Scope
 from ...errors import StillRunning
 from ...events import logger
 from ..progress import Progress
-from ..results import MapOptions, open_checkpoint
+from ..results import Chainable, MapOptions, open_checkpoint
 from .flow import Flow
 from .stages import OVERHEAD, Item, Stage, Step, ThreadStage, Value, WorkerStage, new_thread
 from .steps import Call, Work, capture
@@ -63,6 +64,7 @@ class Run:
         """`within` comes from `frozen`."""
         self.engine, self.options, self._unwanted = engine, options, False
         self._steps, self._source, self._folder = steps, Source((source,)), working_folder()
+        self._passes_failures = isinstance(source, Chainable) and options.errors == "return"
         self._is_folding = bool(steps) and steps[-1].kind == "reduce"
         self._deadline = math.inf if options.timeout is None else time.monotonic() + options.timeout
         self._news, self._room, self._results = Wakeup(), Wakeup(), Wakeup()
@@ -110,9 +112,9 @@ class Run:
 
     def start(self, *, read_ahead: bool) -> None:
         name = self.engine.settings.name
-        for stage in self._stages:
+        for stage, later in itertools.pairwise([*self._stages, None]):
             if isinstance(stage, ThreadStage):
-                stage.open(name, self._news)
+                stage.open(name, self._news, feeds_workers=isinstance(later, WorkerStage))
         if self.options.progress:
             label = self.options.progress if isinstance(self.options.progress, str) else "pipeline"
             length = self._source.length if self.options.total is None else self.options.total
@@ -165,6 +167,10 @@ class Run:
             if not self._read():
                 self._room.wait(LOOK_AGAIN)
         self._source.let_go()
+        if (error := self._source.error) and "thread" in str(error).lower():
+            add_note(
+                error, "a pipeline reads its source on a thread of its own, unless it has read_ahead=False"
+            )
 
     def _read(self) -> bool:
         """Read the source for a moment. Returns whether there was room."""
@@ -195,6 +201,9 @@ class Run:
 
     def _arrive(self, source: Any) -> None:
         value, size, index = source, 0, self._count
+        if self._passes_failures and type(source) is Failure:
+            (item := Item(index, source, size)).results.append(((index,), source))
+            return self._flow.arrive(item, None, lent=False)
         if self._is_folding:
             value, size = source.values, source.nbytes
         elif not self._source.is_sequence:

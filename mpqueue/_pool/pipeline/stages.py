@@ -34,6 +34,7 @@ NOWHERE: Place = (1 << 63,)
 
 _QUEUED_SECONDS = 0.04  # of work for each worker. More would hold up the later steps' jobs.
 _MOST_JOBS = 4096
+_LEAST_ROOM = 1 << 20  # or the small values of an item that fills the memory would go one at a time
 
 
 class Step(NamedTuple):
@@ -106,7 +107,8 @@ class Stage:
     def capacity(self, room: float) -> int:
         """How many jobs it should have, if there is room for that many bytes of their results."""
         quick = self.width * _QUEUED_SECONDS * self._jobs / (sum(self.seconds) or 1)
-        return int(max(self.width, min(max(quick, 2 * self.width), room / self._result_bytes, _MOST_JOBS)))
+        fitting = max(room, _LEAST_ROOM) / self._result_bytes
+        return int(max(self.width, min(max(quick, 2 * self.width), fitting, _MOST_JOBS)))
 
     def start(self, values: list[Value]) -> None:
         first = values[0]
@@ -125,8 +127,8 @@ class Stage:
             self.done[at] += count
             self.seconds[at] += seconds[at]
 
-    def blame(self, error: BaseException, *, is_final: bool) -> tuple[int, str]:
-        """Which value of a group has failed, and in which step. The work before it counts if it `is_final`."""
+    def blame(self, error: BaseException, failed: int) -> tuple[int, str]:
+        """Which value of a group has failed, and in which step. The work counts if any have `failed` for good."""
         count = len(self.steps)
         if trace := vars(error).pop(TRACE, None):
             mark, done, seconds = trace
@@ -134,9 +136,9 @@ class Stage:
             last = count - 1 if str(error).startswith("the result") else 0
             mark = error.mark if isinstance(error, ErrorWithStack) else last
             done, seconds = [1] * (mark % count), [0.0] * count
-        if is_final:
+        if failed:
             self.tally(done, seconds, 0)
-            self.failed[mark % count] += 1
+            self.failed[mark % count] += failed
         return mark // count, self.steps[mark % count].name
 
     def _hand(self, place: Place, args: tuple[Any, ...]) -> None:
@@ -193,7 +195,9 @@ class WorkerStage(Stage):
 
 
 class ThreadStage(Stage):
-    def open(self, name: str, wake: Callable[[], object]) -> None:
+    def open(self, name: str, wake: Callable[[], object], *, feeds_workers: bool) -> None:
+        """If it `feeds_workers`, its results are copied at once, since a thread may fill its buffer again."""
+        self._largest_copy = math.inf if feeds_workers else 0
         self.threads: list[OwnThread] = []
         self._name, self._wake, self._closed = name, wake, threading.Event()
         self._tasks: SimpleQueue[tuple[Place, tuple[Any, ...]] | None] = SimpleQueue()
@@ -231,7 +235,11 @@ class ThreadStage(Stage):
                 chance = random.SystemRandom().random()  # The program's own stream stays as it is.
                 if not retry.allows(error, attempt) or self._closed.wait(retry.delay(attempt, chance)):
                     return error, 0
-        return outcome, sum([capture(self.work.codec, value, up_to=0)[1] for _, value in outcome[0]])
+        results, nbytes = outcome[0], 0
+        for at, (place, result) in enumerate(results):
+            value, size = capture(self.work.codec, result, up_to=self._largest_copy)
+            results[at], nbytes = (place, value), nbytes + size
+        return outcome, nbytes
 
 
 def new_thread(name: str, target: Callable[[], None]) -> OwnThread:

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import math
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from time import monotonic_ns, perf_counter
 from typing import Any, Literal
@@ -29,6 +29,10 @@ Place = tuple[int, ...]
 
 TRACE = "_mpqueue_trace"
 """The attribute in which an exception takes its job's mark and tally to the run."""
+
+
+class BatchMismatch(ValueError):
+    """A batch's results do not line up with its values. It is not halved, since a smaller one might fit by chance."""
 
 
 class Call(NamedTuple):
@@ -114,11 +118,7 @@ class _Walk:
     def batch(self, values: list[Any], places: list[Place]) -> None:
         self.enter(0)
         with self._seeded(0, places[0], values):
-            results = list(self._calls[0].fn(values[:]))
-            if len(results) != len(values):
-                raise ValueError(
-                    f"a batch must give one result for each value, got {len(results)} for {len(values)}"
-                )
+            results = _one_for_each(self._calls[0].fn(values[:]), len(values))
             for place, value, result in zip(places, values, results, strict=True):
                 self._pass_on(0, place, value, result)
 
@@ -192,6 +192,16 @@ class _Walk:
         result, _, outputs = open_parcel(parcel)
         self.files += [(place[0], path) for path in paths_of(outputs)]
         return result
+
+
+def _one_for_each(returned: Any, count: int) -> list[Any]:
+    if returned is None or isinstance(returned, Mapping | set | frozenset) or hasattr(returned, "columns"):
+        got = f"a {type(returned).__name__}"  # A table would give its columns.
+    elif len(results := list(returned)) != count:
+        got = f"{len(results)} for {count}"
+    else:
+        return results
+    raise BatchMismatch(f"a batch must give one result for each value, in their order, got {got}")
 
 
 def _whole(call: Call, value: Any, path: Any) -> Any:
