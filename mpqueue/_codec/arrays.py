@@ -232,9 +232,6 @@ class WorkerArrays(Arrays):
             self.borrowed[source] = mapping
         return mapping
 
-    def borrowed_bytes(self) -> int:
-        return sum(mapping.size for mapping in self.borrowed.values())
-
     def _map(self, source: Any) -> Mapping:
         return FileRange(*source).map(private=False) if _is_file(source) else self._heap.map(Chunk(*source))
 
