@@ -60,6 +60,21 @@ class Binding(NamedTuple):
     on_failure: int
 
 
+class Memo(NamedTuple):
+    """An attribute that jobs fill. When the stamp changes, what jobs have stored there is out of date."""
+
+    number: int
+    route: Route
+    copy: tuple[int, int]
+    """The serials of the instance and of the attribute. They are 0 for the worker's own."""
+    function: str
+    stamp: tuple[int, ...]
+
+
+def is_empty_container(value: Any) -> bool:
+    return any(issubclass(type(value), cls) and not cls.__len__(value) for cls in (dict, list, set))
+
+
 class Variables(NamedTuple):
     """How the variables that a job reaches differ from those that workers started with."""
 
@@ -71,6 +86,7 @@ class Variables(NamedTuple):
     """The variables that hold random generators."""
     caches: list[tuple[int, Route, tuple[int, ...]]]
     """Those that hold caches, each with a stamp. When that changes, the caches are out of date."""
+    memos: list[tuple[Any, ...]]
 
 
 class Description(NamedTuple):

@@ -107,5 +107,5 @@ def _get_ready(
         before = set(script_globals())
         with relay.own_logging_allowed(plan):
             setup.initializer(*setup.initargs)
-        codec.mirror.initialized = set(script_globals()) - before
+        codec.mirror.note_initializer(set(script_globals()) - before)
     return setup

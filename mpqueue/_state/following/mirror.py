@@ -17,7 +17,20 @@ from ..looking.kinds import entries_of
 from ..looking.look import Look
 from ..randomness.streams import Streams
 from ..reaching.variables import namespace_of
-from ..wire import ABSENT, FAIL, KEEP, VARIABLE, Binding, Copy, Offer, Route, Variables, Warn
+from ..wire import (
+    ABSENT,
+    FAIL,
+    KEEP,
+    VARIABLE,
+    Binding,
+    Copy,
+    Memo,
+    Offer,
+    Route,
+    Variables,
+    Warn,
+    is_empty_container,
+)
 from . import finalisers, pickling
 from .parcel import digest_of_offer
 from .snapshot import places
@@ -56,14 +69,23 @@ class _Slot:
             self.other = now
 
 
+class _Unfilled:
+    """A memo as it was before any job had reached it."""
+
+    def __init__(self, copy: tuple[int, int], value: Any) -> None:
+        self.copy, self.value, self.was_empty = copy, value, is_empty_container(value)
+        self.stamps: dict[str, tuple[int, ...]] = {}
+
+
 class Mirror:
     def __init__(self, codec: WorkerCodec, streams: Streams, warn: Warn) -> None:
-        self.initialized: set[str] = set()
+        self._initialized: set[str] = set()
         """The script's globals that the initializer made. A later one of that name in the caller is another thing."""
         self._codec, self._streams, self._warn = codec, streams, warn
         self._slots: dict[int, _Slot] = {}
         self._loaded: weakref.WeakValueDictionary[int, _Loaded] = weakref.WeakValueDictionary()
         self._stamps: dict[int, tuple[int, ...]] = {}
+        self._unfilled: dict[tuple[int, bool], _Unfilled] = {}  # for the worker's own, and for the last copy
         self._with_streams: set[Route] = set()
         self._pruned: set[Route] = set()
         self._inherited: list[Any] = []  # the results that caches had at the fork
@@ -81,6 +103,12 @@ class Mirror:
             if self._stamps.get(number, ()) != stamp and (look := self._look_at(route)):
                 self._stamps[number] = stamp
                 self._clear(look.caches)
+        for memo in variables.memos:
+            self._empty_if_outdated(Memo(*memo))
+
+    def note_initializer(self, made: set[str]) -> None:
+        """It has run, and `made` these globals. What it has put in memos is to stay."""
+        self._initialized, self._unfilled = made, {}
 
     def release(self, serials: list[int], classes: list[type]) -> None:
         """Let go of the copies and the classes that the caller has dropped. A job that needs one loads it again."""
@@ -118,11 +146,21 @@ class Mirror:
         for cached in caches:
             cached.cache_clear()
 
+    def _empty_if_outdated(self, memo: Memo) -> None:
+        holder, name, key = self._value_at(memo.route[:-1]), memo.route[-1], (memo.number, any(memo.copy))
+        if (unfilled := self._unfilled.get(key)) is None or unfilled.copy != memo.copy:
+            unfilled = self._unfilled[key] = _Unfilled(memo.copy, namespace_of(holder).get(name, MISSING))
+        if unfilled.stamps.get(memo.function, ()) != memo.stamp:
+            unfilled.stamps[memo.function] = memo.stamp
+            _write(holder, name, unfilled.value)
+            if unfilled.was_empty:
+                unfilled.value.clear()
+
     def _try(self, binding: Binding) -> Exception | None:
         copy = Copy(*binding.copy)
         route = copy.routes[binding.place]
         try:
-            if route[0] != "__main__" or route[1] not in self.initialized:
+            if route[0] != "__main__" or route[1] not in self._initialized:
                 slot = self._slot(binding, route)
                 if slot.serial != copy.serial:
                     slot.bind(False)

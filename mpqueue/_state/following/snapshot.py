@@ -83,7 +83,7 @@ class Snapshot:
         self.parts = look.parts | {id(each) for each in look.handles if type(each) is object}
         """The addresses of what it may have in common with another variable."""
         self.functions = {*map(id, look.functions)}
-        self.named, self._code = look.named(), look.code()
+        self.named, self.code = look.named(), look.code()
         self.watched = look.watched() if limit else watch([value])
         self.refusal, self.caution = _troubles(value, look.handles)
         self.is_large = not look.fits(SMALL)
@@ -118,7 +118,7 @@ class Snapshot:
     @functools.cached_property
     def names(self) -> frozenset[Name]:
         """All that the user's code in the value can reach directly."""
-        return self.named.union(*starmap(names_in, self._code))
+        return self.named.union(*starmap(names_in, self.code))
 
     def holds(self, value: Any) -> bool:
         return id(value) == self.address and (self.check is None or self.check(value))

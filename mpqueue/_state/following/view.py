@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import marshal
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from functools import partial
 from typing import Any
 
 from ..looking.names import ASSIGNS, Name, Path
 from ..looking.probe import Check
-from ..reaching.reach import NAMED, Reach
+from ..reaching.reach import NAMED
 from ..reaching.variables import Variable, namespace_at
-from ..wire import FAIL, FAIL_ON_USE, KEEP, Binding, Variables
+from ..wire import FAIL, FAIL_ON_USE, KEEP, Binding, Memo, Variables
+from .caches import Caches
 from .ledger import Ledger, Record
 from .pacing import Paced
 from .update import Update
@@ -70,13 +71,28 @@ def _for_workers(update: Update, ledger: Ledger) -> tuple[bytes, object]:
     sent = sorted((each for each in records if records[each].sent), key=lambda each: records[each].serial)
     with_caches = [each for each in records if records[each].snapshot.has_caches]
     with_generators = [each for each in update.grades if records[each].snapshot.has_generators]
-    routes = {each: ledger.route_of(each) for each in (*with_caches, *with_generators)}
+    caches = Caches(records, update.values)
+    memos = list(caches.memos()) if update.request.follows else []
+    routed = (*with_caches, *with_generators, *(memo for memo, _, _ in memos))
+    routes, number_of = {each: ledger.route_of(each) for each in routed}, ledger.number_of
     is_known = update.request.follows and not update.is_partial
     variables = Variables(
         bindings=[tuple(_binding(each, update, ledger)) for each in sent],
-        reached=[*map(ledger.number_of, [*records, *update.listed])] if is_known else None,
+        reached=[*map(number_of, [*records, *update.listed])] if is_known else None,
         generators=[routes[each][0] for each in with_generators],
-        caches=[(ledger.number_of(each), routes[each][0], _stamp(each, records)) for each in with_caches],
+        caches=[(number_of(each), routes[each][0], caches.stamp_of(each)) for each in with_caches],
+        memos=[
+            tuple(
+                Memo(
+                    number_of(each),
+                    routes[each][0],
+                    (records[each].holder, records[each].serial),
+                    function,
+                    stamp,
+                )
+            )
+            for each, function, stamp in memos
+        ],
     )
     return marshal.dumps(tuple(variables)), routes
 
@@ -95,27 +111,3 @@ def _binding(variable: Variable, update: Update, ledger: Ledger) -> Binding:
         sent.variables.index(variable),
         on_failure,
     )
-
-
-def _stamp(variable: Variable, records: Mapping[Variable, Record]) -> tuple[int, ...]:
-    """It changes when a cache in the variable loses an entry, or when something that its function names is copied."""
-    (inputs := _Inputs(records)).follow([variable])
-    serials = (records[each].serial for each, grade in inputs.grades.items() if grade == NAMED)
-    return tuple(sorted({records[variable].clears, *serials} - {0}))
-
-
-class _Inputs(Reach):
-    """Walks the records of an update again, from one variable."""
-
-    def __init__(self, records: Mapping[Variable, Record]) -> None:
-        super().__init__()
-        self._records = records
-
-    def wants(self, path: Path) -> bool:
-        return path in self._records
-
-    def opens(self, variable: Variable, value: Any) -> bool:
-        return self._records[variable].snapshot.is_shallow
-
-    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
-        return self._records[variable].snapshot.names

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any
 
 from ..._codec import lazy_imports
+from ..._tuples import NamedTuple
 
 Path = tuple[Any, ...]
 """A module's name or a class, and the attributes that follow: `config.RATE` in the script is
@@ -35,22 +36,28 @@ _GLOBALS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _LOADS, _STORES = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"}, {"STORE_ATTR", "DELETE_ATTR"}
 _OPEN_NAMESPACE = {"globals", "eval", "exec"}
 _OPEN_LOCALS = {"locals", "vars", "eval", "exec"}
+_ADDERS = {"add", "append", "extend", "setdefault", "update"}
 _PICK_MODULE = {"import_module", "__import__"}
 _READ_FRAMES = {"query", "eval", "evaluate", "sql"}
 """pandas, numexpr, polars and DuckDB look the words of a formula up in the code that calls them."""
 
 
 @functools.lru_cache(maxsize=8192)
-def names_in(code: CodeType, module: str, package: str | None = None) -> frozenset[Name]:
-    """`module` is the one in which the code looks its globals up. Give its `package` if it has not been imported."""
+def names_in(
+    code: CodeType, module: str, package: str | None = None, end: int | None = None
+) -> frozenset[Name]:
+    """`module` is the one in which the code looks its globals up. Give its `package` if it has not been imported.
+
+    With an `end`, only so many instructions are read.
+    """
     inner = (names_in(each, module, package) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset[Name](_paths(code, module, package) if code.co_names else ()).union(*inner)
+    return frozenset[Name](_paths(code, module, package, end) if code.co_names else ()).union(*inner)
 
 
 @functools.lru_cache(maxsize=8192)
-def uses_of(code: CodeType, local: str) -> frozenset[tuple[str, ...]]:
+def uses_of(code: CodeType, local: str, end: int | None = None) -> frozenset[tuple[str, ...]]:
     """The chains of attributes that the code takes of a local variable, such as `self`. An empty one is for all."""
-    steps = _steps_of(code)
+    steps = _steps_of(code)[:end]
     uses: set[tuple[str, ...]] = {()} if _OPEN_LOCALS.intersection(code.co_names) else set()
     is_cell = local in code.co_cellvars + code.co_freevars
     for index, step in enumerate(steps):
@@ -62,6 +69,39 @@ def uses_of(code: CodeType, local: str) -> frozenset[tuple[str, ...]]:
             uses.update(_uses_of_super(steps, index))
     inner = (each for each in code.co_consts if isinstance(each, CodeType) and local in each.co_freevars)
     return frozenset(uses).union(*(uses_of(each, local) for each in inner))
+
+
+class Fill(NamedTuple):
+    """A place where code may store something: the `chain` of attributes of an argument, or with no `local`, a path."""
+
+    local: str
+    chain: Path
+    end: int | None
+    """The instruction by which it has done so."""
+    in_place: bool
+    """Whether it only adds to a container there."""
+
+
+@functools.lru_cache(maxsize=8192)
+def fills_in(code: CodeType, module: str) -> list[Fill]:
+    if code.co_name in ("__init__", "__post_init__"):
+        return []
+    steps = [*enumerate(_steps_of(code), 1)]
+    assigned = {step.argval: end for end, step in steps if step.opname == "STORE_ATTR"}
+    indexed = max([end for end, step in steps if step.opname == "STORE_SUBSCR"], default=0)
+    chains = [("", path) for path in names_in(code, module) if type(path) is tuple]
+    chains += [
+        (local, use) for local in code.co_varnames[: code.co_argcount] for use in uses_of(code, local) if use
+    ]
+    fills = []
+    for local, chain in chains:
+        if chain[-1] in assigned:
+            fills.append(Fill(local, chain, assigned[chain[-1]], False))
+        elif chain[-1] in _ADDERS and len(chain) > 1:
+            fills.append(Fill(local, chain[:-1], None, True))
+        elif indexed:
+            fills.append(Fill(local, chain, indexed, True))
+    return fills
 
 
 def _uses_of_super(steps: list[dis.Instruction], index: int) -> Iterator[tuple[str, ...]]:
@@ -86,8 +126,8 @@ def _attributes_after(steps: list[dis.Instruction], index: int) -> tuple[str, ..
     return attributes
 
 
-def _paths(code: CodeType, module: str, package: str | None) -> Iterator[Path]:
-    steps = _steps_of(code)
+def _paths(code: CodeType, module: str, package: str | None, end: int | None) -> Iterator[Path]:
+    steps = _steps_of(code)[:end]
     for index, step in enumerate(steps):
         if step.opname == "STORE_GLOBAL" or (step.opname == "STORE_ATTR" and code.co_name != "__init__"):
             yield ASSIGNS, step.argval
