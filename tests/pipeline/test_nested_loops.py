@@ -74,10 +74,11 @@ def loops(value, steps, number=0):
 
 
 @pytest.mark.parametrize("inline", [False, True])
-def test_a_pipeline_gives_what_the_nested_loops_would(make_pool, tmp_path, inline):
+def test_a_pipeline_gives_what_the_nested_loops_would(make_pool, platform, tmp_path, inline):
     pool, files = make_pool(inline=inline), (tmp_path / f"{n}.ckpt" for n in itertools.count())
 
-    @settings(max_examples=300 if EXHAUSTIVE else 50)
+    # After each kill, a fresh pool's new worker has to import this file.
+    @settings(max_examples=20 if not platform.fork else 300 if EXHAUSTIVE else 50)
     @given(
         STEPS,
         st.lists(st.integers(0, 40), max_size=14),
