@@ -18,8 +18,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 _LARGEST_BLOCK = 320 << 20
 """It holds 12 megapixels in float64. A larger block is mapped apart, so that a sparse array of zeros stays sparse."""
-_KEPT = 512 << 20
-"""The most that stays at the end of the heap."""
+_LEAST_ROOM = 512 << 20
+"""What must be free for each worker."""
+_MOST_KEPT = (1 << 31) - 1  # `mallopt` takes an int
 _USUAL_BLOCK, _USUAL_KEPT = 32 << 20, 64 << 20
 """The most to which glibc raises those two by itself. It cannot be told to resume that."""
 _NEGLIGIBLE = 8 << 20
@@ -40,14 +41,14 @@ class Heap:
             self.adapt()
 
     def adapt(self) -> None:
-        """Stop when less is free than all workers may keep, and start when twice as much is."""
+        """Stop when too little is free, and start when twice as much is."""
         if self._allowed:
             room = _room() // self._workers
-            if room < _KEPT:
+            if room < _LEAST_ROOM:
                 self._stop()
                 self.give_back()  # each time, since jobs fill the holes that kept blocks have left
-            elif not self._keeps and room >= 2 * _KEPT:
-                self._start()
+            elif self._keeps or room >= 2 * _LEAST_ROOM:
+                self._keep(min(max(room // 2, _LEAST_ROOM), _MOST_KEPT))
 
     def has_grown(self) -> bool:
         """Whether there may be something to give back."""
@@ -60,11 +61,13 @@ class Heap:
         if self.has_grown():
             libc.malloc_trim(0)
 
-    def _start(self) -> None:
+    def _keep(self, most: int) -> None:
+        """If more than that is free at the end of the heap, glibc gives all of it back, so it must be generous."""
+        if not self._keeps:
+            with contextlib.suppress(OSError):
+                _move_to_main_arena()
         self._keeps = self._has_kept = True
-        with contextlib.suppress(OSError):
-            _move_to_main_arena()
-        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT)
+        libc.mallopt(_M_TRIM_THRESHOLD, most)
         if not libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK):  # Older versions refuse that much.
             libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_BLOCK)
 

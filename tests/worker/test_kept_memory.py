@@ -34,6 +34,21 @@ def test_a_worker_keeps_what_a_job_has_freed_until_the_pool_idles(run):
     """)
 
 
+@forked_only  # only a fork has the fake
+@pytest.mark.parametrize(("free", "is_kept"), [(8000, True), (1100, False)])
+def test_all_that_a_large_photo_takes_is_kept_if_that_is_a_small_part_of_what_is_free(run, free, is_kept):
+    run(f"""
+        def keeps_all():
+            before = resident()
+            assert [b"x" * BLOCK for _ in range(7)]
+            return resident() - before > 6 * BLOCK
+
+        fake_free_memory({free})
+        with Pool(1) as pool:
+            assert pool.submit(keeps_all).result() == {is_kept}
+    """)
+
+
 @on_both_platforms
 def test_it_is_kept_whichever_thread_starts_the_pool(run):
     run("""
