@@ -110,8 +110,11 @@ class Flow:
         capacity = stage.capacity(room)
         while stage.halves and len(stage.running) < capacity:
             stage.start(stage.halves.pop())
+        is_last = exhausted and complete == NOWHERE
+        if len(stage.waiting) < stage.size and not (is_last or is_stuck):
+            capacity = 0  # To gather a large batch only to put it back would take quadratic time.
         while len(stage.running) < capacity and (values := self._next_values(stage, last)):
-            may_be_short = (exhausted and complete == NOWHERE) or (is_stuck and values[0].place < urgent)
+            may_be_short = is_last or (is_stuck and values[0].place < urgent)
             if len(values) < stage.size and not may_be_short:
                 for value in values:
                     heapq.heappush(stage.waiting, value)
