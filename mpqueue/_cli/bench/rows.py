@@ -70,7 +70,7 @@ _REAL = [
     ("skimage", jobs.segment, 8),
     ("pandas", jobs.tabulate, 8),
 ]
-GLIBC = ("MALLOC_MMAP_THRESHOLD_", str(320 << 20)), ("MALLOC_TRIM_THRESHOLD_", str(512 << 20))
+GLIBC = ("MALLOC_MMAP_THRESHOLD_", str(320 << 20)), ("MALLOC_TRIM_THRESHOLD_", str(2 << 30))
 REAL_JOBS = tuple(_real(*each, megapixels) for each in _REAL for megapixels in (2, 12))
 TUNED = _real(*_REAL[1], 12)._replace(name="tuned", title="NumPy: 12 MP, tuned peer", peers_environment=GLIBC)
 ROWS = (
