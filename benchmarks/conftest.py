@@ -1,6 +1,7 @@
 """Puts samples that were taken in clean processes into pytest-benchmark's tables."""
 
 import functools
+import math
 
 import pytest
 
@@ -64,7 +65,7 @@ def hold_to_target(benchmark, measure):
         assert subject.name not in comparison.errors, comparison.errors[subject.name]
         if subject.name not in comparison.values:
             pytest.skip("no job was sped up: the machine has no second core to spare")
-        samples = list(comparison.samples[subject.name])
+        samples = [each for each in comparison.samples[subject.name] if not math.isnan(each.value)]
         benchmark.group = row.title
         benchmark.extra_info[row.unit] = comparison.values[subject.name]
         benchmark.pedantic(lambda: CLOCK.advance(samples.pop()), rounds=len(samples))
