@@ -118,3 +118,25 @@ def test_a_model_stays_loaded_until_what_it_was_loaded_from_changes(programs):
             model, _, port = pool.submit(job).result()
             assert (model[0], port) == ("b", ("a", "connected"))
     """)
+
+
+@on_both_platforms
+def test_a_change_to_a_global_empties_a_memo_and_spares_a_workers_books(programs):
+    programs.run("""
+        class Books:
+            def __init__(self):
+                self.rows, self.calls, self.memo = [], 0, None
+
+            def note(self):
+                self.rows.append(RATE)
+                self.calls += 1
+                self.memo = self.memo or RATE
+                return self.rows, self.calls, self.memo
+
+        books = Books()
+        def job(): return books.note()
+
+        with Pool(1) as pool:
+            for RATE in 1, 2, 3:
+                assert pool.submit(job).result() == ([1, 2, 3][:RATE], RATE, RATE)
+    """)

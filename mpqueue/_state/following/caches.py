@@ -37,7 +37,10 @@ class Caches:
         for code, _ in self._records[variable].snapshot.code if isinstance(variable[0], type) else ():
             uses = uses_of(code, code.co_varnames[0]) if code.co_argcount else ()
             names += [(*each, *use) for use in uses if use for each in self._instances.get(use[0], ())]
-        return tuple(sorted({self._records[variable].clears, *self._serials(names, ())} - {0}))
+        serials = (
+            self._records[each].serial for each, grade in self._inputs(names).items() if grade == NAMED
+        )
+        return tuple(sorted({self._records[variable].clears, *serials} - {0}))
 
     def memos(self) -> Iterator[tuple[Variable, str, Stamp]]:
         """Each with the function that fills it. Only what that has read by then counts, so that a model which it
@@ -48,11 +51,18 @@ class Caches:
                 memo = (*root, *chain)
                 if len(memo) == 2 or memo not in self._records:
                     continue
-                if not in_place or is_empty_container(self._values[memo]):
-                    uses = [(*root, *each) for each in uses_of(code, local, end)] if local else []
-                    serials = self._serials([*uses, *names_in(code, module, None, end)], root or memo[:2])
-                    stamp = tuple(sorted(serials - {0, self._records[memo].serial}))
-                    yield memo, f"{code.co_name} {code.co_firstlineno}", stamp
+                if in_place and not is_empty_container(self._values[memo]):
+                    continue
+                uses = [(*root, *each) for each in uses_of(code, local, end)] if local else []
+                # A count or a list may be a worker's own books, which a change to another variable must not wipe.
+                instance, is_unset = root or memo[:2], self._records[memo].snapshot.state.is_empty
+                serials = {
+                    self._records[each].serial
+                    for each, grade in self._inputs([*uses, *names_in(code, module, None, end)]).items()
+                    if each[: len(instance)] == instance or (is_unset and grade == NAMED)
+                }
+                stamp = tuple(sorted(serials - {0, self._records[memo].serial}))
+                yield memo, f"{code.co_name} {code.co_firstlineno}", stamp
 
     def _fills(self) -> Iterator[tuple[CodeType, str, Fill]]:
         for variable, record in self._records.items() if self._instances else ():
@@ -63,16 +73,10 @@ class Caches:
                 if any(name in self._instances for name in code.co_names):
                     yield from ((code, module, each) for each in fills_in(code, module))
 
-    def _serials(self, names: list[Name], instance: Path) -> set[int]:
-        """Of the variables that the names spell out, and of those of the instance that they may reach."""
-        if not self._any_sent:
-            return set()
-        (inputs := _Inputs(self._records)).follow(names)
-        return {
-            self._records[each].serial
-            for each, grade in inputs.grades.items()
-            if grade == NAMED or (instance and each[: len(instance)] == instance)
-        }
+    def _inputs(self, names: list[Name]) -> dict[Variable, int]:
+        """The variables that the names reach, with their grades."""
+        (inputs := _Inputs(self._records)).follow(names if self._any_sent else ())
+        return inputs.grades
 
 
 class _Inputs(Reach):
