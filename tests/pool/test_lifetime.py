@@ -97,6 +97,17 @@ def test_a_signal_handler_may_use_the_pool_that_it_interrupts(programs, call):
     """)
 
 
+@on_both_platforms
+def test_a_signal_handler_may_submit_while_the_pool_starts(programs):
+    programs.run("""
+        from mpqueue._engine.launch import Launcher
+        launch, futures = Launcher.launch, []
+        Launcher.launch = lambda *args: futures.append(pool.submit(abs, -1)) or launch(*args)
+        with Pool(1) as pool:
+            assert (pool.submit(abs, -2).result(), futures[0].result()) == (2, 1)
+    """)
+
+
 def test_programs_that_jobs_start_get_default_signal_handling(programs):
     programs.run("""
         import multiprocessing

@@ -22,16 +22,18 @@ Entry = tuple[str, int, Check | None]
 Holder = tuple[Mapping[str, Any] | None, Path, list[Entry]]
 """It comes with its namespace, unless that is an instance's, which would keep its attributes alive."""
 
+_NO_VARIABLES = marshal.dumps(tuple(Variables([], None, [], [], [])))
+
 
 class View:
     """It keeps none of the caller's values alive."""
 
     def __init__(self, names: frozenset[Name]) -> None:
-        """With no variables, as for an inline pool."""
+        """With no variables, as for an inline pool, or a job that a signal handler submits as the pool starts."""
         self.roots = self.names = names
         self.records: Mapping[Variable, Record] = {}
         self.as_forked, self.can_be_checked = False, True
-        self.packet = b""
+        self.packet = _NO_VARIABLES
         """The `Variables`."""
         self.holders: list[Holder] = []
         self.sizes: list[tuple[Callable[[], Sized], int]] = []
