@@ -48,7 +48,10 @@ class Heap:
                 self._stop()
                 self.give_back()  # each time, since jobs fill the holes that kept blocks have left
             elif self._keeps or room >= 2 * _LEAST_ROOM:
-                self._keep(min(max(room // 2, _LEAST_ROOM), _MOST_KEPT))
+                if not self._keeps:
+                    self._start()
+                # If more than this is free at the end of the heap, glibc gives all of it back, so it is generous.
+                libc.mallopt(_M_TRIM_THRESHOLD, min(max(room // 2, _LEAST_ROOM), _MOST_KEPT))
 
     def has_grown(self) -> bool:
         """Whether there may be something to give back."""
@@ -61,13 +64,10 @@ class Heap:
         if self.has_grown():
             libc.malloc_trim(0)
 
-    def _keep(self, most: int) -> None:
-        """If more than that is free at the end of the heap, glibc gives all of it back, so it must be generous."""
-        if not self._keeps:
-            with contextlib.suppress(OSError):
-                _move_to_main_arena()
+    def _start(self) -> None:
         self._keeps = self._has_kept = True
-        libc.mallopt(_M_TRIM_THRESHOLD, most)
+        with contextlib.suppress(OSError):
+            _move_to_main_arena()
         if not libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_BLOCK):  # Older versions refuse that much.
             libc.mallopt(_M_MMAP_THRESHOLD, _USUAL_BLOCK)
 
