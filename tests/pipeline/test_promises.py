@@ -120,6 +120,8 @@ def test_a_batch_whose_results_do_not_line_up_is_not_halved_until_they_do(pool, 
     text = f"a batch must give one result for each value, in their order, got {got}"
     assert [(each.item, str(each.error)) for each in results] == [(n, text) for n in range(4)]
     assert results.steps()[0].failed == 4
+    with pytest.raises(ValueError, match="one result for each value"):
+        list(pool.pipeline(range(4)).map(fn, batch=4, **options))
 
 
 def test_failures_pass_between_maps_and_pipelines(pool):
