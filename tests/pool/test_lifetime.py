@@ -244,16 +244,16 @@ def test_an_idle_pool_sleeps_and_gives_its_memory_back(pool):
         threads = [psutil.Process(thread.id) for thread in me.threads() if thread.id != me.pid]
         return sum(sum(each.num_ctx_switches()) for each in threads + me.children(recursive=True))
 
+    def sleeps():
+        before = switches()
+        time.sleep(0.5)
+        return (
+            switches() - before < 4
+        )  # The template looks once a second. Whatever is busy looks twenty times.
+
     pool.submit(jobs.echo, bytes(20 << 20)).result()
-    eventually(
-        lambda: (
-            pool._engine.channel.tick == float("inf")
-            and os.fstat(pool._engine.codec.arena.files[0]).st_blocks < 200
-        )
-    )
-    before = switches()
-    time.sleep(0.3)
-    assert switches() - before < 8
+    eventually(lambda: os.fstat(pool._engine.codec.arena.files[0]).st_blocks < 200)
+    eventually(sleeps)  # The scheduler and the template each come to rest by a clock of their own.
     assert pool.options(time_limit=0.05).submit(time.sleep, 1000).exception(20)
 
 
