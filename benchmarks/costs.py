@@ -73,7 +73,7 @@ def waiting_gigabytes(count=10):
     """Megabytes that the caller and its shared memory grow by while that many gigabytes of arguments wait."""
     with mpqueue.Pool(1) as pool:
         pool.submit(abs, 1).result()
-        me, arena = psutil.Process(), pool._engine.codec.arena.files[0]
+        me, arena = psutil.Process(), pool._engine.caller_state.arena.files[0]
         before = me.memory_info()
         time.sleep(0.01)
         with paused(pool.workers()[0].pid):

@@ -44,7 +44,7 @@ class Platform(NamedTuple):
         """One line that makes a program take this platform's paths, and imports what most programs need."""
         return (
             "import os, signal, subprocess, sys, threading, time, mpqueue; from mpqueue import Pool; "
-            f"mpqueue._channel.lock.ROBUST, mpqueue._engine.launch.CAN_FORK = {self.robust}, {self.fork}; "
+            f"mpqueue._channel.lock.ROBUST, mpqueue._engine.processes.launch.CAN_FORK = {self.robust}, {self.fork}; "
             # Whether the warning about the cost of following comes depends on the machine's load.
             "__import__('warnings').filterwarnings('ignore', '.*state has taken'); from tests import jobs\n"
         )

@@ -11,7 +11,7 @@ cdef class Engine:
     cdef dict __dict__
     cdef object __weakref__
     cdef public Channel channel
-    cdef public object settings, codec, lifecycle
+    cdef public object settings, caller_state, lifecycle
     cdef public bint submitted
     cdef bint _screened
     cdef object _limit

@@ -57,8 +57,10 @@ _levels: dict[int, bool] = logger._cache  # type: ignore[attr-defined]  # noqa: 
 
 
 class Engine:
-    def __init__(self, settings: Settings, codec: CallerState, make_channel: Callable[..., Channel]) -> None:
-        self.settings, self.codec = settings, codec
+    def __init__(
+        self, settings: Settings, caller_state: CallerState, make_channel: Callable[..., Channel]
+    ) -> None:
+        self.settings, self.caller_state = settings, caller_state
         self._limit = settings.max_pending
         self.lifecycle = Lifecycle(settings.name)
         self.options = JobOptions(settings, {})
@@ -82,9 +84,11 @@ class Engine:
         self._events, self._callbacks = TaskThread(), TaskThread()
         self._announcer, self._listened_to = Announcer(settings.name, listeners), bool(listeners)
         self._screened = bool(listeners or settings.validators or settings.breaker)
-        self.channel = make_channel(settings, codec, self.lifecycle, self._events, self._callbacks)
+        self.channel = make_channel(settings, caller_state, self.lifecycle, self._events, self._callbacks)
         threads = self._events, self._callbacks
-        self._scheduler = Scheduler(settings, codec, self.lifecycle, self.channel, self._announcer, threads)
+        self._scheduler = Scheduler(
+            settings, caller_state, self.lifecycle, self.channel, self._announcer, threads
+        )
 
     # Jobs.
 
@@ -105,14 +109,14 @@ class Engine:
         """
         channel = self.channel
         if not self.lifecycle.started and self.start():
-            with self.codec.just_started():
+            with self.caller_state.just_started():
                 return self.submit(fn, args, kwargs, options, identity, scope, offer)
         if options.identifies:
             seed = None if options.seed is None else (options.seed, next(options.submits))
             identity = Identity(options.id, seed=seed)
         ticket = next(channel.tickets)
         try:
-            scope, mode, payload, pins = calls.encode(self.codec, fn, args, kwargs, identity, scope)
+            scope, mode, payload, pins = calls.encode(self.caller_state, fn, args, kwargs, identity, scope)
             record = _pack_job(ticket, len(payload), mode, 1, scope.key) + payload
             job, then = Job(ticket, options, scope.name or name_of(fn), scope, record, pins), None
         except pickle.PicklingError as error:
@@ -120,8 +124,8 @@ class Engine:
             job.refusal = error
         future: Future[Any] = Future(self, job)
         self.submitted = True
-        if self.codec.warnings:
-            self.codec.issue_warnings()
+        if self.caller_state.warnings:
+            self.caller_state.issue_warnings()
         if identity:
             job.id, job.name = identity.shown_id or identity.id, identity.name or job.name
             job.future = None if options.id is None else future
@@ -231,19 +235,19 @@ class Engine:
         return scope
 
     def _freeze(self, fn: Any) -> Scope:
-        with self.codec.just_started() if self.start() else contextlib.nullcontext():
+        with self.caller_state.just_started() if self.start() else contextlib.nullcontext():
             try:
-                scope = self.codec.freeze(fn)
+                scope = self.caller_state.freeze(fn)
             except pickle.PicklingError:
-                self.lifecycle.refuse_if_closed()  # Another thread may have closed the codec meanwhile.
+                self.lifecycle.refuse_if_closed()  # Another thread may have closed the caller_state meanwhile.
                 raise
-        self.codec.issue_warnings()
+        self.caller_state.issue_warnings()
         return scope
 
     def thaw(self, scope: Scope) -> None:
         """No more jobs will use it."""
         self._frozen.pop(scope.map, None)
-        self.codec.end_map(scope)
+        self.caller_state.end_map(scope)
 
     def new_map(
         self,
@@ -262,16 +266,20 @@ class Engine:
         """
         self.lifecycle.refuse_if_closed()
         try:
-            with self.codec.just_started() if within and within.is_as_forked else contextlib.nullcontext():
+            with (
+                self.caller_state.just_started()
+                if within and within.is_as_forked
+                else contextlib.nullcontext()
+            ):
                 scope, fn_travels = self._freeze(fn), False
-                scope = self.codec.widen(scope, within.view.roots) if within else scope
+                scope = self.caller_state.widen(scope, within.view.roots) if within else scope
         except pickle.PicklingError:  # Its pickle may load only once, so it is tried with each item.
             scope, fn_travels, chunksize = self._freeze(_apply), True, None
         settings, name, observed = self.settings, name_of(fn), self._is_observed(options)
         attended = bool(observed or keeper or settings.breaker or options.limited)
         ticket, star = next(self.channel.tickets), source.star or fn_travels
         plan = Plan(ticket, name, settings, options, chunksize, keeper, star, observed, attended)
-        capturer = Capturer(self.codec, plan, source, scope, fn, fn_travels=fn_travels)
+        capturer = Capturer(self.caller_state, plan, source, scope, fn, fn_travels=fn_travels)
         pace = self._pace_of(name, id(fn.__code__) if type(fn) is FunctionType else 0)
         return Map(capturer, pace, buffersize, self.channel, self._scheduler, self._duplicate)
 
@@ -361,13 +369,13 @@ class Engine:
     def note_wait(self) -> None:
         """The caller waits for results, after which it may edit what jobs read."""
         self.submitted = False
-        self.codec.pacer.note_wait()
-        if self.codec.warnings:
-            self.codec.issue_warnings()
+        self.caller_state.pacer.note_wait()
+        if self.caller_state.warnings:
+            self.caller_state.issue_warnings()
 
     def end_burst(self) -> None:
         """The caller has learnt of a job's end in another way than by a wait."""
-        self.codec.pacer.epoch += 1
+        self.caller_state.pacer.epoch += 1
 
     def cannot_wait_here(self) -> str | None:
         """Why this thread would wait for ever, if it would."""
@@ -375,7 +383,7 @@ class Engine:
             return "a forked child of the pool's process"
         if threading.get_ident() == self._events.ident:
             return "a listener"
-        if held_here(self.channel.mutex) or self.codec.in_use_here():
+        if held_here(self.channel.mutex) or self.caller_state.in_use_here():
             return "a signal handler that has interrupted the pool itself"
         return None
 

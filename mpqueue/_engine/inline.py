@@ -25,9 +25,9 @@ from .engine import Engine
 from .job import IN_BACKLOG, Job, JobOptions
 from .lifecycle import State
 from .maps.map import Map
+from .processes.workers import Broken
 from .settings import Settings
 from .stored_error import StoredError
-from .workers import Broken
 
 _LAYOUT = Layout(1, (1,), 1)
 _RUNNING = 0  # as a position
@@ -125,9 +125,9 @@ class InlineEngine(Engine):
     channel: InlineChannel
 
     def __init__(self, settings: Settings) -> None:
-        codec = CallerState((segment.open_growing_segment(), segment.open_file()), 1)
-        codec.tracebacks = {}
-        super().__init__(settings, codec, InlineChannel)
+        caller_state = CallerState((segment.open_growing_segment(), segment.open_file()), 1)
+        caller_state.tracebacks = {}
+        super().__init__(settings, caller_state, InlineChannel)
         self._stepping = Mutex()
         self._inside = _Inside()
         self.lifecycle.advance(State.OPEN)
@@ -222,7 +222,7 @@ class InlineEngine(Engine):
     def _release(self) -> None:
         for task in self.on_close:
             task()
-        self.codec.close()
-        self.codec.trim()
-        for fd in self.codec.arena.files:
+        self.caller_state.close()
+        self.caller_state.trim()
+        for fd in self.caller_state.arena.files:
             os.close(fd)

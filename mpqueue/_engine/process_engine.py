@@ -19,20 +19,21 @@ from .._policy.brief import brief
 from .._state.caller import CallerState
 from .._state.scope import Scope
 from .._worker import context, locks
-from . import exits, output
+from . import exits
 from .callbacks import OwnThread
 from .engine import Engine
-from .launch import Launcher, ThreadAwake
 from .lifecycle import State
-from .pauses import Pauses
+from .processes import output
+from .processes.launch import Launcher, ThreadAwake
+from .processes.pauses import Pauses
+from .processes.template import Template
+from .processes.watchdog import Watchdog
+from .processes.workers import PROCESS_LIMITS, Broken, Processes
 from .records import WorkerInfo
 from .ring_channel import RingChannel, open_ring
 from .settings import Settings
 from .stored_error import StoredError
-from .template import Template
 from .wakeup import Wakeup
-from .watchdog import Watchdog
-from .workers import PROCESS_LIMITS, Broken, Processes
 
 
 class ProcessEngine(Engine):
@@ -43,10 +44,12 @@ class ProcessEngine(Engine):
             self._ring = ring = open_ring(settings)
             undo.callback(ring.fds.close)
             undo.callback(ring.close)
-            codec = CallerState((ring.fds.arena, ring.fds.spill), settings.workers, follows=settings.follow)
-            super().__init__(settings, codec, partial(RingChannel, ring))
+            caller_state = CallerState(
+                (ring.fds.arena, ring.fds.spill), settings.workers, follows=settings.follow
+            )
+            super().__init__(settings, caller_state, partial(RingChannel, ring))
             self._processes: Processes | None = None
-            self._launcher = Launcher(settings, codec, ring.layout, ring.fds)
+            self._launcher = Launcher(settings, caller_state, ring.layout, ring.fds)
             self._restart_for: str | None = (
                 None  # the label of the variable for which the workers were last replaced
             )
@@ -112,7 +115,7 @@ class ProcessEngine(Engine):
                 insiders.append(thread.ident or 0)
             scheduler = OwnThread(f"{settings.name}-scheduler", partial(self._run, made[0], reader))
             scheduler.start()
-            self._processes, self._thread, self.codec.restarter = made[0], scheduler, self
+            self._processes, self._thread, self.caller_state.restarter = made[0], scheduler, self
             self.lifecycle.advance(State.OPEN)
             undo.pop_all()
 
@@ -123,7 +126,7 @@ class ProcessEngine(Engine):
             return
         while True:
             super().restart()
-            with self.codec.mutex, self._starting, self._launching(), exits.signals_held():
+            with self.caller_state.mutex, self._starting, self._launching(), exits.signals_held():
                 if self.lifecycle.broken:
                     raise RuntimeError(
                         f"pool {self.settings.name!r} is broken, and cannot restart; make a new one"
@@ -144,7 +147,7 @@ class ProcessEngine(Engine):
     def try_restart(self, label: str) -> str | None:
         if self._restart_for:
             first_job = max(row.first_job for row in self._ring.rows) / 1e9
-            self.codec.pacer.charge(self._restart_for, first_job, elsewhere=True)
+            self.caller_state.pacer.charge(self._restart_for, first_job, elsewhere=True)
         self._restart_for = None
         try:
             with self._starting, self._launching(), exits.signals_held():
@@ -211,14 +214,14 @@ class ProcessEngine(Engine):
             self.channel.wake()
 
     def _warn(self, subject: str, text: str) -> None:
-        self.codec.warn(subject, text)
-        self.codec.issue_warnings()
+        self.caller_state.warn(subject, text)
+        self.caller_state.issue_warnings()
 
     def _release(self) -> None:
         try:
-            self.codec.close()
-            self.codec.trim()  # shared arrays may keep the arena's files alive
-            self.codec.arena.trim_workers()
+            self.caller_state.close()
+            self.caller_state.trim()  # shared arrays may keep the arena's files alive
+            self.caller_state.arena.trim_workers()
         finally:
             self.channel.close()
             self.closed = True

@@ -21,10 +21,10 @@ from typing import Any
 
 from .._channel.layout import ERROR, START_FAILED
 from .._channel.scoreboard import Row
+from .._codec.caller import CallerCodec
 from .._codec.exceptions import add_note
 from .._policy.admission import Admission, Line
 from .._policy.attempts import Attempts, Verdict
-from .._state.caller import CallerState
 from ..errors import CircuitOpen, JobKilled
 from ..events import Kind, logger
 from .announcer import Announcer
@@ -34,9 +34,9 @@ from .job import CANCELLED, ENDED, FAILED, HELD, IN_BACKLOG, PACKED, SUCCEEDED, 
 from .lifecycle import Lifecycle, State
 from .maps.batch import Batch, Stretch
 from .maps.map import Map
+from .processes.workers import Broken, Exited, Notice, Started, WorkerEvent, Workers
 from .settings import Settings
 from .stored_error import StoredError
-from .workers import Broken, Exited, Notice, Started, WorkerEvent, Workers
 
 _PARK_AFTER = 1.0
 _BUDGET_SECONDS = 1.0  # between two looks at the free memory, which are taken only while no job holds any
@@ -47,7 +47,7 @@ class Scheduler:
     def __init__(
         self,
         settings: Settings,
-        codec: CallerState,
+        codec: CallerCodec,
         lifecycle: Lifecycle,
         channel: Channel,
         announcer: Announcer,

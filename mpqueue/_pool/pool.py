@@ -108,7 +108,7 @@ class Pool(Submitter):
         them, reach jobs with no copy, and what they write there is seen by all.
         """
         self._engine.lifecycle.refuse_if_closed()
-        return self._engine.codec.share(array, shape, dtype)
+        return self._engine.caller_state.share(array, shape, dtype)
 
     def start(self) -> None:
         """Start the workers now, and not at the first job. They get the program's state as it is at this call."""

@@ -1,6 +1,7 @@
 """A worker writes its Python stack to a file that the caller holds too, so that the stack outlives it.
 
-It does so when it crashes, when it is interrupted, and on the signal `FORCE`. `_engine/stack_file.py` reads the file.
+It does so when it crashes, when it is interrupted, and on the signal `FORCE`.
+`_engine/processes/stack_file.py` reads the file.
 """
 
 from __future__ import annotations

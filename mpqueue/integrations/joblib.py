@@ -62,7 +62,7 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
             pool = _reused_pool(workers, settings)
             # With any other mode a call may write to its arrays, so each batch needs its own.
             max_nbytes = keywords.get("max_nbytes") if mode == "r" else None
-            copies = SharedCopies(pool.engine.codec, max_nbytes, keywords.get("temp_folder"))
+            copies = SharedCopies(pool.engine.caller_state, max_nbytes, keywords.get("temp_folder"))
             self._open[parallel] = pool, copies
         elif given:
             settings_of(workers, **settings)  # a wrong keyword is an error with any number of workers

@@ -18,7 +18,7 @@ def stored(engine):
     if mpqueue._channel.segment.LINUX:
         with open("/proc/meminfo") as lines:
             return next(int(line.split()[1]) for line in lines if line.startswith("Cached:")) // 1024
-    return sum(os.fstat(fd).st_blocks for fd in engine.codec.arena.files) * 512 // MB
+    return sum(os.fstat(fd).st_blocks for fd in engine.caller_state.arena.files) * 512 // MB
 
 
 def hold(array, megabytes, seconds):
@@ -54,5 +54,5 @@ with joblib.parallel_config(backend="mpqueue", n_jobs=2):
     for _ in range(3):
         kinds = joblib.Parallel()(joblib.delayed(lambda a: (type(a), a[-1]))(frame) for frame in frames)
         assert kinds == [(np.memmap, number) for number in range(6)]
-assert mpqueue.integrations.joblib._latest[2].engine.codec.arrays.heap.is_empty()
+assert mpqueue.integrations.joblib._latest[2].engine.caller_state.arrays.heap.is_empty()
 print("all held")

@@ -239,7 +239,7 @@ def test_it_is_known_which_arrays_are_shared_and_which_go_by_reference(tmp_path)
             (np.memmap(tmp_path / "file", mode="r"), True, True),
         ]:
             for view in array, array[::-1].T:
-                assert (is_shared(view), goes_by_reference(view, pool._engine.codec)) == (
+                assert (is_shared(view), goes_by_reference(view, pool._engine.caller_state)) == (
                     shared,
                     by_reference,
                 )
@@ -268,7 +268,7 @@ def test_an_inline_pool_treats_memmaps_alike(tmp_path):
 
 def meter(pool):
     """A function that tells how many megabytes the pool's shared memory takes, also after it has closed."""
-    file = os.fdopen(os.dup(pool._engine.codec.arena.files[0]), "rb")
+    file = os.fdopen(os.dup(pool._engine.caller_state.arena.files[0]), "rb")
     return file, lambda: os.fstat(file.fileno()).st_blocks * 512 // MB
 
 

@@ -105,7 +105,7 @@ def test_they_arrive_as_by_a_pickle(pool, shapes, fields):
 @pytest.mark.parametrize("item", [Flat(1), Path("a"), datetime.date(2020, 1, 1)])
 def test_flat_values_do_go_as_atoms_and_stay_private(item):
     with mpqueue.Pool(inline=True) as pool:
-        forms, _ = Packer(pool._engine.codec, 9, None).add_all([item] * 9, math.inf)
+        forms, _ = Packer(pool._engine.caller_state, 9, None).add_all([item] * 9, math.inf)
         results = list(pool.map(echo, [item] * 500))
     assert set(forms[1:]) == {FLAT}
     assert results == [item] * 500 and len(set(map(id, [item, *results]))) == 501

@@ -80,10 +80,10 @@ def test_a_shared_object_keeps_its_type_and_value_and_is_not_copied_for_jobs(kin
     make, same = KINDS[kind]
     with mpqueue.Pool(1) as pool:
         shared = pool.share(original := make())
-        assert pool._engine.codec.pack(shared, 0).size < 5000
+        assert pool._engine.caller_state.pack(shared, 0).size < 5000
         is_frame = isinstance(shared, pd.DataFrame)
         for part in (shared[name] for name in shared if name != "object") if is_frame else [shared]:
-            assert len(pool._engine.codec.pack_whole(part)) < 5000
+            assert len(pool._engine.caller_state.pack_whole(part)) < 5000
         returned = list(pool.map(jobs.echo, [shared, shared]))
     for each in shared, *returned:
         assert type(each) is type(original) and same(each, original)
@@ -157,7 +157,7 @@ def test_a_shared_global_is_followed_without_its_buffers(make_pool, monkeypatch)
     assert pool.submit(lambda: DATA["text"].iloc[1]).result() == "bc"  # noqa: F821
     globals()["DATA"].columns = list("abcdefg")
     assert pool.submit(lambda: DATA["c"].iloc[1]).result() == "bc"  # noqa: F821
-    assert pool._engine.codec._ledger.packed_bytes < 50_000
+    assert pool._engine.caller_state._ledger.packed_bytes < 50_000
 
 
 def test_a_hundred_thousand_small_arrays_can_be_shared():
@@ -177,7 +177,7 @@ def test_memory_comes_back_from_idle_workers_when_the_caller_drops_the_object(mo
         pool.start()
         data = pool.share(frame(9))
         assert set(pool.map(len, [data] * 20)) == {9}
-        heap = pool._engine.codec.arrays.heap
+        heap = pool._engine.caller_state.arrays.heap
         assert not heap.is_empty()
         del data
         deadline = time.monotonic() + 20

@@ -207,7 +207,7 @@ def branch(path):
         mpqueue.push("leaf", path.upper())
 """
 FAN_OUT = """
-from mpqueue._engine import launch
+from mpqueue._engine.processes import launch
 launch.CAN_FORK = sys.argv[2] == "fork"
 mpqueue.set_default(jobs)
 branch.push("")

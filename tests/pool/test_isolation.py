@@ -145,7 +145,7 @@ def test_a_worker_that_stays_stopped_inside_the_lock_is_killed(pool, monkeypatch
             while True:
                 os.kill(os.getpid(), signal.SIGSTOP)
 
-    monkeypatch.setattr("mpqueue._engine.workers._KILL_AFTER", 0.5)
+    monkeypatch.setattr("mpqueue._engine.processes.workers._KILL_AFTER", 0.5)
     assert isinstance(pool.submit(stay_stopped).exception(20), mpqueue.WorkerCrashed)
     assert pool.submit(abs, -1).result(20) == 1
 

@@ -100,7 +100,7 @@ def test_a_signal_handler_may_use_the_pool_that_it_interrupts(programs, call):
 @on_both_platforms
 def test_a_signal_handler_may_submit_while_the_pool_starts(programs):
     programs.run("""
-        from mpqueue._engine.launch import Launcher
+        from mpqueue._engine.processes.launch import Launcher
         launch, futures = Launcher.launch, []
         Launcher.launch = lambda *args: futures.append(pool.submit(abs, -1)) or launch(*args)
         with Pool(1) as pool:
@@ -252,7 +252,7 @@ def test_an_idle_pool_sleeps_and_gives_its_memory_back(pool):
         )  # The template looks once a second. Whatever is busy looks twenty times.
 
     pool.submit(jobs.echo, bytes(20 << 20)).result()
-    eventually(lambda: os.fstat(pool._engine.codec.arena.files[0]).st_blocks < 200)
+    eventually(lambda: os.fstat(pool._engine.caller_state.arena.files[0]).st_blocks < 200)
     eventually(sleeps)  # The scheduler and the template each come to rest by a clock of their own.
     assert pool.options(time_limit=0.05).submit(time.sleep, 1000).exception(20)
 

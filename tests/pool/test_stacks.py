@@ -14,7 +14,7 @@ import traceback
 import pytest
 
 import mpqueue
-from mpqueue._engine.stack_file import StackFile
+from mpqueue._engine.processes.stack_file import StackFile
 from tests import jobs
 from tests.jobs import eventually
 from tests.programs import forked_only, on_both_platforms

@@ -166,7 +166,7 @@ def test_a_job_that_forks_is_reported_once(pool):
 
 def test_a_thread_that_a_job_leaves_does_not_hang_the_shutdown(programs):
     source = """
-        mpqueue._engine.workers._LINGER = 0.2
+        mpqueue._engine.processes.workers._LINGER = 0.2
         with Pool(1, max_tasks_per_child=2) as pool:
             for _ in range(3):
                 pool.submit(lambda: threading.Thread(target=time.sleep, args=(1000,)).start()).result()
@@ -177,7 +177,7 @@ def test_a_thread_that_a_job_leaves_does_not_hang_the_shutdown(programs):
 def test_a_retired_worker_may_take_its_time_to_flush_a_queue(programs):
     programs.run("""
         import multiprocessing
-        mpqueue._engine.workers._LINGER = 0.1
+        mpqueue._engine.processes.workers._LINGER = 0.1
         queue = multiprocessing.get_context("fork").Queue()
         with Pool(1, None, lambda q: globals().update(OUT=q), (queue,), max_tasks_per_child=1) as pool:
             pool.submit(lambda: [OUT.put(bytes(50_000)) for _ in range(9)]).result()

@@ -127,7 +127,7 @@ def test_a_large_global_is_pickled_once_at_most(programs):
 @on_both_platforms
 def test_a_global_that_cannot_be_sent_is_named_with_what_ruled_out_a_fork(programs):
     programs.run("""
-        mpqueue._engine.launch.CAN_FORK = True
+        mpqueue._engine.processes.launch.CAN_FORK = True
         LOCK = threading.Lock()
         def job():
             with LOCK: return "locked"
@@ -270,7 +270,7 @@ def test_a_pool_at_the_top_of_a_module_runs_what_is_defined_below_it(programs):
         "class Box(list): pass\nSCALE = 2\ndef below(x): return Box([x * SCALE])\n"
     )
     programs.run("""
-        mpqueue._engine.launch.CAN_FORK = True
+        mpqueue._engine.processes.launch.CAN_FORK = True
         import tasks
         for fn in tasks.above, tasks.below:
             box = tasks.pool.submit(fn, 2).result()

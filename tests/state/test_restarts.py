@@ -135,7 +135,7 @@ def test_too_much_to_look_through_is_right_with_new_workers_and_without(make_poo
 def test_the_time_within_a_submit_is_no_pause(make_pool, script):
     script(STATE=[{"n": 0} for _ in range(30_000)])
     pool, now = make_pool(1, validators=[lambda _: now.append(now[-1] + 1)]), [0]
-    pool._engine.codec.pacer._clock = lambda: now[-1]
+    pool._engine.caller_state.pacer._clock = lambda: now[-1]
     with mock.patch.object(Update, "run", autospec=True, side_effect=Update.run) as run:
         futures = [pool.submit(lambda: len(STATE)) for _ in range(5)]
     assert [each.result() for each in futures] == [30_000] * 5 and run.call_count == 1
@@ -326,7 +326,7 @@ def test_restart_drains_and_runs_the_initializer_again_and_unread_results_still_
 
 
 def test_a_stopped_worker_does_not_hold_up_a_restart(make_pool, monkeypatch):
-    monkeypatch.setattr("mpqueue._engine.workers._KILL_AFTER", 0.1)
+    monkeypatch.setattr("mpqueue._engine.processes.workers._KILL_AFTER", 0.1)
     pool = make_pool(2)
     jobs.eventually(lambda: all(each.state == "idle" for each in pool.workers()))
     os.kill(pool.workers()[0].pid, signal.SIGSTOP)

@@ -187,7 +187,7 @@ def test_a_job_may_run_an_event_loop_though_the_caller_forked_inside_one(run):
 
 
 STUCK = """
-    mpqueue._engine.deadlock.PATIENCE = 0.3
+    mpqueue._engine.processes.deadlock.PATIENCE = 0.3
     READY = threading.Event()
     def await_helper(): READY.wait()
 """

@@ -114,7 +114,8 @@ def test_a_global_queue_file_or_socket_works_or_fails_but_loses_nothing(programs
             ]
         for future, read in outcomes:
             assert future.exception() or read() == "x"
-        assert not mpqueue._engine.launch.CAN_FORK or [bool(f.exception()) for f, _ in outcomes] == [0, 0, 1, 0]
+        if mpqueue._engine.processes.launch.CAN_FORK:
+            assert [bool(f.exception()) for f, _ in outcomes] == [0, 0, 1, 0]
         OURS.close(), THEIRS.close(), FILE.close()
         if sharer := sys.modules.get("multiprocessing.resource_sharer"):
             sharer.stop()
@@ -239,7 +240,7 @@ def test_waiting_arguments_spill_to_disk(programs):
             gate.block(pool, 1)
             before = psutil.Process().memory_info().rss
             futures = [pool.submit(lambda data: data[-1], bytes([n]) * (1 << 20)) for n in range(200)]
-            in_memory = os.fstat(pool._engine.codec.arena.files[0]).st_blocks * 512
+            in_memory = os.fstat(pool._engine.caller_state.arena.files[0]).st_blocks * 512
             assert in_memory + psutil.Process().memory_info().rss - before < 40 << 20
             gate.open()
             assert [future.result() for future in futures] == list(range(200))

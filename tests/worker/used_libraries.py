@@ -6,10 +6,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
-import mpqueue._engine.deadlock
+import mpqueue._engine.processes.deadlock
 from mpqueue import Pool
 
-mpqueue._engine.deadlock.PATIENCE = 2
+mpqueue._engine.processes.deadlock.PATIENCE = 2
 
 
 def check(job):

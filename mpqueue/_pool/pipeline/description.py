@@ -177,7 +177,7 @@ class Pipeline(Generic[S, T]):
         runs: list[Run] = []
         try:
             groups = groups_of(
-                self._engine.codec.key, values_of(runs) if cut else source, from_items=bool(cut)
+                self._engine.caller_state.key, values_of(runs) if cut else source, from_items=bool(cut)
             )
             with frozen(self._engine, steps) as within:
                 if cut:

@@ -207,7 +207,7 @@ class Run:
         if self._is_folding:
             value, size = source.values, source.nbytes
         elif not self._source.is_sequence:
-            value, size = capture(self.engine.codec.key, source, up_to=self._largest_copy)
+            value, size = capture(self.engine.caller_state.key, source, up_to=self._largest_copy)
         item = Item(index, source, size)
         try:
             item.entry = self._keeper.look_up(index, source) if self._keeper else None
@@ -341,7 +341,7 @@ def frozen(engine: Engine, steps: Sequence[Step]) -> Iterator[Scope | None]:
 
 def _stages_of(engine: Engine, steps: Sequence[Step], *, kept: bool) -> list[Stage]:
     stages: list[Stage] = []
-    workers, key, homes = engine.settings.workers, engine.codec.key, itertools.count()
+    workers, key, homes = engine.settings.workers, engine.caller_state.key, itertools.count()
     inline = not isinstance(engine, ProcessEngine)
     for _, numbered in itertools.groupby(enumerate(steps), lambda each: each[0] if each[1].alone else None):
         positions, group = zip(*numbered, strict=True)

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._channel.scoreboard import ANY_ITEM, Row
-from .._worker import footprint, tree
-from .._worker.context import INTERRUPT
-from ..errors import ErrorWithStack, JobKilled, JobTimeout, WorkerCrashed
+from ..._channel.scoreboard import ANY_ITEM, Row
+from ..._worker import footprint, tree
+from ..._worker.context import INTERRUPT
+from ...errors import ErrorWithStack, JobKilled, JobTimeout, WorkerCrashed
+from ..job import Job
 from .deadlock import DeadlockWatch
-from .job import Job
 from .pauses import Pauses
 from .stack_file import StackFile
 

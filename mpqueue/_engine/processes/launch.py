@@ -18,35 +18,29 @@ from multiprocessing import context
 from multiprocessing.connection import Pipe
 from typing import Any
 
-from .._channel.layout import Descriptors, Layout
-from .._channel.primitives import Directory
-from .._channel.segment import LINUX, occupy_closed_streams
-from .._codec import modules
-from .._codec.caller import CallerCodec
-from .._codec.catalog import Holder
-from .._codec.naming import name_of, script_globals
-from .._codec.values import Packed
-from .._state.attributes import MISSING, attributes_of, find_in, is_instance
-from .._state.caller import CallerState
-from .._state.forking import files, signals, threads
-from .._state.holdings import globals_of, held_by
-from .._state.libraries import forking
-from .._state.libraries.generators import generators_among
-from .._state.libraries.threaded import module_that_needs_a_thread
-from .._state.randomness.streams import caller_seed
-from .._state.scope import Scope
-from .._state.settings import Values
-from .._worker import locks, measuring, template
-from .._worker.inheritance import tracker_descriptor
-from .._worker.plan import (
-    Forked,
-    Fresh,
-    Plan,
-    Setup,
-    fresh_notice,
-)
-from ..events import logger
-from .settings import Settings
+from ..._channel.layout import Descriptors, Layout
+from ..._channel.primitives import Directory
+from ..._channel.segment import LINUX, occupy_closed_streams
+from ..._codec import modules
+from ..._codec.caller import CallerCodec
+from ..._codec.catalog import Holder
+from ..._codec.naming import name_of, script_globals
+from ..._codec.values import Packed
+from ..._state.attributes import MISSING, attributes_of, find_in, is_instance
+from ..._state.caller import CallerState
+from ..._state.forking import files, signals, threads
+from ..._state.holdings import globals_of, held_by
+from ..._state.libraries import forking
+from ..._state.libraries.generators import generators_among
+from ..._state.libraries.threaded import module_that_needs_a_thread
+from ..._state.randomness.streams import caller_seed
+from ..._state.scope import Scope
+from ..._state.settings import Values
+from ..._worker import locks, measuring, template
+from ..._worker.inheritance import tracker_descriptor
+from ..._worker.plan import Forked, Fresh, Plan, Setup, fresh_notice
+from ...events import logger
+from ..settings import Settings
 from .template import Template
 
 CAN_FORK = LINUX
@@ -82,28 +76,28 @@ class ThreadAwake(Exception):
 class Launcher:
     """Starts a pool's templates. Call it with signals held, so that none reaches one before it has its own handlers."""
 
-    def __init__(self, settings: Settings, codec: CallerState, layout: Layout, fds: Descriptors) -> None:
+    def __init__(self, settings: Settings, state: CallerState, layout: Layout, fds: Descriptors) -> None:
         self.generation = -1
-        self._settings, self._codec, self._layout, self._fds = settings, codec, layout, fds
+        self._settings, self._state, self._layout, self._fds = settings, state, layout, fds
         self._locked: Collection[tuple[int, int]] = ()
 
     def launch(self, hand_over: Callable[[Template], object]) -> None:
         """A fork if that is safe, and else a fresh template."""
         locks.await_imports()
-        if (why := why_fresh(self._settings, self._codec)) is None:
+        if (why := why_fresh(self._settings, self._state)) is None:
             try:
                 return self.fork(hand_over)
             except ThreadAwake as awake:
                 why = awake.args[0]
             if self._settings.start_method == "fork" or _can_only_be_inherited(
-                self._settings.setup, self._codec
+                self._settings.setup, self._state
             ):
                 return self.fork(hand_over, beside_threads=True)
         self._start_fresh(why, hand_over)
 
     def why_not_fork_again(self) -> str | None:
         """Why a new fork would not be as harmless as a new pool."""
-        if why := why_fresh(self._settings, self._codec):
+        if why := why_fresh(self._settings, self._state):
             return why
         locked = files.locked()
         path = next((locked[each] for each in locked if each not in self._locked), None)
@@ -112,15 +106,15 @@ class Launcher:
     def fork(self, hand_over: Callable[[Template], object], *, beside_threads: bool = False) -> None:
         """If it raises, nothing has changed."""
         occupy_closed_streams()  # the program may have closed one since it made the pool
-        codec, handlers = self._codec, signals.for_workers()
+        state, handlers = self._state, signals.for_workers()
         setup = self._settings.setup._replace(handlers=tuple(handlers.items()))
         own = ["__main__", *modules.own_files()]
         held = list(held_by(globals_of(own)))
         writers = [each.obj for each in (*held, *held_by([("", setup.given)])) if files.buffer_of(each.obj)]
         arrays = [each.obj for each in held if find_in(type(each.obj), "__array_finalize__") is not MISSING]
         callables = () if self._settings.follow else (each for name in own for each in _callables_in(name))
-        inheritance, locked = codec.inheritance([*arrays, *callables]), files.locked()
-        plan = self._plan(setup, None, inheritance.objects, codec.settings_now())._replace(why_fresh=None)
+        inheritance, locked = state.inheritance([*arrays, *callables]), files.locked()
+        plan = self._plan(setup, None, inheritance.objects, state.settings_now())._replace(why_fresh=None)
         files.flush([sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *writers])
         ours, theirs = Pipe()
         asking, answering = socket.socketpair(type=socket.SOCK_DGRAM)
@@ -144,7 +138,7 @@ class Launcher:
         self.generation, self._locked = plan.generation, locked
         # Only now have the threads gone that stop for a fork, as OpenBLAS's do.
         hand_over(Template(pid, ours, None, None, threads.other_threads()))
-        codec.forked(inheritance, asking, plan.settings, _users_code(setup))
+        state.forked(inheritance, asking, plan.settings, _users_code(setup))
 
     def _start_fresh(self, why: str, hand_over: Callable[[Template], object]) -> None:
         if getattr(sys, "frozen", False) and not hasattr(sys, "_mpqueue_hook"):
@@ -153,34 +147,34 @@ class Launcher:
                 "start. Freeze it with PyInstaller, or give the pool mp_context=multiprocessing.get_context('fork')"
             )
         occupy_closed_streams()
-        codec, handlers = self._codec, signals.for_workers()
+        state, handlers = self._state, signals.for_workers()
         logger.info("%s", fresh_notice(self._settings.name, why))
         setup = self._settings.setup._replace(handlers=tuple(handlers.items()))
-        settings = {"environment": codec.settings_now()["environment"]}
-        codec.prepare_fresh(why, settings, _users_code(setup))
+        settings = {"environment": state.settings_now()["environment"]}
+        state.prepare_fresh(why, settings, _users_code(setup))
         setup = setup._replace(
-            handlers=tuple((key, _sendable(each, codec)) for key, each in handlers.items())
+            handlers=tuple((key, _sendable(each, state)) for key, each in handlers.items())
         )
         with _Handover() as handover:
-            packed = codec.pack(tuple(setup), 0)
-        scope = codec.scope_of_setup(packed.names)
+            packed = state.pack(tuple(setup), 0)
+        scope = state.scope_of_setup(packed.names)
         plan = self._plan(setup, scope, {}, settings)
-        started = _start_interpreter(plan, codec, packed, handover.fds, scope)
+        started = _start_interpreter(plan, state, packed, handover.fds, scope)
         self.generation = plan.generation
         hand_over(started)
 
     def _plan(self, setup: Setup, scope: Scope | None, inherited: dict[int, Holder], values: Values) -> Plan:
-        settings, codec = self._settings, self._codec
+        settings, state = self._settings, self._state
         relayed = [
             name for name in ("stdout", "stderr") if getattr(sys, name) is not getattr(sys, f"__{name}__")
         ]
         cwd = Directory().now()
         if not settings.follow:
-            codec.surroundings.fix_directory(None if settings.is_standard else cwd)
+            state.surroundings.fix_directory(None if settings.is_standard else cwd)
         return Plan(
             name=settings.name,
             caller=os.getpid(),
-            key=codec.key,
+            key=state.key,
             layout=self._layout,
             fds=self._fds,
             queues=tuple(settings.queues),
@@ -196,7 +190,7 @@ class Launcher:
             cwd=cwd,
             coverage=measuring.coverage_settings(),
             start_method=multiprocessing.get_start_method(allow_none=True),
-            why_fresh=codec.why_fresh,
+            why_fresh=state.why_fresh,
             forked=None,
             inherited=inherited,
             settings=values,
@@ -278,7 +272,7 @@ def _can_only_be_inherited(setup: Setup, codec: CallerCodec) -> bool:
 
 
 def _start_interpreter(
-    plan: Plan, codec: CallerState, setup: Packed, handed_over: list[int], pins: object
+    plan: Plan, state: CallerState, setup: Packed, handed_over: list[int], pins: object
 ) -> Template:
     fresh = Fresh(
         package=script_globals().get("__package__"),
@@ -291,7 +285,7 @@ def _start_interpreter(
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # noqa: SLF001
         boot = ["--mpqueue-template"] if getattr(sys, "frozen", False) else [*flags, "-c", _BOOT]
         child = subprocess.Popen(
-            [sys.executable, *boot, str(theirs.fileno()), *codec.surroundings.now()[1]],
+            [sys.executable, *boot, str(theirs.fileno()), *state.surroundings.now()[1]],
             pass_fds=[
                 fd for fd in (theirs.fileno(), *plan.fds, *handed_over, fresh.tracker or -1) if fd >= 0
             ],

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from multiprocessing import resource_tracker
 from typing import Any
 
-from .._channel import messages
-from .._channel.scoreboard import Row
-from .._worker.relay import LOG, TRACKER, WARNING
-from ..events import logger
+from ..._channel import messages
+from ..._channel.scoreboard import Row
+from ..._worker.relay import LOG, TRACKER, WARNING
+from ...events import logger
 
 
 def deliver_all(fd: int, rows: Sequence[Row], warn: Callable[[str, str], None]) -> None:

@@ -7,10 +7,10 @@ import re
 import time
 import traceback
 
-from .._codec.frames import PACKAGE, source_line
-from .._mutex import Mutex
-from .._worker import stacks, template, tree
-from .._worker.context import INTERRUPT
+from ..._codec.frames import PACKAGE, source_line
+from ..._mutex import Mutex
+from ..._worker import stacks, template, tree
+from ..._worker.context import INTERRUPT
 
 _FORCE_AFTER, _GIVE_UP_AFTER = 0.1, 1.0
 _LARGEST = 1 << 20

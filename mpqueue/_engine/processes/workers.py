@@ -15,14 +15,14 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._channel.layout import DECLARED, SHORTHANDED
-from .._channel.ring import CallerEnd
-from .._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
-from .._codec.exceptions import describe
-from .._tuples import NamedTuple
-from .._worker import tree
-from .._worker.context import INTERRUPT
-from .._worker.plan import (
+from ..._channel.layout import DECLARED, SHORTHANDED
+from ..._channel.ring import CallerEnd
+from ..._channel.scoreboard import INITIALIZING, LEAVING, READY, Row
+from ..._codec.exceptions import describe
+from ..._tuples import NamedTuple
+from ..._worker import tree
+from ..._worker.context import INTERRUPT
+from ..._worker.plan import (
     BUSY,
     BUSY_EVERY,
     CLOSING,
@@ -35,14 +35,14 @@ from .._worker.plan import (
     STACK_FILE,
     TOO_LARGE,
 )
-from ..errors import ErrorWithStack, WorkerCrashed, WorkerKilled
-from .job import Job
-from .maps.batch import Batch
+from ...errors import ErrorWithStack, WorkerCrashed, WorkerKilled
+from ..job import Job
+from ..maps.batch import Batch
+from ..records import WorkerInfo
+from ..settings import Settings
+from ..stored_error import StoredError
 from .pauses import Pauses
-from .records import WorkerInfo
-from .settings import Settings
 from .stack_file import StackFile
-from .stored_error import StoredError
 from .template import Template
 from .watchdog import PATIENCE, RESEND, Watchdog, stopped
 

@@ -11,8 +11,8 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import Connection
 
-from .._worker import tree
-from .._worker.plan import NEWS, REQUEST, STACK_FILE, socket_of
+from ..._worker import tree
+from ..._worker.plan import NEWS, REQUEST, STACK_FILE, socket_of
 
 _LAST_MOMENT = 0.25
 
