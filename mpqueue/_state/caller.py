@@ -97,7 +97,7 @@ class CallerState(CallerCodec):
 
     def _begin(self, template: socket.socket | None, settings: Values, setup: Any) -> None:
         self._hang_up()
-        self.guards, self._ledger = {}, Ledger(self, self._ledger, template)
+        self.guards, self._ledger = {}, Ledger(self, self._ledger, template, follows=self._follows)
         if self._is_closed:  # Another thread has shut the pool down during a restart.
             self._hang_up()
         self._settings_at_start = settings

@@ -38,6 +38,23 @@ def test_no_change_is_sent_but_the_function_that_is_given_runs(programs, make):
 
 
 @on_both_platforms
+def test_a_pool_that_has_been_idle_still_sends_no_change(programs):
+    programs.run("""
+        RATE = 1
+        class App: pass
+        APP = App()
+        APP.scale = App.side = 1
+        def job(): return RATE, APP.scale, App.side
+        with Pool(1, follow=False) as pool:
+            assert pool.submit(job).result() == (1, 1, 1)
+            RATE = APP.scale = App.side = 2
+            with (state := pool._engine.caller_state).mutex:
+                state.trim()  # A pool does so after an idle second.
+            assert pool.submit(job).result() == (1, 1, 1)
+    """)
+
+
+@on_both_platforms
 def test_generators_still_get_their_own_streams_and_restart_brings_the_changes(programs):
     (programs.folder / "dice.py").write_text(
         "import random\nRNG = random.Random(1)\ndef roll(): return RNG.random()"

@@ -81,10 +81,10 @@ class Start(NamedTuple):
 
 class Ledger:
     def __init__(
-        self, codec: CallerCodec, earlier: Ledger | None = None, template: socket.socket | None = None
-    ):
+        self, codec: CallerCodec, earlier: Ledger | None, template: socket.socket | None, *, follows: bool
+    ) -> None:
         """It is made as the workers start. Only those of a forked pool have a `template` to ask."""
-        self.template = template
+        self.template, self.follows = template, follows
         self.records: dict[Variable, Record] = {}
         self.starts: dict[tuple[Variable, bool, int], Start] = {}
         """By the variable, whether only its identity counts, and its `Record.holder`."""
@@ -125,6 +125,12 @@ class Ledger:
         if len(path) == 1:
             return path == ("__main__",)
         return owner in self._globals and not self.is_inherited(path)
+
+    def keeps_first_copy(self, variable: Variable) -> bool:
+        """In a fresh pool that does not follow, the first copy stands for what a fork would have inherited."""
+        return not (self.follows or self.template) and (
+            isinstance(variable[0], type) or self.existed(variable)
+        )
 
     def lacks_submodule(self, path: Path) -> bool:
         """Whether it is the `b` of `import a.b`, which a worker that imports `a` may not get."""
@@ -226,7 +232,8 @@ class Ledger:
         for cls in [cls for cls in reversed(self._classes) if not naming.is_named(cls)][recent:]:
             del self._classes[cls]
         for variable, record in list(self.records.items()):
-            if not self._knows(variable[0]) or id(value_of(variable)) != record.snapshot.address:
+            is_rebound = id(value_of(variable)) != record.snapshot.address
+            if not self._knows(variable[0]) or (is_rebound and not self.keeps_first_copy(variable)):
                 self.released.extend([record.serial] if record.sent else [])
                 del self.records[variable]
         tables: list[dict[Path, Any]] = [self.members, self.unopened, self._numbers]

@@ -154,9 +154,8 @@ class Update(Reach):
     def _standing(self, variable: Variable, value: Any, old: Record) -> Record | None:
         """The record of a variable that is not looked at again."""
         ledger, seen = self._ledger, old.snapshot
-        # A fresh pool that does not follow keeps the first copy that it has got.
         if not (self.request.follows or ledger.template or variable[:2] in self._given):
-            return old if isinstance(variable[0], type) or ledger.existed(variable) else None
+            return old if ledger.keeps_first_copy(variable) else None
         # To send a growing list of results anew with each job would take quadratic time.
         keeps_changing = seen.is_large and seen.edits >= _MOST_GUESSED_EDITS and seen.address == id(value)
         if keeps_changing and self.grades[variable] == GUESSED:
