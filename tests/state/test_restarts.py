@@ -4,6 +4,7 @@ import decimal
 import fcntl
 import functools
 import gc
+import itertools
 import os
 import platform as system
 import random
@@ -17,14 +18,15 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from sklearn.linear_model import LinearRegression
 
 import mpqueue
-from mpqueue._state.following.update import Update
+from mpqueue._state.following.pacing import Pacer
 from mpqueue._state.forking import threads
 from tests import jobs
-from tests.programs import Platform, on_both_platforms
+from tests.programs import Platform, forked_only, on_both_platforms
 
 
 @pytest.fixture
@@ -111,7 +113,10 @@ def test_a_pool_that_cannot_restart_says_why_once(make_pool, script, gate, tmp_p
         for n in 1, 2:
             STATE[:] = [Forgetful(n=n)]
             assert pool.submit(read_state).result() == [{}]
-    assert len(caught) == 1 and pool.stats().restarts == 0
+    assert (
+        sum("has taken" not in str(each.message) for each in caught) == 1
+    )  # The cost depends on the machine.
+    assert pool.stats().restarts == 0
     gate.open(), held and held.close()
 
 
@@ -136,9 +141,11 @@ def test_the_time_within_a_submit_is_no_pause(make_pool, script):
     script(STATE=[{"n": 0} for _ in range(30_000)])
     pool, now = make_pool(1, validators=[lambda _: now.append(now[-1] + 1)]), [0]
     pool._engine.caller_state.pacer._clock = lambda: now[-1]
-    with mock.patch.object(Update, "run", autospec=True, side_effect=Update.run) as run:
+    with mock.patch.object(Pacer, "look", autospec=True, side_effect=Pacer.look) as look:
         futures = [pool.submit(lambda: len(STATE)) for _ in range(5)]
-    assert [each.result() for each in futures] == [30_000] * 5 and run.call_count == 1
+        assert len(now) > 5 and not look.called
+        assert [each.result() for each in futures] == [30_000] * 5
+        assert pool.submit(lambda: len(STATE)).result() == 30_000 and look.called
 
 
 class App:
@@ -294,6 +301,23 @@ def test_a_dict_that_another_thread_edits_is_still_followed(make_pool, script):
         stop.set(), thread.join()
 
 
+class Intruder:
+    """Adds to the dict that is being pickled, as another thread might, the first few times."""
+
+    def __getstate__(self):
+        if len(STATE) < 5:
+            STATE[len(STATE)] = None
+
+
+def test_a_copy_is_made_although_edits_disturb_several_attempts(make_pool, script):
+    script(STATE={"rate": 0})
+    pool = make_pool(1, initializer=int)
+    pool.start()
+    STATE.update(rate=1, intruder=Intruder())
+    with pytest.warns(RuntimeWarning, match="get a copy"):
+        assert pool.submit(lambda: (STATE["rate"], len(STATE))).result() == (1, 5)
+
+
 RNG = random.Random(1)
 
 
@@ -309,6 +333,7 @@ def test_streams_never_repeat_across_restarts(make_pool):
 def test_restart_drains_and_runs_the_initializer_again_and_unread_results_still_load(make_pool, tmp_path):
     pool = make_pool(2, initializer=jobs.note, initargs=(tmp_path / "starts", "start"))
     before = {each.pid for each in pool.workers()}
+    jobs.eventually(lambda: len(jobs.notes(tmp_path / "starts")) == 2)
 
     class Late:
         pass
@@ -319,8 +344,8 @@ def test_restart_drains_and_runs_the_initializer_again_and_unread_results_still_
     assert pool.submit(isinstance, Late(), Late).result() and before.isdisjoint(
         each.pid for each in pool.workers()
     )
+    jobs.eventually(lambda: len(jobs.notes(tmp_path / "starts")) >= 4)
     pool.shutdown()
-    assert len(jobs.notes(tmp_path / "starts")) >= 3
     with pytest.raises(RuntimeError, match="after shutdown"):
         pool.restart()
 
@@ -332,6 +357,10 @@ def test_a_stopped_worker_does_not_hold_up_a_restart(make_pool, monkeypatch):
     os.kill(pool.workers()[0].pid, signal.SIGSTOP)
     pool.restart()
     assert pool.submit(abs, -1).result(20) == 1
+
+
+def seconds_run(thread):
+    return sum(each.user_time for each in psutil.Process().threads() if each.id == thread.native_id)
 
 
 def test_no_fork_is_made_beside_a_thread_that_is_in_a_native_call(script, monkeypatch):
@@ -348,10 +377,47 @@ def test_no_fork_is_made_beside_a_thread_that_is_in_a_native_call(script, monkey
         forked.start()
         (thread := threading.Thread(target=query, name="query")).start()
         try:
-            jobs.eventually(lambda: all(threads._is_awake(thread.native_id) for _ in range(50)))
+            # Only the query can take that long, so the thread has left Python for good.
+            jobs.eventually(lambda: seconds_run(thread) > 0.1)
             assert "'query'" in str(late.submit(int, "x").exception().__notes__)
             STATE.append(Forgetful())
             with pytest.warns(RuntimeWarning, match="could not restart.*'query'"):
                 forked.submit(read_state).result()
         finally:
             connection.interrupt(), thread.join(), connection.close()
+
+
+@pytest.mark.parametrize(("looks", "is_given_up"), [(3, False), (1000, True)])
+def test_a_thread_that_only_waits_for_a_core_gets_longer(monkeypatch, looks, is_given_up):
+    starved, seconds = types.SimpleNamespace(name="starved", native_id=-1), itertools.count()
+    states = itertools.chain([0] * looks, itertools.repeat(None))
+    monkeypatch.setattr(threads, "time", types.SimpleNamespace(monotonic=seconds.__next__))
+    monkeypatch.setattr(threads, "_ticks_if_awake", lambda task: next(states) if task == -1 else None)
+    with mock.patch("threading.enumerate", return_value=[starved]):
+        name = threads.await_sleep()
+    assert name == ("starved" if is_given_up else None)
+
+
+@forked_only
+def test_the_callers_garbage_is_not_finalised_right_after_the_fork(programs):
+    programs.run("""
+        import gc
+        class Folder:
+            def __del__(self): jobs.note("finalised", os.getpid())
+        def drop_one():
+            gc.collect()
+            folder = Folder()
+            folder.cycle = folder
+        caller = os.getpid()
+        os.register_at_fork(
+            before=lambda: os.getpid() == caller and drop_one(),
+            after_in_child=lambda: [[] for _ in range(100_000)],
+        )
+        with Pool(1) as pool:
+            assert pool.submit(gc.isenabled).result() and gc.isenabled()
+        gc.collect()
+        assert jobs.notes("finalised") == [str(caller)]
+        gc.disable()
+        with Pool(1) as pool:
+            assert not pool.submit(gc.isenabled).result() and not gc.isenabled()
+    """)

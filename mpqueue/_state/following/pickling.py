@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 import socket
@@ -21,6 +22,7 @@ from ..libraries.objects import is_shared_memory
 from . import finalisers
 
 _INLINE = 256
+_MOST_ATTEMPTS = 5
 
 
 class LastingPickler(Pickler):
@@ -109,17 +111,17 @@ def is_sent_by_reference(obj: Any, codec: End) -> bool:
 
 def pack(codec: CallerCodec, values: dict[int, Any], links: Mapping[int, Any]) -> Packed:
     """`links` has what to send in place of the objects at some addresses."""
-
-    def attempt() -> Packed:
+    attempts = 0
+    while True:
         pickler = (_LinkingPickler if links else _VariablePickler)(codec, {*map(id, values.values())})
         pickler.links = links
-        return codec.pack_with(pickler, values, _INLINE)
-
-    try:
-        return attempt()
-    except RuntimeError:  # Another thread may have changed the size of a dict.
-        with others_held_up():
-            return attempt()
+        try:
+            with others_held_up() if attempts else contextlib.nullcontext():
+                return codec.pack_with(pickler, values, _INLINE)
+        except RuntimeError as error:
+            # Another thread has edited a container. It gets in even when it is held up, if this one is slow.
+            if (attempts := attempts + 1) == _MOST_ATTEMPTS or "during iteration" not in str(error):
+                raise
 
 
 def unpack(codec: Codec, packet: bytes, follow: Callable[[Any], Any]) -> Any:

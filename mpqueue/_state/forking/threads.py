@@ -14,6 +14,8 @@ from ..._channel.segment import LINUX, libc_with_gil
 
 _TURN = 0.1  # seconds for which other threads wait for the GIL before they demand it
 PATIENCE = 1.0
+_PATIENCE_IF_STARVED = 5.0
+"""A thread that is awake but gets no CPU time is most likely waiting for a core, and not in a long call."""
 
 
 def other_threads() -> list[str]:
@@ -45,24 +47,29 @@ def await_sleep() -> str | None:
     A fork beside a thread in BLAS hangs, and one beside SQLite inherits its locks. Call this within `others_held_up`,
     and fork at once. It never lets go of the GIL, so a thread that comes back from its call falls asleep.
     """
-    deadline, calm = time.monotonic() + PATIENCE, 0
+    began, calm = time.monotonic(), 0
+    first_ticks: dict[int | None, int] = {}
     while LINUX and calm < 2:  # One thread may wake another while they are looked at.
-        me = threading.current_thread()
-        busy = [each.name for each in threading.enumerate() if each is not me and _is_awake(each.native_id)]
-        calm = 0 if busy else calm + 1
-        if busy and time.monotonic() > deadline:
-            return busy[0]
-        if busy:
+        me, waited = threading.current_thread(), time.monotonic() - began
+        calm += 1
+        for thread in threading.enumerate():
+            if thread is not me and (ticks := _ticks_if_awake(thread.native_id)) is not None:
+                calm, has_run = 0, ticks > first_ticks.setdefault(thread.native_id, ticks) + 1
+                if waited > (PATIENCE if has_run else _PATIENCE_IF_STARVED):
+                    return thread.name
+        if not calm:
             libc_with_gil.usleep(100)
     return None
 
 
-def _is_awake(task: int | None) -> bool:
+def _ticks_if_awake(task: int | None) -> int | None:
+    """The CPU time that a thread has had, or `None` if it is asleep or gone."""
     if (fd := libc_with_gil.open(f"/proc/self/task/{task}/stat".encode(), os.O_RDONLY | os.O_CLOEXEC)) < 0:
-        return False
-    libc_with_gil.read(fd, status := ctypes.create_string_buffer(64), ctypes.c_size_t(63))
+        return None
+    libc_with_gil.read(fd, status := ctypes.create_string_buffer(512), ctypes.c_size_t(511))
     libc_with_gil.close(fd)
-    return status.value.rpartition(b") ")[2][:1] in (b"R", b"D")
+    fields = status.value.rpartition(b") ")[2].split()
+    return sum(map(int, fields[11:13])) if fields and fields[0] in (b"R", b"D") else None
 
 
 def users_threads() -> list[threading.Thread]:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
+from ..._mutex import Mutex
 from ..._tuples import NamedTuple
 from ..attributes import subclasses_of
 from ..forking.threads import other_threads
@@ -181,12 +182,32 @@ def remedies() -> Iterator[None]:
             attempt(steps.send, os.getpid() != caller)
 
     libraries = _loaded()
-    with contextlib.ExitStack() as begun:
-        for library, module in libraries:
-            if library.around:
-                attempt(next, steps := library.around(module))
-                begun.callback(finish, steps)
+    with _one_at_a_time, _no_collection():
+        with contextlib.ExitStack() as begun:
+            for library, module in libraries:
+                if library.around:
+                    attempt(next, steps := library.around(module))
+                    begun.callback(finish, steps)
+            yield
+        if os.getpid() != caller:
+            for library, module in libraries:
+                if library.in_child:
+                    attempt(library.in_child, module)
+            gc.freeze()
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A child that collected before it had frozen the caller's garbage would finalise that."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
         yield
-    for library, module in libraries if os.getpid() != caller else ():
-        if library.in_child:
-            attempt(library.in_child, module)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+_one_at_a_time = Mutex()
+"""A pool that started beside another would take that one's passing settings for the user's, and put those back."""
+os.register_at_fork(after_in_child=lambda: globals().update(_one_at_a_time=Mutex()))
