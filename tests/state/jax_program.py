@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import sys
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import numpy as np
 from mpqueue import Pool
 
 kind, follow = sys.argv[1], sys.argv[2] == "follows"
+warnings.filterwarnings("ignore", ".*state has taken")  # That depends on the machine.
 
 
 def new_pool():

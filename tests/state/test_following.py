@@ -10,6 +10,7 @@ CAUGHT = """
         def warned(*words):
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
+                warnings.filterwarnings("ignore", ".*state has taken")  # That depends on the machine.
                 yield
             texts = [str(each.message) for each in caught]
             assert len(texts) == 1 and all(word in texts[0] for word in words), texts

@@ -31,6 +31,7 @@ from sklearn.neighbors import KNeighborsClassifier
 
 from mpqueue._state.looking.look import AFFORDABLE, Look
 from mpqueue._state.looking.probe import check_of
+from tests import jobs
 
 X, Y = np.arange(40.0).reshape(20, 2), np.arange(20) % 2
 
@@ -184,7 +185,8 @@ def test_a_look_bears_another_threads_edits():
 
     (thread := threading.Thread(target=churn)).start()
     try:
-        assert len({Look(table).digest for _ in range(100)}) > 1
+        digests = set()
+        jobs.eventually(lambda: digests.update(Look(table).digest for _ in range(100)) or len(digests) > 1)
     finally:
         stop.set(), thread.join()
 

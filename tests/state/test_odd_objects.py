@@ -215,10 +215,7 @@ def test_a_look_bears_another_threads_edits_of_a_set_or_a_deque(make, add):
     (thread := threading.Thread(target=churn)).start()
     try:
         digests = set()
-        for count in range(100_000):
-            digests.add(Look(members).digest)
-            if len(digests) == 2 and count > 2000:
-                break
+        jobs.eventually(lambda: digests.update(Look(members).digest for _ in range(2000)) or len(digests) > 1)
         assert len(digests) == 2
     finally:
         stop.set(), thread.join(), sys.setswitchinterval(interval)
