@@ -296,10 +296,8 @@ class Engine:
 
         def feed() -> None:
             while not (map.exhausted or map.cancelled):
-                if (
-                    self.lifecycle.state >= State.DRAINING and not map.drains
-                ):  # The closing waits for unread items too.
-                    map.drains.append(room)
+                if self.lifecycle.state >= State.DRAINING and not map.drains:
+                    map.drains.append(room)  # The closing waits for unread items too.
                 if not map.feed(math.inf):
                     room.wait(LOOK_AGAIN)
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
+from functools import partial
 from multiprocessing import util
+from typing import Any
 
-from .._state.forking.signals import Deferred
+from .._state.forking import signals
 from .engine import Engine
-
-_HELD = signal.SIGINT, signal.SIGTERM, signal.SIGALRM
 
 _open: dict[Engine, None] = {}
 _hooked_in: int | None = None
@@ -21,18 +22,21 @@ _hooked_in: int | None = None
 
 @contextlib.contextmanager
 def signals_held() -> Iterator[None]:
-    """While a pool starts, since a handler that raised in the middle would leave half of it behind.
+    """While a pool starts, since a handler could leave half of it behind by raising, or submit to half of it.
 
     Blocking the signals would not do: another thread could take them, and Python would still run the handlers here.
+    A held handler is called, and its signal not raised again, which an event loop would hear of for a second time.
     """
+    is_main = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as held, contextlib.ExitStack() as handlers:
-        for signum in _HELD if threading.current_thread() is threading.main_thread() else ():
-            if callable(handler := signal.getsignal(signum)):
-                handlers.callback(signal.signal, signum, handler)
-                signal.signal(
-                    signum, Deferred(handler, lambda signum: held.callback(signal.raise_signal, signum))
-                )
+        for signum, handler in signals.installed().items() if is_main else ():
+            handlers.callback(signal.signal, signum, handler)
+            signal.signal(signum, signals.Deferred(handler, partial(_call_later, held, handler)))
         yield
+
+
+def _call_later(held: contextlib.ExitStack[Any], handler: signals.Handler, signum: int) -> None:
+    held.callback(handler, signum, inspect.currentframe())
 
 
 def register(engine: Engine) -> None:

@@ -50,9 +50,8 @@ class ProcessEngine(Engine):
             super().__init__(settings, caller_state, partial(RingChannel, ring))
             self._processes: Processes | None = None
             self._launcher = Launcher(settings, caller_state, ring.layout, ring.fds)
-            self._restart_for: str | None = (
-                None  # the label of the variable for which the workers were last replaced
-            )
+            self._restart_for: str | None = None
+            """The label of the variable for which the workers were last replaced."""
             self._pauses = Pauses()
             self._thread: OwnThread | None = None
             self._reader: OwnThread | None = None
@@ -77,15 +76,16 @@ class ProcessEngine(Engine):
     @contextlib.contextmanager
     def _launching(self) -> Iterator[None]:
         """Use it under `_starting`."""
-        try:
-            self._starter = threading.get_ident()
-            yield
-        except (BlockingIOError, RuntimeError) as error:
-            if isinstance(error, BlockingIOError) or "start new thread" in str(error):
-                add_note(error, f"The pool could not start. {PROCESS_LIMITS}")
-            raise
-        finally:
-            self._starter = 0
+        with exits.signals_held():
+            try:
+                self._starter = threading.get_ident()
+                yield
+            except (BlockingIOError, RuntimeError) as error:
+                if isinstance(error, BlockingIOError) or "start new thread" in str(error):
+                    add_note(error, f"The pool could not start. {PROCESS_LIMITS}")
+                raise
+            finally:
+                self._starter = 0
 
     def _launch(self) -> None:
         if context.state.loading and context.state.ring is not None:
@@ -94,7 +94,7 @@ class ProcessEngine(Engine):
                 "Use the Pool in a function, or under `if __name__ == '__main__':`"
             )
         settings, ring, insiders = self.settings, self._ring, self.lifecycle.insiders
-        with exits.signals_held(), contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo:
 
             def take(template: Template) -> None:
                 undo.callback(self.lifecycle.advance, State.STOPPING)  # its workers may have touched the ring
@@ -126,7 +126,7 @@ class ProcessEngine(Engine):
             return
         while True:
             super().restart()
-            with self.caller_state.mutex, self._starting, self._launching(), exits.signals_held():
+            with self.caller_state.mutex, self._starting, self._launching():
                 if self.lifecycle.broken:
                     raise RuntimeError(
                         f"pool {self.settings.name!r} is broken, and cannot restart; make a new one"
@@ -150,7 +150,7 @@ class ProcessEngine(Engine):
             self.caller_state.pacer.charge(self._restart_for, first_job, elsewhere=True)
         self._restart_for = None
         try:
-            with self._starting, self._launching(), exits.signals_held():
+            with self._starting, self._launching():
                 locks.await_imports()
                 self._launcher.fork(self._hand_over)
         except (ThreadAwake, OSError) as error:
@@ -290,9 +290,8 @@ class ProcessEngine(Engine):
     def stack(self, index: int) -> str:
         if (processes := self._processes) is None:
             return ""
-        for _ in range(
-            3
-        ):  # the worker may go on to another job, which must not be named above this one's stack
+        # The worker may go on to another job, which must not be named above this one's stack.
+        for _ in range(3):
             [before] = self._describe(processes, [index])
             stack = processes.stack(index) if before.state in ("starting", "running") else ""
             if self._describe(processes, [index])[0].job_id == before.job_id:

@@ -289,9 +289,8 @@ class Scheduler:
             else:
                 job.attempt = job.attempt and job.attempt.ran(report.worker, (report.started, report.ended))
                 ended.append((job, job.outcome_of(self._codec, report.kind == ERROR, report.packet)))
-        with (
-            self._channel.mutex
-        ):  # once for all: to take turns at it with a submitting thread doubles a job's cost
+        # Once for all: to take turns at it with a submitting thread doubles a job's cost.
+        with self._channel.mutex:
             for job, outcome in ended:
                 self._finish(job, outcome)
 

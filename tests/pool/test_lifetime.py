@@ -97,14 +97,44 @@ def test_a_signal_handler_may_use_the_pool_that_it_interrupts(programs, call):
     """)
 
 
+SIGNAL_AT_THE_START = """
+        from mpqueue._engine.processes.launch import Launcher
+        launch = Launcher.launch
+        Launcher.launch = lambda *args: signal.raise_signal(signum) or launch(*args)
+"""
+
+
 @on_both_platforms
 def test_a_signal_handler_may_submit_while_the_pool_starts(programs):
-    programs.run("""
-        from mpqueue._engine.processes.launch import Launcher
-        launch, futures = Launcher.launch, []
-        Launcher.launch = lambda *args: futures.append(pool.submit(abs, -1)) or launch(*args)
+    programs.run(f"""{SIGNAL_AT_THE_START}
+        def add(n):
+            return n + offset
+        def handler(*_):
+            global offset
+            offset = 10
+            futures.append(pool.submit(add, 1))
+            offset = 20
+        offset, futures = 0, []
+        signal.signal(signum := signal.SIGUSR1, handler)
         with Pool(1) as pool:
-            assert (pool.submit(abs, -2).result(), futures[0].result()) == (2, 1)
+            pool.start()
+            assert (futures[0].result(), pool.submit(add, 2).result()) == (11, 22)
+    """)
+
+
+def test_an_event_loop_hears_once_of_a_signal_that_comes_while_the_pool_starts(programs):
+    programs.run(f"""{SIGNAL_AT_THE_START}
+        import asyncio
+        async def main():
+            asyncio.get_running_loop().add_signal_handler(signum, heard.append, "it")
+            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR2, (last := asyncio.Event()).set)
+            async with Pool(1) as pool:
+                pool.start()
+            signal.raise_signal(signal.SIGUSR2)
+            await last.wait()
+        heard, signum = [], signal.SIGTERM
+        asyncio.run(main())
+        assert heard == ["it"]
     """)
 
 

@@ -347,9 +347,8 @@ class Processes(Workers):
         leaving, stopping = worker.row.state == LEAVING, self._stop_at < math.inf
         since = worker.row.started / 1e9 if leaving and needed else self._dismissed_at
         left = (PATIENCE if stopping else _LINGER) - self._pauses.age(since, now)
-        if not (
-            leaving or worker.row.ticket
-        ):  # All new workers wait for an old one, which may have been stopped.
+        if not (leaving or worker.row.ticket):
+            # All new workers wait for an old one, which may have been stopped.
             left = min(left, _KILL_AFTER - self._pauses.age(self._retired_at, now))
         if left <= 0 and not worker.killed:
             worker.killed = True
