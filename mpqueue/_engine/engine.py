@@ -35,7 +35,7 @@ from .future import Future
 from .job import CANCELLED, FAILED, Attempt, Job, JobOptions
 from .lifecycle import Lifecycle, State
 from .maps.batch import Batch, Pace
-from .maps.capture import Capturer, Plan
+from .maps.capture import Capturer, MapPlan
 from .maps.map import Map
 from .maps.source import Source
 from .records import Stats, WorkerInfo
@@ -278,7 +278,7 @@ class Engine:
         settings, name, observed = self.settings, name_of(fn), self._is_observed(options)
         attended = bool(observed or keeper or settings.breaker or options.limited)
         ticket, star = next(self.channel.tickets), source.star or fn_travels
-        plan = Plan(ticket, name, settings, options, chunksize, keeper, star, observed, attended)
+        plan = MapPlan(ticket, name, settings, options, chunksize, keeper, star, observed, attended)
         capturer = Capturer(self.caller_state, plan, source, scope, fn, fn_travels=fn_travels)
         pace = self._pace_of(name, id(fn.__code__) if type(fn) is FunctionType else 0)
         return Map(capturer, pace, buffersize, self.channel, self._scheduler, self._duplicate)

@@ -35,7 +35,7 @@ class Progress:
         on_terminal = sys.stderr is not None and sys.stderr.isatty() and not self._in_notebook
         self._bar = _Bar(self._description, total) if on_terminal else None
         if self._in_notebook:
-            _Line.open.append(self)
+            _NotebookLine.open.append(self)
 
     def advance(self, n: int = 1, failed: int = 0, reused: int = 0) -> None:
         """Of the `n`, so many have `failed`, and so many were `reused` from an earlier run and took no time."""
@@ -105,13 +105,13 @@ class Progress:
             total = self._done if last and self._total is None else self._total
             self._bar.update(self._done, total, ", ".join(self._remarks()), self._step_lines())
         elif self._in_notebook:
-            _Line.draw(self if last else None)
+            _NotebookLine.draw(self if last else None)
         elif sys.stderr is not None:
             sys.stderr.write(f"{self}\n")
             sys.stderr.flush()
 
 
-class _Line:
+class _NotebookLine:
     """A notebook can rewrite only its last line, so all open bars share that."""
 
     open: ClassVar[list[Progress]] = []

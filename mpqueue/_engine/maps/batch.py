@@ -20,7 +20,7 @@ from ..._worker.context import generated_id
 from ..._worker.runner import Work
 from ..job import PACKED, Job
 from ..stored_error import StoredError
-from .capture import Captured, Plan, Screening
+from .capture import Captured, MapPlan, Screening
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Batch(Job):
     __slots__ = ("captured", "done", "first", "nbytes", "pace", "plan", "room", "start")
 
     def __init__(
-        self, ticket: int, plan: Plan, pace: Pace, start: int, captured: Captured, scope: Scope | None
+        self, ticket: int, plan: MapPlan, pace: Pace, start: int, captured: Captured, scope: Scope | None
     ) -> None:
         super().__init__(ticket, plan.options, plan.name, scope, b"", None)
         self.plan, self.pace, self.start, self.captured = plan, pace, start, captured

@@ -9,13 +9,13 @@ from typing import Any
 from ..channel import Channel
 from ..job import CANCELLED, ENDED, HELD
 from .batch import Batch, Stretch
-from .capture import Plan
+from .capture import MapPlan
 
 
 class Batcher:
     """Sends just enough to keep the workers busy. Call it under the channel's mutex."""
 
-    def __init__(self, plan: Plan, channel: Channel) -> None:
+    def __init__(self, plan: MapPlan, channel: Channel) -> None:
         self.open: dict[int, Batch] = {}
         """All that have not ended, by their tickets. A batch is here before the channel has it."""
         self.sent: list[Batch] = []

@@ -36,7 +36,7 @@ _FIRST_GUESS = 64
 _new = tuple.__new__  # It takes half the time of `Item(...)`.
 
 
-class Plan(NamedTuple):
+class MapPlan(NamedTuple):
     """What all items of one map have in common."""
 
     ticket: int
@@ -118,7 +118,7 @@ class Capturer:
     def __init__(
         self,
         caller_state: CallerState,
-        plan: Plan,
+        plan: MapPlan,
         source: Source,
         scope: Scope,
         fn: Any,

@@ -28,7 +28,7 @@ _CAPTURE_SECONDS = 0.005
 _FIRST_CAPTURE_SECONDS = 0.001  # The workers wait for it.
 
 
-class Progress(Protocol):
+class ProgressDisplay(Protocol):
     def advance(self, n: int, failed: int, reused: int) -> None: ...
     def watch(self, running: Mapping[int, Any]) -> None: ...
     def close(self) -> None: ...
@@ -71,7 +71,7 @@ class Map:
         """Called when the reader has made room."""
         self.callback: Callable[[], object] | None = None
         """Called as a future's callbacks are, when the map is over."""
-        self.progress: Progress | None = None
+        self.progress: ProgressDisplay | None = None
         self.fed = self.ended = self.taken = 0
         """How many items have been accepted, have ended, and have been taken by the reader."""
         self.exhausted = self.cancelled = self.killing = self.over = False

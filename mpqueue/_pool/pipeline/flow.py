@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from operator import itemgetter
 
 from ..._engine.maps.map import AHEAD_BYTES
-from .stages import NOWHERE, OVERHEAD, Ended, Item, Stage, Value
+from .stages import NOWHERE, OVERHEAD, Ended, SourceItem, Stage, Value
 from .steps import BatchMismatch, Place
 
 
@@ -21,14 +21,14 @@ class Flow:
     """One thread calls `advance`. The source's appends to `arrivals`, and the reader's calls `take`."""
 
     def __init__(
-        self, stages: Sequence[Stage], workers: int, ordered: bool, on_end: Callable[[Item], object]
+        self, stages: Sequence[Stage], workers: int, ordered: bool, on_end: Callable[[SourceItem], object]
     ) -> None:
-        self.arrivals: deque[tuple[Item, Value | None]] = deque()
-        self.ready: deque[Item] = deque()
+        self.arrivals: deque[tuple[SourceItem, Value | None]] = deque()
+        self.ready: deque[SourceItem] = deque()
         self.is_pressed = False
         """Whether memory holds anything back, so that it matters when the reader takes an item."""
         self._stages, self._ordered, self._on_end, self._most_urgent = stages, ordered, on_end, workers + 1
-        self._open: OrderedDict[int, Item] = OrderedDict()
+        self._open: OrderedDict[int, SourceItem] = OrderedDict()
         self._source_bytes = self._result_bytes = 0  # of the open items
         # These only grow, and each has one writer, so they need no lock.
         self._read_bytes = self._admitted_bytes = self._ready_bytes = self._taken_bytes = 0
@@ -39,13 +39,13 @@ class Flow:
         nbytes, count = self._read_up_to
         return self._captured >= self._lent and (self._read_bytes < nbytes or self._read < count)
 
-    def arrive(self, item: Item, value: Value | None, *, lent: bool) -> None:
+    def arrive(self, item: SourceItem, value: Value | None, *, lent: bool) -> None:
         """An item with no value has its outcome already. A `lent` value may change once the source is read on."""
         self._lent = self._read + 1 if lent else self._lent
         self._read, self._read_bytes = self._read + 1, self._read_bytes + _size_of(item, value)
         self.arrivals.append((item, value))
 
-    def take(self) -> Item:
+    def take(self) -> SourceItem:
         item = self.ready.popleft()
         self._taken_bytes += item.size + item.nbytes
         return item
@@ -103,33 +103,31 @@ class Flow:
         last = complete = NOWHERE  # Values before these places may start, and have all come.
         if room <= 0:  # Even an urgent value waits while a later stage has an older one to get on with.
             last = min([urgent, *(each.waiting[0].place for each in later if each.waiting and each.running)])
-        if stage.work.batched:
+        if stage.fn.batched:
             complete = min([each.first_place() for each in earlier], default=NOWHERE)
             if self._ordered:  # Then what is in a batch does not depend on timing.
                 last = min(last, complete)
         capacity = stage.capacity(room)
         while stage.halves and len(stage.running) < capacity:
             stage.start(stage.halves.pop())
-        is_last = exhausted and complete == NOWHERE
-        if len(stage.waiting) < stage.size and not (is_last or is_stuck):
-            capacity = 0  # To gather a large batch only to put it back would take quadratic time.
-        while len(stage.running) < capacity and (values := self._next_values(stage, last)):
-            may_be_short = is_last or (is_stuck and values[0].place < urgent)
-            if len(values) < stage.size and not may_be_short:
-                for value in values:
-                    heapq.heappush(stage.waiting, value)
-                break
+        short = NOWHERE if exhausted and complete == NOWHERE else urgent if is_stuck else ()
+        while len(stage.running) < capacity and (values := self._next_values(stage, last, short)):
             stage.start(values)
         stage.flush()
 
-    def _next_values(self, stage: Stage, last: Place) -> list[Value]:
-        values: list[Value] = []
-        while stage.waiting and len(values) < stage.size and stage.waiting[0].place < last:
-            value = heapq.heappop(stage.waiting)
+    def _next_values(self, stage: Stage, last: Place, short: Place) -> list[Value]:
+        """Those of one job, all before `last`. Only a batch that begins before `short` may be short."""
+        waiting, values = stage.waiting, list[Value]()
+        if waiting and len(waiting) < stage.size and waiting[0].place >= short:
+            return []  # To gather a large batch only to put it back would take quadratic time.
+        while waiting and len(values) < stage.size and waiting[0].place < last:
+            value = heapq.heappop(waiting)
             if (failure := value.item.failure) and failure[0] < value.place:
                 self._release(stage, value)
             else:
                 values.append(value)
+        while 0 < len(values) < stage.size and values[0].place >= short:
+            heapq.heappush(waiting, values.pop())
         return values
 
     def _settle(self, at: int, ended: Ended) -> None:
@@ -167,7 +165,7 @@ class Flow:
         value.item.open -= 1
         self._end_if_done(value.item)
 
-    def _end_if_done(self, item: Item) -> None:
+    def _end_if_done(self, item: SourceItem) -> None:
         if item.open:
             return
         item.results.sort(key=itemgetter(0))
@@ -177,7 +175,7 @@ class Flow:
         while self._ordered and self._open and not (first := next(iter(self._open.values()))).open:
             self._deliver(first)
 
-    def _deliver(self, item: Item) -> None:
+    def _deliver(self, item: SourceItem) -> None:
         del self._open[item.index]
         self._source_bytes -= item.size
         self._result_bytes -= item.nbytes
@@ -185,5 +183,5 @@ class Flow:
         self.ready.append(item)
 
 
-def _size_of(item: Item, value: Value | None) -> int:
+def _size_of(item: SourceItem, value: Value | None) -> int:
     return item.size + (value.nbytes if value else 0)

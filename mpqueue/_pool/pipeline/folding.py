@@ -10,7 +10,7 @@ from typing import Any
 from ..._tuples import NamedTuple
 from .results import noted
 from .run import Run
-from .stages import Item
+from .stages import SourceItem
 from .steps import capture
 
 _GROUP_BYTES = 4 << 20
@@ -22,7 +22,7 @@ class _Group(NamedTuple):
     values: list[Any]
     nbytes: int
     start: int
-    origins: list[Item]
+    origins: list[SourceItem]
     """The item of each value. It is empty if the values are the source's own."""
 
 
@@ -56,7 +56,7 @@ def groups_of(codec: int, values: Iterable[Any], *, from_items: bool) -> Iterato
         start += len(group)
 
 
-def values_of(runs: list[Run]) -> Iterator[tuple[Item, Any]]:
+def values_of(runs: list[Run]) -> Iterator[tuple[SourceItem, Any]]:
     """Those of the first run, each after its item."""
     for item in runs[0].items():
         if item.failure:
@@ -65,7 +65,7 @@ def values_of(runs: list[Run]) -> Iterator[tuple[Item, Any]]:
         yield from ((item, value) for _, value in results)
 
 
-def totals_of(items: Iterator[Item]) -> Iterator[Any]:
+def totals_of(items: Iterator[SourceItem]) -> Iterator[Any]:
     for item in items:
         if item.failure:
             (_, at), step, error = item.failure

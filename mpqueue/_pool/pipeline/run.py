@@ -28,8 +28,8 @@ from ...events import logger
 from ..progress import Progress
 from ..results import Chainable, MapOptions, open_checkpoint
 from .flow import Flow
-from .stages import OVERHEAD, Item, Stage, Step, ThreadStage, Value, WorkerStage, new_thread
-from .steps import Call, Work, capture
+from .stages import OVERHEAD, SourceItem, Stage, Step, ThreadStage, Value, WorkerStage, new_thread
+from .steps import Call, StageFunction, capture
 
 if TYPE_CHECKING:
     from ..._resume.keeper import Keeper
@@ -94,7 +94,7 @@ class Run:
         from ..._resume.keeper import Keeper  # Most programs never need it.
 
         parts = {f"step {number}": (step.kind, step.fn) for number, step in enumerate(steps, 1)}
-        seeds = [call.seed for stage in self._stages for call in stage.work.calls]
+        seeds = [call.seed for stage in self._stages for call in stage.fn.calls]
         seed = seeds if any(each is not None for each in seeds) else None
         is_local = any(step.threads for step in steps)
         checkpoint = open_checkpoint(self.engine, seed, parts, self._source, self.options, local=is_local)
@@ -202,13 +202,13 @@ class Run:
     def _arrive(self, source: Any) -> None:
         value, size, index = source, 0, self._count
         if self._passes_failures and type(source) is Failure:
-            (item := Item(index, source, size)).results.append(((index,), source))
+            (item := SourceItem(index, source, size)).results.append(((index,), source))
             return self._flow.arrive(item, None, lent=False)
         if self._is_folding:
             value, size = source.values, source.nbytes
         elif not self._source.is_sequence:
             value, size = capture(self.engine.caller_state.key, source, up_to=self._largest_copy)
-        item = Item(index, source, size)
+        item = SourceItem(index, source, size)
         try:
             item.entry = self._keeper.look_up(index, source) if self._keeper else None
         except Exception as error:
@@ -241,7 +241,7 @@ class Run:
         finally:
             self._end()
 
-    def _on_end(self, item: Item) -> None:
+    def _on_end(self, item: SourceItem) -> None:
         entry = item.entry
         if self._keeper and entry and entry.pending and not item.failure:
             stamps = stamps_of_job(entry.errand[0], item.files, self._folder)
@@ -287,7 +287,7 @@ class Run:
 
     # The reader's thread.
 
-    def items(self) -> Generator[Item, None, None]:
+    def items(self) -> Generator[SourceItem, None, None]:
         flow, engine = self._flow, self.engine
         self._input.owner = threading.current_thread()
         try:
@@ -318,7 +318,7 @@ class Run:
             if len(self._threads) == 1:  # A generator's `finally` must run in the thread that it is bound to.
                 self._source.let_go()
 
-    def _take(self) -> Item:
+    def _take(self) -> SourceItem:
         item = self._flow.take()
         if self._flow.is_pressed:
             self._news()
@@ -350,9 +350,9 @@ def _stages_of(engine: Engine, steps: Sequence[Step], *, kept: bool) -> list[Sta
         seed = options.seed if is_seeded else None
         calls = [Call(step.kind, step.fn, at, seed) for at, step in zip(positions, group, strict=True)]
         name, batched = "+".join(step.name for step in group), bool(group[0].batch)
-        work = Work(name, calls, key, batched=batched, kept=kept, local=inline or bool(threads))
+        fn = StageFunction(name, calls, key, batched=batched, kept=kept, local=inline or bool(threads))
         width = min([workers, *(cap.most for cap in options.caps)])
         if options.parent and options.caps != options.parent.caps and width < workers:
             options.caps[-1].workers = [next(homes) % workers for _ in range(width)]
-        stages.append(ThreadStage(group, work, threads) if threads else WorkerStage(group, work, width))
+        stages.append(ThreadStage(group, fn, threads) if threads else WorkerStage(group, fn, width))
     return stages

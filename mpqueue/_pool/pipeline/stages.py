@@ -22,7 +22,7 @@ from ..._engine.maps.source import PushedSource
 from ..._state.scope import Scope
 from ..._tuples import NamedTuple
 from ...errors import ErrorWithStack
-from .steps import TRACE, Kind, Place, Work, capture
+from .steps import TRACE, Kind, Place, StageFunction, capture
 
 if TYPE_CHECKING:
     from ..._resume.keeper import Entry
@@ -48,7 +48,7 @@ class Step(NamedTuple):
     alone: bool = False
 
 
-class Item:
+class SourceItem:
     """A source item, from when it is read until the reader has it."""
 
     __slots__ = ("entry", "failure", "files", "index", "nbytes", "open", "results", "size", "source")
@@ -68,19 +68,19 @@ class Value(NamedTuple):
     """A value on its way. No two have the same place, so they sort by that."""
 
     place: Place
-    item: Item
+    item: SourceItem
     value: Any
     nbytes: int
 
 
 Ended = tuple[list[Value], Any, float]
-"""A job's values, what `Work` has returned or raised, and the bytes of the results."""
+"""A job's values, what `StageFunction` has returned or raised, and the bytes of the results."""
 
 
 class Stage:
-    def __init__(self, steps: Sequence[Step], work: Work, width: int) -> None:
+    def __init__(self, steps: Sequence[Step], fn: StageFunction, width: int) -> None:
         """`width` is how many jobs can run at once."""
-        self.steps, self.work, self.width, self.size = steps, work, width, steps[0].batch or 1
+        self.steps, self.fn, self.width, self.size = steps, fn, width, steps[0].batch or 1
         self.waiting: list[Value] = []
         """A heap."""
         self.halves: list[list[Value]] = []
@@ -113,7 +113,7 @@ class Stage:
     def start(self, values: list[Value]) -> None:
         first = values[0]
         self.running[first.place] = values
-        if self.work.batched:
+        if self.fn.batched:
             self._hand(first.place, ([each.value for each in values], [each.place for each in values]))
         elif self.steps[0].output and first.item.entry:
             self._hand(first.place, (first.value, first.place, first.item.entry.errand[1]))
@@ -164,7 +164,7 @@ class WorkerStage(Stage):
         options = JobOptions(engine.settings, per_value, given)
         options.seed = None  # Each step seeds its own calls.
         self._source.length = math.inf
-        self.map = engine.new_map(self.work, self._source, options, None, None, within=within)
+        self.map = engine.new_map(self.fn, self._source, options, None, None, within=within)
         self._reader, self._channel = Reader(engine.channel, self.map, ordered=False), engine.channel
         self._places: dict[int, Place] = {}
         self._indexes = itertools.count()
@@ -229,7 +229,7 @@ class ThreadStage(Stage):
         retry, attempt = self.steps[0].options.retry, 0
         while attempt := attempt + 1:
             try:
-                outcome = self.work(*args)
+                outcome = self.fn(*args)
                 break
             except BaseException as error:
                 chance = random.SystemRandom().random()  # The program's own stream stays as it is.
@@ -237,7 +237,7 @@ class ThreadStage(Stage):
                     return error, 0
         results, nbytes = outcome[0], 0
         for at, (place, result) in enumerate(results):
-            value, size = capture(self.work.codec, result, up_to=self._largest_copy)
+            value, size = capture(self.fn.codec, result, up_to=self._largest_copy)
             results[at], nbytes = (place, value), nbytes + size
         return outcome, nbytes
 

@@ -44,7 +44,7 @@ class Call(NamedTuple):
     seed: int | None
 
 
-class Work:
+class StageFunction:
     """The function of a stage's jobs. It takes a value and its place, or for a batch or a group, lists of them.
 
     It returns the results after their places, the files that values have named, and each step's count and seconds.
@@ -78,13 +78,13 @@ class Work:
 class _Walk:
     """One job. Its *mark* counts the steps from the first of its first value."""
 
-    def __init__(self, work: Work, output: Any) -> None:
+    def __init__(self, stage: StageFunction, output: Any) -> None:
         self.results: list[tuple[Place, Any]] = []
         self.files: list[tuple[int, str]] = []
-        self.done, self.seconds = [0] * len(work.calls), [0.0] * len(work.calls)
+        self.done, self.seconds = [0] * len(stage.calls), [0.0] * len(stage.calls)
         self.at = self.base = 0
-        self._work, self._calls, self._output, self._since = work, work.calls, output, perf_counter()
-        self._words: Any = {} if work.local or state.ring is None else state.ring.row.words
+        self._stage, self._calls, self._output, self._since = stage, stage.calls, output, perf_counter()
+        self._words: Any = {} if stage.local or state.ring is None else state.ring.row.words
         self._generating = 0  # how many `flat_map` steps are in the middle of their values
 
     def enter(self, at: int) -> None:
@@ -95,11 +95,11 @@ class _Walk:
 
     def push(self, at: int, place: Place, value: Any) -> None:
         """Take the value through the steps from that one on."""
-        if at and self._work.kept:
+        if at and self._stage.kept:
             self.files += [(place[0], path) for path in possible_paths(texts_in(value)) if stamp_of(path)]
         if at == len(self._calls):
             # A generator may hand out the same buffer again, filled anew.
-            self.results.append((place, capture(self._work.codec, value)[0] if self._generating else value))
+            self.results.append((place, capture(self._stage.codec, value)[0] if self._generating else value))
             return
         self.enter(at)
         kind, fn, _, seed = self._calls[at]
@@ -179,7 +179,7 @@ class _Walk:
             yield
             return
         number = xxh3_64_intdigest(repr((position, place)).encode())
-        seeder, outer = self._work.seeders.setdefault(at, Seeder()), step_seed.set(job_seed(seed, number))
+        seeder, outer = self._stage.seeders.setdefault(at, Seeder()), step_seed.set(job_seed(seed, number))
         try:
             with seeder.restoring():
                 seeder.seed(seed, number, fn, (value,), {})
