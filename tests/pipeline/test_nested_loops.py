@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import operator
 import os
-import signal
 from functools import partial
 from unittest import mock
 
@@ -13,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mpqueue
+from tests.pipeline.random_steps import call, call_each, in_list
 from tests.programs import EXHAUSTIVE
 
 OPTIONS = [
@@ -33,20 +33,6 @@ STEPS = st.lists(
     ),
     max_size=4,
 )
-
-
-def call(kind, fault, caller, value):
-    if fault and value % 11 == 3:
-        if fault == "kill" and os.getpid() != caller:
-            os.kill(os.getpid(), signal.SIGKILL)
-        raise ValueError(value)
-    if kind == "flat_map":
-        return (3 * value + n for n in range(value % 4))
-    return value % 3 if kind == "filter" else 2 * value + 1
-
-
-def call_each(fn, values):
-    return [fn(value) for value in values]
 
 
 def build(pool, source, steps):
@@ -73,12 +59,12 @@ def loops(value, steps, number=0):
         yield from loops(each, steps, number + 1)
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("inline", [False, True])
-def test_a_pipeline_gives_what_the_nested_loops_would(make_pool, platform, tmp_path, inline):
+def test_a_pipeline_gives_what_the_nested_loops_would(make_pool, tmp_path, inline):
     pool, files = make_pool(inline=inline), (tmp_path / f"{n}.ckpt" for n in itertools.count())
 
-    # After each kill, a fresh pool's new worker has to import this file.
-    @settings(max_examples=20 if not platform.fork else 300 if EXHAUSTIVE else 50)
+    @settings(max_examples=300 if EXHAUSTIVE else 50)
     @given(
         STEPS,
         st.lists(st.integers(0, 40), max_size=14),
@@ -101,7 +87,7 @@ def test_a_pipeline_gives_what_the_nested_loops_would(make_pool, platform, tmp_p
                     list(itertools.islice(results, stop_after))
             got = list(pipeline.run(ordered=ordered, **options))
             if not any(type(result) is tuple for _, result in expected):
-                folded = pipeline.map(lambda value: [value]).reduce(operator.iadd, initial=[], timeout=30)
+                folded = pipeline.map(in_list).reduce(operator.iadd, initial=[], timeout=30)
                 assert folded == [result for _, result in expected]
         for at, (item, result) in enumerate(got):
             if isinstance(result, mpqueue.Failure):

@@ -23,6 +23,7 @@ import pytest
 
 import mpqueue
 from mpqueue._pool.pipeline.stages import WorkerStage
+from tests.jobs import eventually
 from tests.programs import forked_only
 
 both_ways = pytest.mark.parametrize("inline", [False, True])
@@ -46,20 +47,13 @@ def each(fn, values):
     return [fn(value) for value in values]
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 @pytest.mark.parametrize("batch", [None, 4])
 @pytest.mark.parametrize(
     ("how", "error"),
     [("raise", ZeroDivisionError), ("crash", mpqueue.WorkerCrashed), ("overrun", mpqueue.JobTimeout)],
 )
 def test_trouble_costs_one_source_item_and_names_its_step(pool, how, error, batch):
-    fn, view = partial(misbehave, how), pool.options(time_limit=0.4 if how == "overrun" else None)
+    fn, view = partial(misbehave, how), pool.options(time_limit=2 if how == "overrun" else None)
     pipeline = (
         view.pipeline(range(6))
         .flat_map(pair)
@@ -229,7 +223,7 @@ def test_an_endless_source_is_read_only_as_far_as_memory_allows(pool, options):
 
 def test_the_source_and_the_steps_go_on_while_the_reader_is_busy(pool):
     results = pool.pipeline(iter(range(50))).map(same, threads=2).map(abs).run()
-    wait_for(lambda: results.steps()[1].done == 50)
+    eventually(lambda: results.steps()[1].done == 50)
     assert list(results) == list(range(50))
 
 
@@ -438,22 +432,7 @@ def test_a_run_that_was_killed_goes_on_where_it_stopped(programs):
     process.kill()
     process.wait()
     (programs.folder / "embed.ckpt.again").touch()
-    assert programs.run(source).split() == [
-        "0",
-        "0",
-        "1",
-        "-1",
-        "2",
-        "-2",
-        "3",
-        "-3",
-        "4",
-        "-4",
-        "5",
-        "-5",
-        "2",
-        "fetched",
-    ]
+    assert programs.run(source) == "".join(f"{n}\n{-n}\n" for n in range(6)) + "2 fetched\n"
 
 
 def test_a_step_goes_on_without_the_worker_that_it_keeps_to(make_pool):

@@ -1,5 +1,7 @@
 """Short forms of the long runs."""
 
+import pytest
+
 from tests import chaos, soak
 from tests.programs import EXHAUSTIVE, forked_only, on_both_platforms
 
@@ -13,11 +15,12 @@ def test_random_kills_cost_one_job_each_at_most(platform):
 
 
 @forked_only
-def test_kills_interrupts_and_shutdown_meet_restarts(programs):
+@pytest.mark.parametrize("seed", range(1, 5 if EXHAUSTIVE else 2))
+def test_kills_interrupts_and_shutdown_meet_restarts(programs, seed):
     """In an interpreter of its own, since the run takes SIGALRM, and forks of a large process would make it slow."""
     source = f"""
         from tests import chaos
-        counts = chaos.run_restarts({100 if EXHAUSTIVE else 40}, seed=1)
+        counts = chaos.run_restarts(60, seed={seed})
         assert counts["right"] and counts["failed"] + counts["interrupted"] and counts["restarts"], counts
     """
     programs.run(source, noisy=True)  # Interrupted jobs fail with nobody looking, which is logged.
