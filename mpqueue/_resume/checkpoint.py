@@ -234,9 +234,10 @@ class Checkpoint:
                 announce_discards(self._label, {basis.changes_since(earlier, receipt): count})
         else:
             try:
-                if not (
-                    why := self._rule.judge(receipt, item, lambda: self._codec.loads(data), listed=listed)
-                ):
+                why = self._rule.judge(receipt, item, lambda: self._codec.loads(data), listed=listed)
+                if not why:
+                    if basis is not _NO_BASIS:
+                        basis.announce_reuse(self._label)
                     return tuple.__new__(Kept, (self._codec.loads(data), len(data)))
             except Exception as error:
                 self._discard(index, "it no longer loads", f" ({describe(error)})")

@@ -37,7 +37,7 @@ from .._state.libraries.generators import is_generator
 from .._state.libraries.objects import is_shared_memory
 from .._state.looking.kinds import Kind, kind_of
 from .._state.looking.names import Name, names_in
-from . import libraries
+from . import libraries, unpicklable
 from .array_contents import RecentArrays, SharedContents, hash_of_array, memmap_under
 from .bytecode import meaning_of
 from .stamps import possible_paths
@@ -81,7 +81,7 @@ class Fingerprinter:
         self.handles: list[Any] = []
         """Their parts that count by class alone, such as locks and files."""
         self.opaque: list[type] = []
-        """The classes of those handles that may well hold data, such as a model in a library's native code."""
+        """The classes of those handles that may well hold data, such as a generator or a model in native code."""
         self.files: list[str] = []
         """The files from which they read their data when it is needed."""
         self.docstrings: list[Any] = []
@@ -292,10 +292,20 @@ def _handle(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
         return type(obj), obj.get(None)
     if is_instance(obj, "multiprocessing.sharedctypes", "SynchronizedBase"):
         return type(obj), bytes(obj.get_obj())
-    attributes = attributes_of(obj)
+    attributes, contents = attributes_of(obj), _contents(notes, obj, suspect=False)
     if is_users(type(obj).__module__):  # A subclass of `Thread` may hold settings, for example.
-        return type(obj), _attributes({key: each for key, each in attributes.items() if key[:1] != "_"})
-    return type(obj), attributes.get("__wrapped__")
+        public = {key: each for key, each in attributes.items() if key[:1] != "_"}
+        return type(obj), _attributes(public), *contents
+    return type(obj), attributes.get("__wrapped__"), *contents
+
+
+def _contents(notes: Fingerprinter, obj: Any, *, suspect: bool) -> tuple[Any, ...]:
+    """Of an object that has no pickle."""
+    try:
+        return unpicklable.contents_of(obj, suspect=suspect) if notes.thorough else ()
+    except unpicklable.Opaque:
+        notes.opaque.append(type(obj))
+        return ()
 
 
 def _state_of_handle(notes: Fingerprinter, obj: Any) -> tuple[Any, ...] | None:
@@ -347,9 +357,8 @@ def _object(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
     except Exception:
         notes.handles.append(obj)
         attributes, hidden = attributes_of(obj), _hidden(notes, obj, attributes_of(obj))
-        if not (attributes or hidden) and package_of(cls) not in sys.stdlib_module_names:
-            notes.opaque.append(cls)
-        return cls, _attributes(attributes), *hidden
+        suspect = not hidden and (not attributes or kind_of(cls) is Kind.NATIVE)
+        return cls, _attributes(attributes), *hidden, *_contents(notes, obj, suspect=suspect)
     if isinstance(reduction, str):
         return cls, reduction.encode(), attributes_of(obj).get("__wrapped__"), *_hidden(notes, obj, None)
     parts: tuple[Any, ...] = reduction if len(reduction) == 5 else (*reduction, None, None, None)[:5]

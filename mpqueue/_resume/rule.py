@@ -57,8 +57,9 @@ class Basis:
         return Basis({**self.parts, **parts}, self._opaque)
 
     def announce_reuse(self, subject: str) -> None:
-        """Results are about to be reused, so say what may have changed unseen, unless a version stands in for it."""
-        for label, cls in () if self.has_version else self._opaque.items():
+        """Results are about to be reused, so say what may have changed unseen. It says so once."""
+        opaque, self._opaque = self._opaque, {}
+        for label, cls in opaque.items():
             logger.warning(
                 "%s: reusing results, but cannot tell whether the %s in %s has changed, since it cannot be pickled. "
                 "Give version=, and change that when you change the object",
