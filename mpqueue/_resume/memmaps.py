@@ -46,10 +46,13 @@ class _File:
 
     def _holds(self, record: dict[str, Any]) -> bool:
         stamp, sample = self._first
-        if record.get("stamp", stamp) == stamp:
-            return True
-        found = sum(sample[at : at + 1] == bytes([byte]) for at, byte in record["marks"])
-        return 2 * found > len(record["marks"])  # A job that was killed may have changed a few.
+        marks = record.get("marks", [])
+        found = sum(sample[at : at + 1] == bytes([byte]) for at, byte in marks)
+        if (
+            record.get("stamp", stamp) == stamp
+        ):  # A file that is made anew within one tick keeps its time too.
+            return found > 0 or not marks
+        return 2 * found > len(marks)  # A job that was killed may have changed a few.
 
     def _look(self) -> tuple[list[Any], bytes]:
         return list(stamp_of(self._path) or ()), b"".join(

@@ -577,6 +577,17 @@ def test_results_are_out_of_date_once_their_memmap_has_been_made_anew(run, tmp_p
     assert "discarding 8 results, because the memmap" in caplog.text
 
 
+def test_a_memmap_that_is_made_anew_within_one_tick_of_the_clock_is_noticed(run, tmp_path):
+    def fill_anew(times):
+        out = np.memmap(tmp_path / "out", "i4", "w+", shape=(2, 100))
+        if times:
+            os.utime(out.filename, ns=times)
+        return run(lambda n: out[n].fill(1), range(2), version=1)[1], out.all()
+
+    assert fill_anew(None) == (2, True)
+    assert fill_anew((0, (tmp_path / "out").stat().st_mtime_ns)) == (2, True)
+
+
 def test_a_memmap_that_jobs_only_read_may_be_made_anew(run, tmp_path):
     for expected in 2, 0:
         table = np.memmap(tmp_path / "table", "i4", "w+", shape=2)
