@@ -499,6 +499,7 @@ with Pool(2) as pool:
 def test_a_script_that_is_ended_behind_a_stuck_item_loses_only_that(programs, pool, tmp_path, number):
     first = programs.start(BATCH)
     first.stdout.readline()
+    eventually(lambda: "0" in notes(tmp_path / "log"))
     with pytest.raises(mpqueue.StoreError, match="in use by another map"):
         pool.map(abs, [1], checkpoint=tmp_path / "kept")
     for child in psutil.Process(first.pid).children(recursive=True):

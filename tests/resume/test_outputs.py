@@ -68,12 +68,15 @@ def test_a_failure_leaves_the_old_output_alone_and_nothing_else(pool):
             write("half", path)
             {"raise": lambda: 1 / 0, "crash": segfault, "slow": lambda: time.sleep(60)}[trouble]()
 
-    troubles = ["raise", "crash", "slow", "nothing"]
+    troubles = ["raise", "crash", "nothing", "slow"]
     os.mkdir("out")
     before = {write("old", f"out/{each}"): "old" for each in troubles}
-    failures = pool.options(time_limit=0.5).map(job, troubles, output="out/{}".format, errors="return")
-    kinds = [ZeroDivisionError, mpqueue.WorkerCrashed, mpqueue.JobTimeout, FileNotFoundError]
-    assert ([type(each.error) for each in failures], tree()) == (kinds, before)
+    for view, items, kinds in (
+        (pool, troubles[:3], [ZeroDivisionError, mpqueue.WorkerCrashed, FileNotFoundError]),
+        (pool.options(time_limit=0.5), ["slow"], [mpqueue.JobTimeout]),  # The others could hit a limit too.
+    ):
+        failures = view.map(job, items, output="out/{}".format, errors="return")
+        assert ([type(each.error) for each in failures], tree()) == (kinds, before)
 
 
 def test_no_output_replaces_another_or_the_input_of_another_item(either):
@@ -124,7 +127,8 @@ def test_with_a_checkpoint_an_output_that_is_gone_changed_or_elsewhere_is_made_a
     os.truncate("out/1", 0)
     os.unlink("out/2.json")
     assert (made("out/{}"), tree(), made("other/{}"), made("out/{}")) == (3, whole, 4, 0)
-    assert ([made("one", [n]) for n in (1, 2, 1)], Path("one").read_text()) == ([1, 1, 1], "1")
+    # The sizes differ, since two writes within one tick of the clock leave the same time.
+    assert ([made("one", [n]) for n in (1, 22, 1)], Path("one").read_text()) == ([1, 1, 1], "1")
 
 
 def test_a_sweep_spares_the_folder_of_a_job_that_is_running(pool, gate):
@@ -142,19 +146,22 @@ def test_a_kill_at_any_moment_leaves_no_output_half_written(programs):
         assert all(each.with_suffix(".json").exists() for each in files)
         return len(files)
 
-    command, moments, hit = [str(Path(__file__).with_name("slow_writer.py"))], random.Random(0), 0
+    command, moments = [str(Path(__file__).with_name("slow_writer.py"))], random.Random(0)
     for _ in range(6):
         process = programs.start("", command=command)
-        process.stdout.readline()
-        eventually(lambda: list(Path("out").glob(".mpqueue-*")))
+        assert process.stdout.readline() == "halfway\n"
         time.sleep(moments.uniform(0, 0.06))
-        for each in programs.survivors():
+        process.send_signal(signal.SIGSTOP)  # Otherwise it would clear up after its workers.
+        os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+        for each in sorted(programs.survivors(), key=lambda each: each.pid == process.pid):
             with contextlib.suppress(psutil.Error):
                 each.send_signal(signal.SIGKILL)
+        process.wait()
         eventually(lambda: not programs.survivors())
-        hit += outputs() < 200 and any(Path("out").glob(".mpqueue-*"))
+        assert outputs() < 200 and any(Path("out").glob(".mpqueue-*/0.bin"))
+    Path("go").touch()
     programs.run("", command=command)
-    assert hit and outputs() == len(os.listdir("out")) == 200
+    assert outputs() == len(os.listdir("out")) == 200
 
 
 @pytest.mark.parametrize("outputs", [["out/a", "out/a/b/c"], ["out/a/b/c", "out/a"]])
