@@ -2,6 +2,8 @@
 
 import argparse
 import functools
+import os
+import time
 
 import psutil
 
@@ -23,18 +25,27 @@ def one_round(pool, number):
     assert sum(future.exception() is not None for future in futures) == 50
 
 
+def at_rest(process):
+    """A worker opens a file for a moment on its way to sleep, so the least of a few looks counts."""
+    looks = []
+    for _ in range(5):
+        time.sleep(0.01)
+        jobs.eventually(lambda: process.pid == os.getpid() or process.status() == psutil.STATUS_SLEEPING)
+        looks.append(process.num_fds())
+    return round(process.memory_info().rss / 2**20, 1), min(looks)
+
+
 def run(count):
     """The megabytes and descriptors of the caller and each worker: after a tenth of the jobs, and after all."""
     rounds = count // ROUND
     with mpqueue.Pool(2) as pool:
+        jobs.eventually(lambda: all(worker.state == "idle" for worker in pool.workers()))
         processes = [psutil.Process(), *(psutil.Process(worker.pid) for worker in pool.workers())]
         samples = []
         for number in range(1, rounds + 1):
             one_round(pool, number)
             if number in (rounds // 10, rounds):
-                samples.append(
-                    [(round(each.memory_info().rss / 2**20, 1), each.num_fds()) for each in processes]
-                )
+                samples.append(list(map(at_rest, processes)))
         assert pool.stats().submitted == rounds * ROUND
     for (early_mb, early_fds), (late_mb, late_fds) in zip(*samples, strict=True):
         assert late_fds == early_fds and late_mb < early_mb + 10, samples

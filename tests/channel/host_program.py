@@ -9,6 +9,7 @@ import numpy as np
 import mpqueue
 import mpqueue.integrations.joblib
 from mpqueue._channel.files import has_leases
+from mpqueue._engine import scheduler
 
 MB = 1 << 20
 
@@ -42,9 +43,11 @@ with mpqueue.Pool(2) as pool:
     before = stored(pool._engine)
     frames = [np.full(20 * MB, number, "u1") for number in range(6)]
     for _ in range(2):
+        usual, scheduler._PARK_AFTER = scheduler._PARK_AFTER, 1000  # or a stall would make the pool idle
         assert [frame[-1] for frame in pool.map(np.copy, frames)] == list(range(6))
         assert pool.submit(lambda: shared.sum()).result() == 3
         assert stored(pool._engine) > before + 40
+        scheduler._PARK_AFTER = usual
         deadline = time.monotonic() + 20
         while stored(pool._engine) > before + 20:
             assert time.monotonic() < deadline, "an idle pool keeps its memory"

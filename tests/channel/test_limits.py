@@ -170,6 +170,7 @@ def test_past_payloads_take_no_addresses_under_a_limit_on_them(programs):
         def addresses():
             return psutil.Process().memory_info().vms
 
+        mpqueue._engine.scheduler._PARK_AFTER = 1000  # An idle pool would give them back in any case.
         limit("AS", 64 << 30)
         with Pool(1) as pool:
             use(pool)
@@ -178,8 +179,9 @@ def test_past_payloads_take_no_addresses_under_a_limit_on_them(programs):
             assert len(pool.submit(bytes.upper, bytes(70 << 20)).result(30)) == 70 << 20
             assert not pool.submit(numpy.any, pool.share(shape=70 << 20, dtype="B")).result(30)
             gc.collect()
-            print(addresses() - before[0], pool.submit(addresses).result(30) - before[1])
+            # The scheduler may still be at the end of the step in which it had them.
+            jobs.eventually(lambda: addresses() - before[0] < 60 << 20)
+            assert pool.submit(addresses).result(30) - before[1] < 60 << 20
     """
     # One arena of `malloc`, which a thread may make at any time, would take 64 MB too.
-    grown = programs.run(LIMIT + source, env={"MALLOC_ARENA_MAX": "1"}).split()
-    assert max(map(int, grown)) < 60 << 20
+    programs.run(LIMIT + source, env={"MALLOC_ARENA_MAX": "1"})

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,35 @@ def start_example(tmp_path):
     for process in started:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def patched(tmp_path):
+    """Makes a script that runs an example after some patches, by which a test decides when its jobs end."""
+
+    def make(name, patches):
+        run = f"import runpy; runpy.run_path({str(EXAMPLES / name)!r}, run_name='__main__')\n"
+        (script := tmp_path / f"patched_{name}").write_text(f"{textwrap.dedent(patches).rstrip()}\n{run}")
+        return script
+
+    return make
+
+
+@pytest.fixture
+def overrunning(patched):
+    """Makes an example's job on "endless.jpg" seem to have run for 1000 s. A short limit could hit the other jobs."""
+    patches = """
+        import mpqueue
+        from PIL import Image
+
+        def open_late(path, open=Image.open):
+            if mpqueue.current_job() and str(path).endswith("endless.jpg"):
+                mpqueue._worker.context.state.ring.row.started -= 1000 * 10**9
+            return open(path)
+
+        Image.open = open_late
+    """
+    return lambda name: patched(name, patches)
 
 
 @pytest.fixture

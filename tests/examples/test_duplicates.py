@@ -19,21 +19,20 @@ from tests.programs import ROOT
 
 SAMPLES = Path(skimage.__file__).with_name("data")
 
-# This runs the example, and logs when each photo is being decoded. The photo named by $STALL never ends.
-WATCHED = f"""
-import os, runpy, time
+# This logs when each photo is being decoded. The photo named by $STALL never ends.
+WATCHED = """
+import os, time
 from PIL import ImageOps
 
 def watched(image, transpose=ImageOps.exif_transpose):
     name = os.path.basename(image.filename)
     with open("log", "a", buffering=1) as log:
-        log.write(f"+{{name}}\\n")
+        log.write(f"+{name}\\n")
         time.sleep(600 if name == os.environ.get("STALL") else 0.05)
-        log.write(f"-{{name}}\\n")
+        log.write(f"-{name}\\n")
     return transpose(image)
 
 ImageOps.exif_transpose = watched
-runpy.run_path({str(ROOT / "examples/duplicates.py")!r}, run_name="__main__")
 """
 
 
@@ -75,8 +74,8 @@ def photos(tmp_path):
 
 @pytest.fixture
 def duplicates(run_example, photos, tmp_path):
-    def run(*options, code=0):
-        done = run_example("duplicates.py", "photos", "out", *options)
+    def run(*options, code=0, script="duplicates.py"):
+        done = run_example(script, "photos", "out", *options)
         assert done.returncode == code, done.stderr
         assert "Traceback" not in done.stderr
         assert "\x1b" not in done.stderr
@@ -86,11 +85,10 @@ def duplicates(run_example, photos, tmp_path):
 
 
 @pytest.fixture
-def watched(tmp_path, monkeypatch):
+def watched(patched, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHON_CPU_COUNT", "2")
-    (tmp_path / "watched.py").write_text(WATCHED)
     (tmp_path / "log").touch()
-    return tmp_path / "watched.py"
+    return patched("duplicates.py", WATCHED)
 
 
 def sample(name, size=(300, 200)):
@@ -185,7 +183,7 @@ def test_names_stay_text_and_their_links_lead_to_the_files(duplicates, photos):
     assert not page.tags & {"script", "b"}
 
 
-def test_a_bad_photo_is_named_and_a_link_is_no_copy(duplicates, photos):
+def test_a_bad_photo_is_named_and_a_link_is_no_copy(duplicates, overrunning, photos):
     for name in ("good.jpg", "copy.jpg", "cut.jpg"):
         sample("coffee.png").save(photos / name)
     os.truncate(photos / "cut.jpg", 2000)
@@ -195,7 +193,8 @@ def test_a_bad_photo_is_named_and_a_link_is_no_copy(duplicates, photos):
     (photos / "a link.jpg").symlink_to("good.jpg")
     (photos / "loop.jpg").symlink_to("loop.jpg")
     os.mkfifo(photos / "endless.jpg")
-    page = duplicates("--time-limit", 2, code=1)
+    page = duplicates("--time-limit", 1000, code=1, script=overrunning("duplicates.py"))
+    assert any("time limit of 1000 s" in line for line in page.failures)
     assert page.alike == [["copy.jpg", "good.jpg"]]
     failed = {Path(line.partition(": ")[0]).name for line in page.failures}
     assert failed == {"cut.jpg", "empty.png", "huge.ppm", "loop.jpg", "endless.jpg"}

@@ -10,10 +10,22 @@ import pytest
 
 from tests.programs import EXHAUSTIVE
 
+# No job ends while the file "hold" exists.
+HELD = """
+    import lzma, os, time
+
+    def held(data, compress=lzma.compress):
+        while os.path.exists("hold"):
+            time.sleep(0.005)
+        return compress(data)
+
+    lzma.compress = held
+"""
+
 
 @pytest.fixture
-def server(start_example):
-    process = start_example("http_offload.py", "results", "--port", 0)
+def server(start_example, patched):
+    process = start_example(patched("http_offload.py", HELD), "results", "--port", 0)
     process.port = int(process.stdout.readline().rpartition(":")[2])
     return process
 
@@ -54,9 +66,11 @@ def test_wrong_requests_and_failed_jobs_get_their_status(server, tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_stopping_finishes_the_accepted_jobs(server, tmp_path, stop):
     bodies = [random.Random(seed).randbytes(1_000_000) for seed in range(8 if EXHAUSTIVE else 4)]
+    (tmp_path / "hold").touch()
     paths = [upload(server, body) for body in bodies]
     assert ask(server, "GET", paths[-1]) == (202, b"not ready\n")
     os.killpg(server.pid, stop)
+    (tmp_path / "hold").unlink()
     _, errors = server.communicate(timeout=60)
     assert server.returncode == 0
     assert "Traceback" not in errors

@@ -8,10 +8,24 @@ import time
 from contextlib import closing
 from http.client import HTTPConnection
 
-import psutil
 import pytest
 
-SLOW_PRIME = 100_000_000_000_031  # trial division takes about a second
+# A message that has been begun goes on only once the stop has been there for a moment.
+HELD = """
+    import contextlib, os, time, mpqueue
+    from mpqueue._worker.context import stopping
+
+    @contextlib.contextmanager
+    def held(status, critical=mpqueue.critical):
+        with critical(status):
+            os.mkdir("begun")
+            while not stopping():
+                time.sleep(0.005)
+            time.sleep(0.6)
+            yield
+
+    mpqueue.critical = held
+"""
 
 
 @pytest.fixture(scope="module")
@@ -71,13 +85,13 @@ def start_worker(start_example, queue):
         "no_proxy": "127.0.0.1",
     }
     options = ["--endpoint-url", f"http://{queue.address}", "--workers"]
-    return lambda workers: start_example("sqs_worker.py", queue.url, *options, workers, env=environment)
+    return lambda script, workers: start_example(script, queue.url, *options, workers, env=environment)
 
 
 def test_messages_are_handled_and_a_stop_interrupts_the_poll(queue, start_worker):
     for body in (12, "twelve", 97, 1001):
         queue.send(body)
-    worker = start_worker(2)
+    worker = start_worker("sqs_worker.py", 2)
     while queue.counts() != (0, 1):
         assert worker.poll() is None, worker.stderr.read()
         time.sleep(0.05)
@@ -89,18 +103,13 @@ def test_messages_are_handled_and_a_stop_interrupts_the_poll(queue, start_worker
     assert worker.returncode == 0
 
 
-def test_a_stop_lets_a_message_that_was_begun_finish(queue, start_worker):
-    queue.send(SLOW_PRIME)
+def test_a_stop_lets_a_message_that_was_begun_finish(queue, start_worker, patched, tmp_path):
+    queue.send(97)
     queue.send(6)
-    worker = start_worker(1)
-    while queue.counts() != (1, 1):
+    worker = start_worker(patched("sqs_worker.py", HELD), 1)
+    while not (tmp_path / "begun").exists():
         assert worker.poll() is None, worker.stderr.read()
         time.sleep(0.01)
-    # moto counts the message as taken before the worker has it, so wait until the worker computes.
-    family = psutil.Process(worker.pid).children(recursive=True)
-    taken_at = sum(process.cpu_times().user for process in family)
-    while sum(process.cpu_times().user for process in family) < taken_at + 0.1:
-        time.sleep(0.005)
     os.killpg(worker.pid, signal.SIGTERM)
-    assert worker.communicate(timeout=30) == (f"{SLOW_PRIME} = {SLOW_PRIME}\n", "")
+    assert worker.communicate(timeout=30) == ("97 = 97\n", "")
     assert queue.counts() == (1, 0)

@@ -7,7 +7,7 @@ import time
 import pytest
 from PIL import ExifTags, Image, ImageCms
 
-from tests.programs import EXHAUSTIVE, ROOT
+from tests.programs import ROOT
 
 RED, BLUE, WHITE, GREY = (255, 0, 0), (0, 0, 255), (255, 255, 255), (128, 128, 128)
 
@@ -107,7 +107,7 @@ def test_a_second_run_makes_only_what_changed(thumbnails, run_example, photos, t
     assert thumbnails("--size", 64).stdout.startswith("4 made")
 
 
-def test_a_bad_photo_is_named_and_costs_only_itself(thumbnails, photos, tmp_path):
+def test_a_bad_photo_is_named_and_costs_only_itself(run_example, overrunning, photos, tmp_path):
     for name in ("good.jpg", "cut.jpg"):
         save(photos / name)
     os.truncate(photos / "cut.jpg", 1000)
@@ -115,8 +115,8 @@ def test_a_bad_photo_is_named_and_costs_only_itself(thumbnails, photos, tmp_path
     (photos / "red\x1b[31m.jpg").write_text("no photo")
     (photos / "dangling.jpg").symlink_to("nowhere")
     os.mkfifo(photos / "endless.jpg")
-    done = thumbnails("--time-limit", 2 if EXHAUSTIVE else 1)
-    assert done.returncode == 1
+    done = run_example(overrunning("thumbnails.py"), "photos", "out", "--time-limit", 1000)
+    assert done.returncode == 1 and "time limit of 1000 s" in done.stderr
     assert done.stdout.startswith("1 made, 0 up to date, 5 failed")
     for name in ("cut.jpg", "empty.png", r"red\x1b[31m.jpg", "dangling.jpg", "endless.jpg"):
         assert f"'photos/{name}': " in done.stderr

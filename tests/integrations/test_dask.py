@@ -54,14 +54,19 @@ def test_a_pool_is_a_scheduler(run_script):
 
 def test_a_task_fails_alone_and_the_dask_worker_keeps_its_data(run_script):
     body = """
-        client.register_plugin(PoolPlugin(time_limit=TIME_LIMIT))
+        def overrun(fn, *args):
+            # A short limit could also hit the other tasks, so this one seems to have begun long ago.
+            mpqueue._worker.context.state.ring.row.started -= 1000 * 10**9
+            fn(*args)
+
+        client.register_plugin(PoolPlugin(time_limit=1000))
         held = client.scatter(b"nowhere else" * 1000)
         assert client.submit(os.getpid).result() not in dask_pids.values()
 
         failures = {
             client.submit(ctypes.string_at, 0): mpqueue.WorkerCrashed,
-            client.submit(time.sleep, 600): mpqueue.JobTimeout,
-            client.submit(sum, range(10**15)): mpqueue.JobTimeout,
+            client.submit(overrun, time.sleep, 600): mpqueue.JobTimeout,
+            client.submit(overrun, sum, range(10**15)): mpqueue.JobTimeout,
             client.submit(sys.exit, 1): RuntimeError,
             client.submit(divmod, 1, 0): ZeroDivisionError,
         }
@@ -72,7 +77,7 @@ def test_a_task_fails_alone_and_the_dask_worker_keeps_its_data(run_script):
         assert client.gather(others) == [n * n for n in range(20)]
         assert client.submit(len, held).result() == 12000
     """
-    run_script(IMPORTS, f"TIME_LIMIT = {3 if EXHAUSTIVE else 1}", on_cluster(body))
+    run_script(IMPORTS, on_cluster(body))
 
 
 def test_tasks_that_need_the_dask_worker_stay_in_it(run_script):

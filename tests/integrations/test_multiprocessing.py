@@ -321,16 +321,19 @@ def test_a_dead_worker_fails_its_item_alone():
         assert pool.map(lambda number: -number, [1, 2]) == [-1, -2]
 
 
-def test_nothing_waits_for_ever_on_a_terminated_pool():
+def test_nothing_waits_for_ever_on_a_terminated_pool(tmp_path):
     never = queue.SimpleQueue()
     with ported.Pool(1) as pool:
         waits = [
-            pool.apply_async(time.sleep, [600]).get,
+            pool.apply_async(after, [tmp_path / "gate"]).get,
             pool.apply_async(abs, [1], callback=id).get,
             pool.map_async(abs, [1]).get,
             pool.map_async(abs, [1], callback=id).get,
             pool.imap(abs, iter(never.get, None)).next,
         ]
+        until(
+            (tmp_path / "gate.awaited").exists
+        )  # or the worker could take a quick job as that one is cancelled
     pool.join()
     never.put(1)
     for wait in waits:
@@ -407,7 +410,11 @@ def test_it_passes_for_the_standard_pool(Pool):
 def test_busy_and_idle_workers_run_their_handlers_of_sigterm_in_silence(ending, run_script, tmp_path):
     done = run_script(f"""
         import multiprocessing, os, signal, sys, time
+        from mpqueue._engine.processes import workers
+        from mpqueue.integrations import _termination
         from mpqueue.integrations.multiprocessing import Pool
+
+        workers._TERMINATE_WAIT = _termination._HANDLER_TIME = 60  # however long a worker stalls
 
         def clean_up(*_):
             time.sleep(0.4)

@@ -12,13 +12,15 @@ WRONG = {
     number for number, line in enumerate(PROGRAM.read_text().splitlines(), 1) if line.endswith("# wrong")
 }
 
+pytestmark = pytest.mark.timeout(600)  # A checker with no cache takes minutes on a machine that is busy.
+
 
 @pytest.fixture
 def check(tmp_path):
     def run(*command):
         shutil.copy(PROGRAM, tmp_path)
         command = [sys.executable, "-m", *command, PROGRAM.name]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=110).stdout
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=590).stdout
 
     return run
 

@@ -31,7 +31,8 @@ def test_running_items_fit_the_budget_and_a_larger_one_runs_alone(make_pool, chu
     view = make_pool(4, memory_budget=100).options(memory=lambda size: size)
     spans = list(view.map(span, sizes, chunksize=chunksize))
     assert [size for _, _, size in spans] == sizes
-    assert all(sum(running) <= 100 or running == [150] for running in beside_each(spans))
+    for running in beside_each(spans):
+        assert sum(running) <= 100 or [size for size in running if size] == [150]
 
 
 def test_jobs_that_fit_run_together_and_small_ones_do_not_pass_a_large_one(make_pool, gate):

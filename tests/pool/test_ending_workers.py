@@ -15,6 +15,7 @@ from tests.jobs import eventually
 from tests.programs import is_gone
 
 METHODS = {"terminate_workers": signal.SIGTERM, "kill_workers": signal.SIGKILL}
+TERMINATE_WAIT = "mpqueue._engine.processes.workers._TERMINATE_WAIT"
 
 
 def stubborn(path, wait):
@@ -25,7 +26,10 @@ def stubborn(path, wait):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_running_jobs_fail_waiting_ones_are_cancelled_and_the_pool_closes(pool, method, tmp_path):
+def test_running_jobs_fail_waiting_ones_are_cancelled_and_the_pool_closes(
+    pool, method, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(TERMINATE_WAIT, 1000)
     path = str(tmp_path / "pids")
     running = [pool.options(retries=3).submit(stubborn, path, wait) for wait in ("sleep", "spin")]
     eventually(lambda: len(jobs.notes(path)) == 2)
@@ -34,6 +38,8 @@ def test_running_jobs_fail_waiting_ones_are_cancelled_and_the_pool_closes(pool, 
     assert waiting.cancelled()
     with pytest.raises(RuntimeError, match="after shutdown"):
         pool.submit(int)
+    running[0].exception(20)
+    monkeypatch.setattr(TERMINATE_WAIT, 0)  # for the one that is in C
     errors = [future.exception(20) for future in running]
     assert all(isinstance(error, BrokenProcessPool) and method in str(error) for error in errors)
     assert errors[0].exitcode == -METHODS[method]
@@ -44,7 +50,8 @@ def test_running_jobs_fail_waiting_ones_are_cancelled_and_the_pool_closes(pool, 
     assert pool.stats().restarts == 0
 
 
-def test_a_jobs_own_handler_gets_sigterm_and_only_a_kill_overrules_it(make_pool, tmp_path):
+def test_a_jobs_own_handler_gets_sigterm_and_only_a_kill_overrules_it(make_pool, tmp_path, monkeypatch):
+    monkeypatch.setattr(TERMINATE_WAIT, 1000)
     path = str(tmp_path / "notes")
 
     def job():
@@ -57,8 +64,9 @@ def test_a_jobs_own_handler_gets_sigterm_and_only_a_kill_overrules_it(make_pool,
     eventually(lambda: jobs.notes(path))
     pool.terminate_workers()
     eventually(lambda: jobs.notes(path) == ["ready", "handled"])
+    monkeypatch.setattr(TERMINATE_WAIT, 0)
     with pytest.raises(TimeoutError):
-        future.result(0.7)
+        future.result(0.2)
     pool.kill_workers()
     assert future.exception(20).exitcode == -signal.SIGKILL
 

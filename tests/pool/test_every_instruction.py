@@ -9,6 +9,7 @@ import itertools
 import re
 import sys
 import time
+import traceback
 import types
 from pathlib import Path
 
@@ -125,7 +126,8 @@ class CtrlC(Tripwire):
 
     def may_trip(self, frame):
         names = {frame.f_code.co_name, frame.f_back.f_code.co_name}
-        finalising = names & {"_blocking", "__del__"}  # where errors are ignored
+        callers = {each.f_code.co_name for each, _ in traceback.walk_stack(frame)}
+        finalising = "_blocking" in names or "__del__" in callers  # where errors are ignored
         entering = frame.f_code.co_name == "_enter"  # a `with` block's lock again, from Python 3.14
         return not (finalising or entering) and frame.f_lasti not in around_with_blocks(frame.f_code)
 

@@ -153,6 +153,7 @@ def test_stats_and_workers(make_pool, gate):
     [pid] = gate.await_jobs()
     mapped = pool.options(queue="b").map(abs, range(100))
     pool.submit(abs, 1)
+    eventually(lambda: pool.stats().submitted == 104)  # the call of `map` itself reads only for a moment
     assert pool.stats() == mpqueue.Stats(104, 101, 1, 1, 1, 0, 0, 0, {"a": 1, "b": 100})
     [worker] = pool.workers()
     assert worker == mpqueue.WorkerInfo(

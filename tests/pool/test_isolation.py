@@ -14,9 +14,11 @@ import pytest
 
 import mpqueue
 import mpqueue._worker.template
+from mpqueue._channel.messages import _WINDOW
 from mpqueue._engine.lifecycle import State
 from tests import jobs
 from tests.jobs import eventually
+from tests.pool.clocks import LIMIT
 from tests.programs import forked_only, on_both_platforms
 
 
@@ -46,9 +48,12 @@ def chat(path):
 
 
 def test_a_job_that_logs_faster_than_the_handler_waits_alone(pool, held, tmp_path):
-    chatty = pool.options(time_limit=0.5).submit(chat, tmp_path / "said")
-    eventually(lambda: jobs.notes(tmp_path / "said"))
+    chatty = pool.options(time_limit=LIMIT).submit(chat, tmp_path / "said")
+    eventually(lambda: len(jobs.notes(tmp_path / "said")) > _WINDOW)
     assert pool.submit(abs, -1).result(20) == 1
+    [worker] = [each for each in pool.workers() if each.job_id == chatty.id]
+    eventually(lambda: psutil.Process(worker.pid).status() == psutil.STATUS_SLEEPING)
+    pool._engine._ring.rows[worker.index].started -= LIMIT * 10**9
     assert isinstance(chatty.exception(20), mpqueue.JobTimeout) and not held.messages
     said = len(jobs.notes(tmp_path / "said"))
     held.permits.release(1 << 20)
@@ -57,15 +62,20 @@ def test_a_job_that_logs_faster_than_the_handler_waits_alone(pool, held, tmp_pat
 
 
 def log_from_everywhere():
-    log = logging.getLogger("chat").warning
-    signal.signal(signal.SIGALRM, lambda *_: log("%s", "a" * 9000))
-    signal.setitimer(signal.ITIMER_REAL, 0.001, 0.005)
+    def on_alarm(*_):
+        log("%s", "a" * 9000)
+        # A timer that repeats by itself would nest these calls without end while the caller stalls.
+        signal.setitimer(signal.ITIMER_REAL, interval)
+
+    log, interval = logging.getLogger("chat").warning, 0.005
+    signal.signal(signal.SIGALRM, on_alarm)
+    signal.setitimer(signal.ITIMER_REAL, 0.001)
     threads = [
         threading.Thread(target=lambda: [log("%s", "t" * 30_000) for _ in range(30)]) for _ in range(2)
     ]
     [thread.start() for thread in threads]
     [log("%s", "m" * 30_000) for _ in range(60)]
-    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.setitimer(signal.ITIMER_REAL, interval := 0)
     [thread.join() for thread in threads]
 
 
@@ -83,7 +93,8 @@ def stop_inside_the_lock():
 
 
 @on_both_platforms
-def test_a_worker_that_is_stopped_inside_the_lock_is_continued(pool):
+def test_a_worker_that_is_stopped_inside_the_lock_is_continued(pool, monkeypatch):
+    monkeypatch.setattr("mpqueue._engine.processes.workers._KILL_AFTER", 1000)
     future = pool.submit(stop_inside_the_lock)
     assert future.result(20) == "went on" and pool.submit(abs, -1).result(20) == 1
 
@@ -98,6 +109,7 @@ def test_a_stopped_worker_is_found_before_the_news_of_its_start_is_read(make_poo
         tell(template, kind, index, pid)
 
     monkeypatch.setattr("mpqueue._worker.template._Template._tell", tell_late)
+    monkeypatch.setattr("mpqueue._engine.processes.workers._KILL_AFTER", 1000)
     assert make_pool(1).submit(lambda: jobs.note(went_on, stop_inside_the_lock())).result(10) == "went on"
 
 
@@ -190,6 +202,7 @@ def test_a_pool_that_cannot_start_a_thread_leaves_nothing(make_pool, monkeypatch
 
 
 def test_cancelled_jobs_are_freed_while_the_workers_are_busy(make_pool, gate):
+    gc.collect()  # the jobs of earlier tests
     pool = make_pool(1, slots=1)
     gate.block(pool, 1)
     pool.submit(abs, 0), pool.submit(abs, 0)

@@ -11,6 +11,7 @@ import mpqueue
 from mpqueue._engine.maps.map import AHEAD_ITEMS
 from tests import jobs
 from tests.jobs import eventually
+from tests.pool.clocks import LIMIT, spend
 from tests.programs import EXHAUSTIVE
 
 
@@ -159,6 +160,7 @@ def test_close_and_an_error_in_the_block_cancel_maps_but_not_jobs(make_pool, gat
     with pytest.raises(KeyError), make_pool(1) as pool:
         gate.block(pool, 1)
         closed, left_open = pool.map(note, range(100)), pool.map(abs, itertools.count())
+        eventually(lambda: closed._reader.map.exhausted)  # the call itself reads only for a moment
         closed.close()
         eventually(lambda: pool.stats().cancelled == 100)
         pool.submit(note, "job")
@@ -181,11 +183,11 @@ def test_maps_can_feed_each_other(mapper):
 def test_a_slow_item_holds_up_neither_the_items_before_it_nor_those_behind(pool, gate, tmp_path):
     def job(item):
         jobs.note(tmp_path / "ran", item)
-        return gate(item) if item in (5001, 5002) else item
+        return gate(item) if item == 5001 else item
 
     results = pool.map(job, range(10_000))
     assert list(itertools.islice(results, 5001)) == list(range(5001))
-    gate.await_jobs(2)
+    eventually(lambda: len(jobs.notes(tmp_path / "ran")) == 10_000)
     gate.open()
     assert list(results) == list(range(5001, 10_000))
     assert sorted(map(int, jobs.notes(tmp_path / "ran"))) == list(range(10_000))
@@ -193,12 +195,17 @@ def test_a_slow_item_holds_up_neither_the_items_before_it_nor_those_behind(pool,
 
 @pytest.mark.parametrize("trouble", ["segfault", "spin", *["exit", "sleep"] * EXHAUSTIVE])
 def test_one_item_of_a_batch_crashes_or_overruns_alone(pool, tmp_path, trouble):
-    job = functools.partial(jobs.trouble_at, str(tmp_path / "ran"), 3000, trouble)
-    results = list(pool.options(time_limit=1).map(job, range(6000), errors="return"))
+    def job(item):
+        jobs.note(path, item)
+        if item == 3000:
+            spend(LIMIT * overruns)
+            jobs.TROUBLES[trouble]()
+        return item
+
+    path, overruns = str(tmp_path / "ran"), trouble in ("sleep", "spin")
+    results = list(pool.options(time_limit=LIMIT).map(job, range(6000), errors="return"))
     failure = results.pop(3000)
-    assert isinstance(
-        failure.error, mpqueue.JobTimeout if trouble in ("sleep", "spin") else mpqueue.WorkerCrashed
-    )
+    assert isinstance(failure.error, mpqueue.JobTimeout if overruns else mpqueue.WorkerCrashed)
     assert results == [n for n in range(6000) if n != 3000]
     assert sorted(map(int, jobs.notes(tmp_path / "ran"))) == list(range(6000))
     assert (pool.stats().succeeded, pool.stats().failed) == (5999, 1)
@@ -211,8 +218,12 @@ def test_a_crash_fails_a_whole_chunk(pool, tmp_path):
 
 
 def test_a_time_limit_is_for_each_item(pool):
-    for chunksize in None, 12:
-        assert len(list(pool.options(time_limit=1).map(time.sleep, [0.1] * 12, chunksize=chunksize))) == 12
+    def job(_):
+        spend(0.6 * LIMIT)
+        time.sleep(0.1)  # for the pool to look at its clock
+
+    for chunksize in None, 6:
+        assert len(list(pool.options(time_limit=LIMIT).map(job, range(6), chunksize=chunksize))) == 6
 
 
 def test_an_items_id_is_a_function_of_it(pool, gate):
@@ -249,7 +260,8 @@ def test_a_maps_function_is_one_object_in_a_worker_and_a_submitted_one_is_privat
 
     for fn in bump, functools.partial(append, []):
         for view in pool, pool.options(retries=1):
-            assert list(view.map(fn, range(300))) == list(range(1, 301))
+            # A batch that stalls hands its last items back, and they then run after those of the next one.
+            assert sorted(view.map(fn, range(300))) == list(range(1, 301))
         assert list(pool.map(fn, range(30), chunksize=3)) == list(range(1, 31))
         assert [pool.submit(fn, 0).result() for _ in range(3)] == [1, 1, 1]
 

@@ -80,6 +80,7 @@ def test_the_id_of_an_item_is_taken_and_its_future_gives_its_result(make_pool, g
     pool = make_pool(1)
     gate.block(pool, 1)
     results = pool.options(id=str).map(lambda n: [n], [1, 2, 1, 3], errors="return", chunksize=chunksize)
+    jobs.eventually(lambda: pool.stats().waiting == 3)  # the call itself reads only for a moment
     with pytest.raises(mpqueue.DuplicateJob) as taken:
         pool.options(id="2").submit(abs, 2)
     gate.open()

@@ -126,8 +126,9 @@ def test_the_largest_job_ends_before_the_container_does(make_pool, container, ga
 
 
 @pytest.fixture(name="victims")
-def guard_of_two_processes(container):
+def guard_of_two_processes(container, monkeypatch):
     """Gives a function that has a guard look before and after a change, and returns the workers that it killed."""
+    monkeypatch.setattr("mpqueue._worker.oom_guard._EXIT_WAIT", 60)
     source = "import sys; kept = b'x' * (int(sys.argv[1]) << 20); print(flush=True); sys.stdin.read()"
     options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
     with (

@@ -15,6 +15,8 @@ from tests.programs import is_gone, on_both_platforms
 # Like a shell, it runs the script in a process group of its own. The system ignores Ctrl-Z in any other.
 SHELL = "import os, subprocess, sys; sys.exit(subprocess.call(sys.argv[1:], preexec_fn=os.setpgrp))"
 
+LONG = 8  # seconds of pause, and of the limit that it must not use up. They are enough for all else, even with stalls.
+
 JOB = """
 def job(script):
     sleepers = [subprocess.Popen(["sleep", "1000"], start_new_session=own) for own in (False, True)]
@@ -55,10 +57,10 @@ class Script:
 def test_time_limits_pause_too_in_a_pool_of_another_thread_and_in_a_jobs_own(programs):
     script = Script(
         programs,
-        """
+        f"""
         def run(fn, *args):
             with Pool(1) as pool:
-                pool.options(time_limit=3).submit(fn, *args).result()
+                pool.options(time_limit={LONG}).submit(fn, *args).result()
         thread = threading.Thread(target=run, args=(run, job, os.getpid()))
         thread.start()
         thread.join()
@@ -66,7 +68,7 @@ def test_time_limits_pause_too_in_a_pool_of_another_thread_and_in_a_jobs_own(pro
     )
     for _ in range(2):
         script.ctrl_z()
-        time.sleep(1.6)
+        time.sleep(LONG / 2)
         script.fg()
     script.finish()
 
@@ -75,19 +77,26 @@ def test_a_time_limit_goes_on_after_the_pause(programs):
     script = Script(
         programs,
         """
+        from tests.pool.clocks import LIMIT, spend
+        def overrun(script):
+            began = time.monotonic()
+            job(script)
+            spend(LIMIT - (time.monotonic() - began))  # What is left is as long as the pause was.
+            time.sleep(1000)
         with Pool(1) as pool:
-            assert type(pool.options(time_limit=2).submit(job, os.getpid()).exception()) is mpqueue.JobTimeout
+            assert type(pool.options(time_limit=LIMIT).submit(overrun, os.getpid()).exception()) is mpqueue.JobTimeout
         """,
     )
     script.ctrl_z()
-    os.killpg(script.pid, signal.SIGCONT)
-    assert script.shell.wait(20) == 0
+    time.sleep(0.2)
+    script.fg()
+    script.finish()
 
 
 def test_a_service_pauses_and_so_does_the_grace_of_its_stop(programs):
     script = Script(
         programs,
-        """
+        f"""
         SCRIPT = os.getpid()
         def serve(worker):
             with mpqueue.critical():
@@ -95,13 +104,13 @@ def test_a_service_pauses_and_so_does_the_grace_of_its_stop(programs):
                 jobs.eventually(lambda: worker.stopping)
                 job(SCRIPT)
                 os.mkdir("finished")
-        with mpqueue.Service(serve, 1, grace=2.5):
+        with mpqueue.Service(serve, 1, grace={LONG}):
             jobs.eventually(lambda: os.path.exists("started"))
         assert os.path.exists("finished")
         """,
     )
     script.ctrl_z()
-    time.sleep(2.5)
+    time.sleep(LONG)
     script.fg()
     script.finish()
 

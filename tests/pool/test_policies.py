@@ -14,6 +14,7 @@ import mpqueue
 from mpqueue import validators
 from tests import jobs
 from tests.jobs import eventually
+from tests.pool.clocks import LIMIT, spend
 
 
 @pytest.fixture(params=["workers", "inline"])
@@ -46,13 +47,13 @@ def test_queues_get_their_weights_and_an_urgent_job_passes_a_backlog(make_pool, 
 
 @pytest.mark.parametrize("trouble", ["raise", "segfault", "spin"])
 def test_retries_follow_errors_crashes_and_timeouts(pool, trouble):
-    view = pool.options(
-        retries=2, backoff=0, time_limit=0.5 if trouble == "spin" else None, retry_on=ArithmeticError
-    )
-    succeeding, failing = (
-        view.submit(jobs.trouble_until, 3, trouble),
-        view.map(jobs.trouble_until, [4], [trouble]),
-    )
+    def job(good_attempt):
+        if trouble == "spin" and mpqueue.current_job().attempt < good_attempt:
+            spend()
+        return jobs.trouble_until(good_attempt, trouble)
+
+    view = pool.options(retries=2, backoff=0, time_limit=LIMIT, retry_on=ArithmeticError)
+    succeeding, failing = view.submit(job, 3), view.map(job, [4])
     assert succeeding.result() == 3
     with pytest.raises((ZeroDivisionError, mpqueue.WorkerCrashed, mpqueue.JobTimeout)) as caught:
         list(failing)
@@ -79,7 +80,7 @@ def test_only_the_named_errors_are_retried_and_the_delay_doubles(make_either):
 def test_a_waiting_retry_holds_its_id_but_no_worker(make_pool):
     pool = make_pool(1)
     late = pool.options(id="late", retries=1, backoff=1000).submit(jobs.trouble_until, 2, "raise")
-    eventually(lambda: pool.stats().retried)
+    eventually(lambda: pool.stats().retried and not late.running())
     with pytest.raises(mpqueue.DuplicateJob):
         pool.options(id="late").submit(abs, 1)
     soon = pool.options(retries=1, backoff=0.1).submit(jobs.trouble_until, 2, "raise")
@@ -172,12 +173,17 @@ def test_the_breaker_opens_for_one_name_and_closes_after_a_probe(make_either):
     assert outcomes("1", "x", "1") == ["NoneType", "ValueError", "NoneType"]
 
 
-def test_an_open_breaker_fails_the_backlog_and_lets_one_probe_through(make_pool, gate):
+def test_an_open_breaker_fails_the_backlog_and_lets_one_probe_through(make_pool, gate, tmp_path):
+    def job(item):
+        time.sleep(0.01)  # which keeps batches at one item
+        return (item if item < 2 else breaker_is_open(item)) / 0
+
+    breaker_is_open = jobs.Gate(tmp_path / "breaker")
     pool = make_pool(1, slots=1, breaker=mpqueue.CircuitBreaker(failures=2, cooldown=1000))
-    errors = [
-        each.error for each in pool.map(lambda _: time.sleep(0.01) or 1 / 0, range(200), errors="return")
-    ]
-    assert sum(isinstance(error, mpqueue.CircuitOpen) for error in errors) > 150
+    failures = pool.map(job, range(200), errors="return")
+    eventually(lambda: pool.stats().failed >= 2)
+    breaker_is_open.open()
+    assert sum(isinstance(each.error, mpqueue.CircuitOpen) for each in failures) > 190
     pool = make_pool(2, breaker=mpqueue.CircuitBreaker(failures=1, cooldown=0))
     assert pool.submit(gate, 1, 2).exception()
     probe, refused = pool.submit(gate, 1), pool.submit(gate, 2)

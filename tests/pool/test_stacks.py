@@ -17,7 +17,14 @@ import mpqueue
 from mpqueue._engine.processes.stack_file import StackFile
 from tests import jobs
 from tests.jobs import eventually
+from tests.pool.clocks import LIMIT, spend
 from tests.programs import forked_only, on_both_platforms
+
+# However long a worker stalls, the pool waits for its stack.
+STACK_WAIT = "mpqueue._engine.processes.watchdog._STACK_WAIT"
+PATIENT = f"""
+        from tests.pool.clocks import LIMIT, spend
+        {STACK_WAIT} = 60"""
 
 
 def frames_in(stack):
@@ -26,7 +33,7 @@ def frames_in(stack):
 
 @on_both_platforms
 def test_a_crash_or_a_timeout_shows_the_jobs_frames_and_no_others(programs):
-    programs.run("""
+    source = """
         import ctypes, resource, traceback
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         def étape(how):
@@ -34,30 +41,32 @@ def test_a_crash_or_a_timeout_shows_the_jobs_frames_and_no_others(programs):
         def job(how):
             étape(how)
         with Pool(2, max_memory=100 << 20) as pool:
-            for how, limit, cause in [
-                ("ctypes.string_at(0)", 100, "SIGSEGV"),
-                ("os.abort()", 100, "SIGABRT"),
-                ("(b'x' * (150 << 20), time.sleep(100))", 100, "max_memory"),
-                ("time.sleep(100)", 0.2, "time limit"),
-                ("sum(range(1 << 50))", 0.2, "time limit"),
+            for how, cause in [
+                ("ctypes.string_at(0)", "SIGSEGV"),
+                ("os.abort()", "SIGABRT"),
+                ("(b'x' * (150 << 20), time.sleep(100))", "max_memory"),
+                ("spend(), time.sleep(100)", "time limit"),
+                ("spend(), sum(range(1 << 50))", "time limit"),
             ]:
-                error = pool.options(time_limit=limit).submit(job, how).exception()
+                error = pool.options(time_limit=LIMIT).submit(job, how).exception()
                 lines = error.stack.splitlines()
                 assert cause in str(error) and error.stack in "".join(traceback.format_exception(error)), error
                 assert lines[0] == "Stack (most recent call last):" and lines[1].endswith("in job"), error
                 assert lines[3].endswith("in étape") and lines[4] == "    eval(how)  # the very line", error
                 assert os.path.dirname(mpqueue.__file__) not in error.stack
-    """)
+    """
+    programs.run(PATIENT + source)
 
 
-def test_a_timeout_shows_where_the_job_was_before_its_cleanup(pool):
+def test_a_timeout_shows_where_the_job_was_before_its_cleanup(pool, monkeypatch):
     def job():
         try:
-            time.sleep(100)
+            spend(), time.sleep(100)
         finally:
             jobs.spin_in_c()
 
-    error = pool.options(time_limit=0.2).submit(job).exception()
+    monkeypatch.setattr(STACK_WAIT, 60)
+    error = pool.options(time_limit=LIMIT).submit(job).exception()
     assert frames_in(error.stack) == ["job"] and "time.sleep(100)" in error.stack
     assert pickle.loads(pickle.dumps(error)).stack == error.stack
 
@@ -73,7 +82,7 @@ def test_a_crash_shows_no_stack_that_is_not_its_own(make_pool, gate):
     pool = make_pool(1)
     future = pool.submit(job)
     gate.await_jobs()
-    assert "job" in frames_in(pool.stack(0))
+    eventually(lambda: "job" in frames_in(pool.stack(0)))
     gate.open()
     assert (future.exception().exitcode, future.exception().stack) == (3, "")
 
@@ -210,14 +219,15 @@ def test_its_frames_do_not_keep_an_inline_error_from_being_logged(caplog):
 
 @on_both_platforms
 def test_tracebacks_and_stacks_show_source_that_only_the_caller_has(programs):
-    programs.run("""
+    source = """
         import linecache
         with Pool(1) as pool:
             pool.start()
-            cell = "def job(n):\\n    time.sleep(100 / n)\\n"
+            cell = "def job(n):\\n    time.sleep(spend(LIMIT * n) or 100 / n)\\n"
             linecache.cache["<cell 2>"] = len(cell), None, cell.splitlines(True), "<cell 2>"  # as IPython does
             exec(compile(cell, "<cell 2>", "exec"))
-            frame = 'File "<cell 2>", line 2, in job\\n    time.sleep(100 / n)'
+            frame = 'File "<cell 2>", line 2, in job\\n    time.sleep(spend(LIMIT * n) or 100 / n)'
             assert frame in str(pool.submit(job, 0).exception().__cause__)
-            assert frame in pool.options(time_limit=0.2).submit(job, 1).exception().stack
-    """)
+            assert frame in pool.options(time_limit=LIMIT).submit(job, 1).exception().stack
+    """
+    programs.run(PATIENT + source)

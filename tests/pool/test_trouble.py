@@ -12,9 +12,17 @@ import psutil
 import pytest
 
 import mpqueue
+from mpqueue._engine.processes import watchdog
 from tests import jobs
 from tests.jobs import eventually
+from tests.pool.clocks import LIMIT, spend
 from tests.programs import EXHAUSTIVE, is_gone, on_both_platforms
+
+
+@pytest.fixture
+def time_to_clean_up(monkeypatch):
+    """An interrupted job is not killed in its `finally` block, however long it stalls."""
+    monkeypatch.setattr(watchdog._Order.__init__, "__defaults__", (60,))
 
 
 @pytest.mark.parametrize(
@@ -30,8 +38,8 @@ def test_a_crash_fails_one_job_and_the_worker_is_replaced(pool, tmp_path, gate, 
         futures.pop(5).result()
     assert caught.value.exitcode == code and isinstance(caught.value, BrokenProcessPool)
     assert [future.result() for future in futures] == [n for n in range(40) if n != 5]
-    assert pool.stats().restarts == 1
     gate.block(pool, 2)
+    assert pool.stats().restarts == 1
 
 
 @on_both_platforms
@@ -75,19 +83,20 @@ def test_a_time_limit_or_kill_ends_any_job(pool, gate, job):
     assert bystander.result() is None
 
 
-def test_an_interrupt_runs_finally_blocks_and_ends_the_jobs_programs(pool, tmp_path):
+def test_an_interrupt_runs_finally_blocks_and_ends_the_jobs_programs(pool, tmp_path, time_to_clean_up):
     def job():
         for own_session in False, True:
             jobs.note(
                 tmp_path / "pids", subprocess.Popen(["sleep", "1000"], start_new_session=own_session).pid
             )
         try:
+            spend()
             time.sleep(1000)
         except mpqueue.Interrupted:
             jobs.note(tmp_path / "cleaned", "yes")
             raise
 
-    assert isinstance(pool.options(time_limit=1).submit(job).exception(), mpqueue.JobTimeout)
+    assert isinstance(pool.options(time_limit=LIMIT).submit(job).exception(), mpqueue.JobTimeout)
     pids = jobs.notes(tmp_path / "pids")
     assert jobs.notes(tmp_path / "cleaned") == ["yes"] and len(pids) == 2
     eventually(lambda: all(is_gone(int(pid)) for pid in pids))
@@ -96,8 +105,8 @@ def test_an_interrupt_runs_finally_blocks_and_ends_the_jobs_programs(pool, tmp_p
 def test_waiting_does_not_count_and_a_job_with_no_limit_is_left_alone(make_pool):
     pool = make_pool(1)
     holding_the_gil = pool.submit(sum, range(60_000_000))
-    pool.submit(time.sleep, 0.6)
-    assert pool.options(time_limit=0.5).submit(abs, -1).result() == 1 and holding_the_gil.result()
+    pool.submit(time.sleep, 3)
+    assert pool.options(time_limit=3).submit(abs, -1).result() == 1 and holding_the_gil.result()
 
 
 def test_kill_cancels_a_waiting_job(pool, gate):
@@ -106,8 +115,9 @@ def test_kill_cancels_a_waiting_job(pool, gate):
     assert future.kill() and future.cancelled()
 
 
-def test_a_blocked_callback_does_not_hold_up_deadlines(pool, gate):
-    pool.submit(time.sleep, 0.05).add_done_callback(gate)
+def test_a_blocked_callback_does_not_hold_up_deadlines(pool, gate, tmp_path):
+    pool.submit(has_callback := jobs.Gate(tmp_path / "job")).add_done_callback(gate)
+    has_callback.open()
     gate.await_jobs()
     assert isinstance(pool.options(time_limit=0.05).submit(jobs.spin_in_c).exception(), mpqueue.JobTimeout)
     gate.open()
@@ -166,10 +176,15 @@ def test_a_job_that_forks_is_reported_once(pool):
 
 def test_a_thread_that_a_job_leaves_does_not_hang_the_shutdown(programs):
     source = """
-        mpqueue._engine.processes.workers._LINGER = 0.2
+        workers = mpqueue._engine.processes.workers
+        workers._LINGER = 0.2
         with Pool(1, max_tasks_per_child=2) as pool:
             for _ in range(3):
                 pool.submit(lambda: threading.Thread(target=time.sleep, args=(1000,)).start()).result()
+            workers._LINGER = 1000  # A worker that has not even begun to leave would be killed in silence.
+            pool.shutdown(wait=False)
+            jobs.eventually(lambda: pool._engine._ring.rows[0].state == workers.LEAVING)
+            workers._LINGER = 0.2
     """
     assert programs.run(source, noisy=True)[1].count("a thread kept it from exiting") == 2
 
@@ -177,11 +192,13 @@ def test_a_thread_that_a_job_leaves_does_not_hang_the_shutdown(programs):
 def test_a_retired_worker_may_take_its_time_to_flush_a_queue(programs):
     programs.run("""
         import multiprocessing
-        mpqueue._engine.processes.workers._LINGER = 0.1
+        workers = mpqueue._engine.processes.workers
         queue = multiprocessing.get_context("fork").Queue()
         with Pool(1, None, lambda q: globals().update(OUT=q), (queue,), max_tasks_per_child=1) as pool:
             pool.submit(lambda: [OUT.put(bytes(50_000)) for _ in range(9)]).result()
+            workers._LINGER = 0.1
             time.sleep(0.4)
+            workers._LINGER = 1000  # for the next worker, which leaves with the pool
             assert len([queue.get(timeout=20) for _ in range(9)]) == 9
             jobs.eventually(lambda: pool.stats().restarts)
     """)
@@ -212,7 +229,9 @@ def test_stop_cancels_what_waits_interrupts_what_runs_and_lets_sections_finish(p
         next(results)
 
 
-def test_a_section_gets_no_more_than_the_grace_and_no_new_one_opens(make_pool, gate, tmp_path):
+def test_a_section_gets_no_more_than_the_grace_and_no_new_one_opens(
+    make_pool, gate, tmp_path, time_to_clean_up
+):
     def job():
         try:
             with mpqueue.critical():

@@ -9,6 +9,7 @@ from tests.programs import EXHAUSTIVE, Platform
 HELPERS = """
 import multiprocessing
 os.path.MARK = True
+mpqueue._state.forking.threads.PATIENCE = 60  # A thread that waits for a core looks like one in a native call.
 def is_fork(**settings):
     with Pool(1, **settings) as pool:
         return pool.submit(lambda: hasattr(os.path, "MARK")).result()
@@ -188,6 +189,7 @@ def test_a_job_may_run_an_event_loop_though_the_caller_forked_inside_one(run):
 
 STUCK = """
     mpqueue._engine.processes.deadlock.PATIENCE = 0.3
+    mpqueue._engine.processes.watchdog._STACK_WAIT = mpqueue._engine.processes.stack_file._GIVE_UP_AFTER = 60
     READY = threading.Event()
     def await_helper(): READY.wait()
 """
@@ -222,6 +224,7 @@ def test_a_wait_that_can_end_is_left_alone(run):
         in_thread(time.sleep, 1000)
         service = mpqueue.Service(lambda *_: (os.mkdir(f"start-{os.getpid()}"), await_helper()), 1)
         service.start()
+        jobs.eventually(lambda: any(name.startswith("start-") for name in os.listdir()))
         with Pool(3) as pool:
             waits = [pool.submit(lambda: SHARED.acquire()), pool.submit(woken), pool.submit(lambda: READY.wait(1))]
             waits[1].result(), SHARED.release()

@@ -98,7 +98,10 @@ def test_it_goes_back_before_the_result_of_a_job_that_declared_memory(run):
             for call in lambda: declared.submit(fill).result(), lambda: next(declared.map(fill, [0])):
                 pid, size = call()
                 assert resident(pid) < size
+            jobs.eventually(lambda: not pool._engine._ring.words[mpqueue._channel.layout.DECLARED])
+            (gate := jobs.Gate("gate")).block(pool, 1)  # so that the worker is not idle between the two
             first, second = pool.submit(fill), pool.submit(resident)
+            gate.open()
             assert second.result() > first.result()[1]
     """)
 

@@ -125,13 +125,13 @@ def test_a_global_queue_file_or_socket_works_or_fails_but_loses_nothing(programs
 def test_the_callers_pipes_and_sockets_close_when_it_closes_them(programs):
     programs.run("""
         import socket
-        server = socket.create_server(("127.0.0.1", 0))
-        address = server.getsockname()
+        address = f"\\0mpqueue-test-{os.getpid()}"  # Like a port, it is free once closed; but nobody else takes it.
+        server = socket.create_server(address, family=socket.AF_UNIX)
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat, Pool(2) as pool, Pool(1) as other:
             pool.submit(abs, 1).result(), other.submit(abs, 1).result()
             cat.stdin.close(), server.close()
             assert cat.wait(20) == 0
-            socket.create_server(address).close()
+            socket.create_server(address, family=socket.AF_UNIX).close()
     """)
 
 

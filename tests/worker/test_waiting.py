@@ -36,8 +36,8 @@ def test_signals_and_threads_have_their_turn_between_items_that_are_all_c(make_p
 @pytest.mark.parametrize("fault", [None, signal.SIGKILL, signal.SIGSTOP])
 def test_workers_that_slept_through_short_jobs_wake_for_long_ones(make_pool, gate, monkeypatch, fault):
     monkeypatch.setenv("PYTHON_CPU_COUNT", "1")
-    monkeypatch.setattr("mpqueue._worker.idling._SHORT_JOB", 10**7)  # however slow this machine is now
-    pool = make_pool(8)
+    # Its jobs count as short however slow this machine is now, also in a fresh worker.
+    pool = make_pool(8, initializer=lambda: setattr(mpqueue._worker.idling, "_SHORT_JOB", 10**7))
     pids, words = [worker.pid for worker in pool.workers()], pool._engine._ring.words
 
     def pour():

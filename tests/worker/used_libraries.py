@@ -7,9 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
 import mpqueue._engine.processes.deadlock
+import mpqueue._state.forking.threads
 from mpqueue import Pool
 
 mpqueue._engine.processes.deadlock.PATIENCE = 2
+mpqueue._state.forking.threads.PATIENCE = (
+    60  # A thread that waits for a core looks like one in a native call.
+)
 
 
 def check(job):
