@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Collection
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Literal, NamedTuple
 
 from ..._policy.attempts import Attempts, Decision
@@ -130,9 +130,10 @@ class Dispatcher:
     def give_back_stale(self) -> None:
         """Let other runners have the jobs that were claimed ahead, if they wait behind long ones."""
         if len(self._held) > self._workers.count:
-            stale, oldest = time.monotonic() - START_WITHIN, next(iter(self._held.values()))
-            if oldest.since < stale and self.give_back(lambda submission: submission.since < stale):
-                self.give_back()
+            stale = time.monotonic() - START_WITHIN
+            oldest = takewhile(lambda submission: submission.since < stale, self._held.values())
+            # The newer ones go back too, or they would overtake these.
+            if not all(each.future.running() or each.future.done() for each in oldest) and self.give_back():
                 self._claimer.sizer.size = 1
 
     def give_back(self, chosen: Callable[[Submission], bool] = lambda submission: True) -> bool:
@@ -158,7 +159,8 @@ class Dispatcher:
     def collect(self) -> None:
         """Decide the outcome of each job that has ended."""
         count, spent, failed, now = 0, 0.0, False, time.monotonic()
-        for submission in [each for each in self._held.values() if each.future.done()]:
+        # The newest is looked at first, so that a job which ends meanwhile is not collected after a later one.
+        for submission in reversed([each for each in reversed(self._held.values()) if each.future.done()]):
             self._release(submission)
             if (ended := self._conclude(submission, now)) is not None:
                 if attempt := self._work.decided(ended.record, _STATES[ended.decision.kind], ended.attempt):
