@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import socket
-import time
 from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .store import STATES, Lease, Store
 
 LAPSE_GRACE = 0.5
-"""Seconds that a runner gets to renew a lapsed lease. After an outage of the store, all have lapsed."""
+"""The fewest seconds that a runner gets to renew a lapsed lease. After an outage of the store, all have lapsed."""
 
 
 class About(NamedTuple):
@@ -84,30 +84,31 @@ def requeue(store: Store, job_id: str) -> bool:
 class _LastSeen(NamedTuple):
     ends: float
     renewed_after: float
-    lapsed_since: float | None
+    dead_at: float = math.inf
+    """When its grace ends, if its lease has lapsed."""
 
 
 class Peers:
     """One runner's view of the others, from one check of the leases to the next."""
 
-    def __init__(self, me: str) -> None:
-        self._me = me
+    def __init__(self, me: str, lease: float) -> None:
+        self._me, self._lease = me, lease
         self._checked_at = 0.0
         self._seen: dict[str, _LastSeen] = {}
 
-    def dead(self, leases: Iterable[Lease]) -> list[Lease]:
-        now, earlier, dead = time.monotonic(), self._seen, []
-        self._seen = {}
+    def dead(self, leases: Iterable[Lease], now: float) -> list[Lease]:
+        # What has kept this runner from the store may have kept the others too, so they get as long to come back.
+        grace = max(LAPSE_GRACE, min(now - (self._checked_at or now), self._lease))
+        earlier, self._seen, dead = self._seen, {}, []
         for lease in leases:
             if lease.runner == self._me:
                 continue
-            seen = earlier.get(lease.runner, _LastSeen(lease.ends, 0.0, None))
+            seen = earlier.get(lease.runner, _LastSeen(lease.ends, 0.0))
             if seen.ends != lease.ends:
-                seen = _LastSeen(lease.ends, self._checked_at, None)
-            if lease.lapsed and seen.lapsed_since is None:
-                seen = seen._replace(lapsed_since=now)
-            silent = seen.lapsed_since is not None and now - seen.lapsed_since >= LAPSE_GRACE
-            if silent or About.of(lease).gone(workers_too=True):
+                seen = _LastSeen(lease.ends, self._checked_at)
+            if lease.lapsed and seen.dead_at == math.inf:
+                seen = seen._replace(dead_at=now + grace)
+            if now >= seen.dead_at or About.of(lease).gone(workers_too=True):
                 dead.append(lease)
             else:
                 self._seen[lease.runner] = seen

@@ -64,7 +64,7 @@ class Runner:
         self._dispatcher = Dispatcher(
             store, self._lease.runner, settings, work, self.workers, events, self._wake
         )
-        self._peers = Peers(self._lease.runner)
+        self._peers = Peers(self._lease.runner, settings.lease)
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
         self._begun = False
@@ -281,7 +281,7 @@ class Runner:
         self._dispatcher.record()
 
     def _dismiss_dead_runners(self) -> None:
-        for lease in self._peers.dead(self._store.leases()):
+        for lease in self._peers.dead(self._store.leases(), time.monotonic()):
             logger.info("%s: runner %s is dead, so its jobs run again", self._store, lease.runner)
             kill_paused_workers(lease)
             self._dispatcher.dismiss(lease.runner)
