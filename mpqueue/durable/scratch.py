@@ -10,15 +10,16 @@ import weakref
 from contextlib import suppress
 
 # A killed process cannot clean up, so a shell reads from a pipe, and removes the folder if the pipe closes
-# without a line. The shell runs in the background, so that the program's own `os.wait` never finds it.
-_CLEANUP_SCRIPT = 'exec 3<&0; (read -r line <&3 || rm -rf -- "$1") &'
+# without a line. The shell runs in the background, so that the program's own `os.wait` never finds it. It tries
+# twice, because a worker that outlives the process by a moment may add a file just as the folder has been emptied.
+_CLEANUP_SCRIPT = 'exec 3<&0; (read -r line <&3 || rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }) &'
 
 
 class ScratchFolder:
     """Lasts until it is collected or the process ends."""
 
     def __init__(self) -> None:
-        self.path = tempfile.mkdtemp(prefix="mpqueue-")
+        self.path = os.path.join(tempfile.gettempdir(), f"mpqueue-{os.urandom(12).hex()}")
         read_fd, write_fd = os.pipe()
         weakref.finalize(self, _remove, self.path, write_fd, os.getpid())
         try:
@@ -34,6 +35,7 @@ class ScratchFolder:
             )
         finally:
             os.close(read_fd)
+        os.mkdir(self.path, 0o700)  # Only now, so that no kill can come between the folder and its shell.
 
 
 def _remove(path: str, write_fd: int, owner: int) -> None:
