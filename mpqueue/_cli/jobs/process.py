@@ -95,9 +95,10 @@ class Command:
             return os.waitstatus_to_exitcode(capture.read_until_exit(pid))
         except Interrupted:
             os.killpg(0, signal.SIGTERM)  # the worker leads the group, and outlives this signal
-            capture.read_until_closed(_CLEANUP)
-            for stream in streams:
-                stream.spill()
+            for seconds in 0, _CLEANUP:  # A worker that is slow is killed, so it first saves what it has.
+                capture.read_until_closed(seconds)
+                for stream in streams:
+                    stream.spill()
             _end_descendants()
             raise
         finally:

@@ -118,7 +118,8 @@ class ShellWork(Work):
         return self._feed.supply(waiting, self._printer.tell) if self._feed else None
 
     def claimed(self, record: Record) -> None:
-        self._first_is_due = False
+        if self._first_is_due:  # The job behind it may be waiting in the store too.
+            self._first_is_due, self._check_at = False, 0.0
         if self._manner.keep_order:
             self._order.reserve(record.id)
 
