@@ -8,7 +8,6 @@ import threading
 import time
 from functools import partial
 
-import psutil
 import pytest
 
 import mpqueue
@@ -56,10 +55,10 @@ def poll_outside(folder, worker):
 def test_a_stop_at_any_moment_leaves_no_message_half_handled(make_service, platform, tmp_path, consume):
     for folder in "new", "taken":
         (tmp_path / folder).mkdir()
-    for n in range(1000):
-        (tmp_path / "new" / str(n)).touch()
     service, chance = make_service(partial(consume, tmp_path), max_workers=2), random.Random(1)
-    for _ in range(25 if EXHAUSTIVE and platform.fork else 4):
+    for turn in range(25 if EXHAUSTIVE and platform.fork else 4):
+        for n in range(100):
+            (tmp_path / "new" / f"{turn}-{n}").touch()
         before = len(jobs.notes(tmp_path / "log"))
         with service:
             eventually(lambda: len(jobs.notes(tmp_path / "log")) > before)  # noqa: B023
@@ -68,7 +67,10 @@ def test_a_stop_at_any_moment_leaves_no_message_half_handled(make_service, platf
         assert set(counts.values()) == {2} and not os.listdir(tmp_path / "taken")
 
 
-def test_states_status_and_a_stop_inside_a_blocking_call(make_service, gate, tmp_path):
+def test_states_status_and_a_stop_inside_a_blocking_call(make_service, gate, tmp_path, monkeypatch):
+    # A worker that the machine holds up would be killed before its `finally` block.
+    monkeypatch.setattr("mpqueue._engine.processes.watchdog._PATIENCE_ON_STOP", 20)
+
     def consume(worker):
         if worker.index == 0:
             with mpqueue.critical("resizing"):
@@ -128,20 +130,25 @@ def test_a_service_that_cannot_run_says_why(make_service):
     [
         ("service.wait()", signal.SIGTERM, 0),
         ("service.wait()", signal.SIGINT, 0),
-        ("time.sleep(1000)", signal.SIGTERM, -signal.SIGTERM),
-        ("time.sleep(1000)", signal.SIGINT, -signal.SIGINT),
+        ("while True: time.sleep(0.05)", signal.SIGTERM, -signal.SIGTERM),
+        ("while True: time.sleep(0.05)", signal.SIGINT, -signal.SIGINT),
     ],
 )
 def test_a_signal_lets_the_section_finish(programs, waiting, signum, code):
     program = programs.start(f"""
         def consume(worker):
             with mpqueue.critical():
-                time.sleep(0.1)
+                jobs.eventually(lambda: os.path.exists("waiting"))
                 print("begin")
                 jobs.eventually(lambda: worker.stopping)
                 time.sleep(0.1)
                 print("end")
+        def announce():
+            if {code == 0}:
+                jobs.eventually(lambda: signal.getsignal(signal.SIGINT) is signal.getsignal(signal.SIGTERM))
+            jobs.note("waiting", "")
         with mpqueue.Service(consume, 1) as service:
+            threading.Thread(target=announce).start()
             {waiting}
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     """)
@@ -172,10 +179,12 @@ def test_sigterm_waits_for_the_sections_of_every_service(programs):
                 print("end")
         for pause in 0, 1:
             mpqueue.Service(lambda worker, pause=pause: consume(pause, worker), 1).start()
-        time.sleep(1000)
+        jobs.note("started", "")
+        while True:
+            time.sleep(0.05)
     """)
     assert [program.stdout.readline() for _ in range(2)] == ["begin\n"] * 2
-    eventually(lambda: psutil.Process(program.pid).status() == "sleeping")
+    eventually((programs.folder / "started").exists)
     program.terminate()
     assert program.communicate(timeout=20)[0] == "end\n" * 2
 

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -11,6 +12,10 @@ from click.testing import CliRunner
 from mpqueue._cli import cli
 
 SCRIPTS = sysconfig.get_path("scripts")
+GATED = ("sh", "-c", 'echo $$ >> started; until [ -e "$0" ]; do sleep 0.02; done')
+"""A command that notes its PID, and waits for the file that its argument names."""
+AMPLE = 5
+"""Seconds for a limit that a test has to outwait, and that its first steps must not reach on a busy machine."""
 
 
 class Shell:
@@ -28,6 +33,11 @@ class Shell:
 
     def bash(self, script, code=0):
         return self._run(["bash", "-euc", script], code, "")
+
+    def patched(self, patch, *arguments, code=0):
+        """Call it after a line of Python that changes one of its constants."""
+        program = f"import mpqueue._cli.running; {patch}; mpqueue._cli.main()"
+        return self._run([sys.executable, "-c", program, *arguments], code, "")
 
     def start(self, *arguments, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options

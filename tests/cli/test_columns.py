@@ -155,15 +155,12 @@ def test_an_output_that_a_later_run_has_replaced_is_made_again(mpq, tmp_path):
         assert (tmp_path / "a.out").read_text() == quality
 
 
-def test_halt_lets_running_jobs_end_and_starts_no_more(mpq):
-    jobs = (
-        "until [ -e failed ]; do sleep 0.02; done; sleep 0.5; echo slow",
-        *["true"] * 30,
-        ": > failed; false",
-    )
-    assert (
-        mpq("map", "--halt", "-j2", "sh", "-c", ":::", *jobs, *["echo late"] * 30, code=1).stdout == "slow\n"
-    )
+def test_halt_lets_running_jobs_end_and_starts_no_more(mpq, tmp_path):
+    jobs = "until [ -e go ]; do sleep 0.02; done; echo slow", *["true"] * 30, "false", *["echo late"] * 30
+    runner = mpq.start("map", "--halt", "-j2", "sh", "-c", ":::", *jobs)
+    assert "failed: false" in runner.stderr.readline()
+    (tmp_path / "go").touch()
+    assert (runner.communicate(timeout=20)[0], runner.returncode) == ("slow\n", 1)
 
 
 def test_a_tag_goes_before_each_line(mpq):

@@ -10,7 +10,7 @@ import pytest
 
 import mpqueue
 from mpqueue._cli import cli
-from tests.durable.servers import free_port
+from tests.durable.servers import reserved_port
 from tests.jobs import eventually
 from tests.programs import EXHAUSTIVE
 
@@ -222,8 +222,9 @@ def test_a_missing_job_exits_1(mpq):
 
 def test_an_unreachable_server_is_named_without_its_password(mpq):
     for call in ("push a", "run true"):
-        url = f"redis://:secret@127.0.0.1:{free_port()}/0"
-        [line] = mpq("--store", url, *call.split(), code=1).stderr.splitlines()
+        with reserved_port() as port:
+            url = f"redis://:secret@127.0.0.1:{port}/0"
+            [line] = mpq("--store", url, *call.split(), code=1).stderr.splitlines()
         assert "127.0.0.1" in line and "secret" not in line
 
 

@@ -1,5 +1,6 @@
 """`map`, with and without a store."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -10,13 +11,17 @@ import psutil
 import pytest
 
 import mpqueue
+from tests.cli.shell import AMPLE, GATED
 from tests.cli.test_arguments import HOSTILE, words
 from tests.durable.servers import RedisServer
 from tests.durable.support import on_each_store
 from tests.jobs import eventually, notes
 from tests.programs import is_gone
 
-GATED = ("sh", "-c", 'echo $$ >> started; until [ -e "$0" ]; do sleep 0.02; done')
+
+def status_of(process):
+    with contextlib.suppress(psutil.NoSuchProcess):  # A gated job starts one short `sleep` after another.
+        return process.status()
 
 
 @pytest.fixture
@@ -126,10 +131,22 @@ def test_no_argument_runs_nothing_and_says_so(mpq, lists):
 
 
 def test_a_job_that_fails_is_named_and_the_others_run(mpq):
-    jobs = "exit 3", "sleep 60", "[ $Qn = 2 ]", "echo ok"
-    done = mpq("map", "--timeout=0.4", "--retries=1", "--backoff=0", "sh", "-c", ":::", *jobs, code=1)
+    jobs = "exit 3", "[ $Qn = 2 ]", "echo ok"
+    done = mpq("map", "--retries=1", "--backoff=0", "sh", "-c", ":::", *jobs, code=1)
     assert done.stdout == "ok\n"
-    for line in ("failed: 'exit 3': exit code 3", "failed: 'sleep 60': timed out", "2 done, 2 failed"):
+    assert "failed: 'exit 3': exit code 3" in done.stderr and "2 done, 1 failed" in done.stderr
+
+
+def test_a_job_that_overruns_is_named_and_retried_and_the_next_runs(mpq):
+    done = mpq(
+        "map", "-j1", "--timeout=0.1", "--retries=1", "--backoff=0", "sleep", ":::", "60", "61", code=1
+    )
+    for line in (
+        "will retry: 60: timed out",
+        "failed: 60: timed out",
+        "failed: 61: timed out",
+        "0 done, 2 failed",
+    ):
         assert line in done.stderr
 
 
@@ -182,32 +199,32 @@ def test_a_job_that_is_ended_can_clean_up_first(mpq):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the job's state is read from /proc")
 def test_ctrl_z_pauses_a_job_and_its_time_limit_and_keeps_the_store(mpq, tmp_path):
-    call = "map", "--store=jobs.db", "--lease=0.5", "--timeout=2", *GATED, ":::", "go"
-    runner = mpq.start(
-        *call, start_new_session=False, preexec_fn=os.setpgrp
-    )  # an orphaned group ignores SIGTSTP
-    [pid] = eventually(lambda: notes(tmp_path / "started"))
-    os.killpg(runner.pid, signal.SIGTSTP)
-    job = psutil.Process(int(pid))
-    # A shell that has just called `vfork` shows no stop itself.
-    eventually(lambda: any(each.status() == psutil.STATUS_STOPPED for each in (job, *job.children())))
-    time.sleep(2)  # the time limit and the lease would end meanwhile
-    assert "another runner" in mpq(*call, code=1).stderr
-    (tmp_path / "go").touch()
-    os.killpg(runner.pid, signal.SIGCONT)
-    assert (*runner.communicate(timeout=20), runner.returncode) == ("", "", 0)
+    with RedisServer(tmp_path) as server:  # A runner that is stopped within a write would hold up SQLite.
+        call = "map", f"--store={server.url}", "--lease=0.5", f"--timeout={AMPLE}", *GATED, ":::", "go"
+        # An orphaned group ignores SIGTSTP.
+        runner = mpq.start(*call, start_new_session=False, preexec_fn=os.setpgrp)
+        [pid] = eventually(lambda: notes(tmp_path / "started"))
+        os.killpg(runner.pid, signal.SIGTSTP)
+        job = psutil.Process(int(pid))
+        # A shell that has just called `vfork` shows no stop itself.
+        eventually(lambda: psutil.STATUS_STOPPED in map(status_of, (job, *job.children())))
+        time.sleep(AMPLE)  # the time limit and the lease would end meanwhile
+        assert "another runner" in mpq(*call, code=1).stderr
+        (tmp_path / "go").touch()
+        os.killpg(runner.pid, signal.SIGCONT)
+        assert (*runner.communicate(timeout=20), runner.returncode) == ("", "", 0)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the job's state is read from /proc")
 def test_a_pause_does_not_use_up_the_grace(mpq, tmp_path):
-    runner = mpq.start("map", "--grace=3", "--store=mpqueue.db", *GATED, ":::", "go")
+    runner = mpq.start("map", f"--grace={AMPLE}", "--store=mpqueue.db", *GATED, ":::", "go")
     [pid] = eventually(lambda: notes(tmp_path / "started"))
     runner.terminate()
     assert "waiting for 1 job" in runner.stderr.readline()
     runner.send_signal(signal.SIGSTOP)
     worker = psutil.Process(int(pid)).parent()
     eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
-    time.sleep(3)
+    time.sleep(AMPLE)
     runner.send_signal(signal.SIGCONT)
     time.sleep(0.3)  # a runner that is overdue would end the job meanwhile
     (tmp_path / "go").touch()

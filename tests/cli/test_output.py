@@ -3,12 +3,15 @@
 import os
 import select
 import signal
-import sys
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from mpqueue._cli.jobs import shell_work
 from mpqueue._cli.jobs.ordering import Order
+from mpqueue._cli.jobs.process import Completed
+from mpqueue.durable.settings import Settings
 from tests.jobs import eventually
 
 FIRST_WAITS = "echo >> started; until [ $0 != 0 -o -e go ]; do sleep 0.02; done; "
@@ -96,16 +99,29 @@ def test_output_does_not_wait_for_a_retry_that_was_removed(mpq):
 
 
 def test_no_job_starts_while_too_many_wait_but_the_first_ones_retry_does(mpq, tmp_path):
-    program = (
-        "import mpqueue._cli.jobs.shell_work as work, mpqueue._cli as cli; work._MOST_PLACES = 5; cli.main()"
-    )
     script = "echo >> started; [ $0 != 0 -o $Qn = 2 ] && echo $0 $(wc -l < started)"
-    call = f"map -k -j2 --retries=1 --backoff=1 sh -c '{script}' ::: $(seq 0 199)"
-    lines = [
-        line.split() for line in mpq.bash(f"'{sys.executable}' -c '{program}' {call}").stdout.splitlines()
-    ]
+    call = "map", "-k", "-j2", "--retries=1", "--backoff=1", "sh", "-c", script, ":::", *map(str, range(200))
+    done = mpq.patched("mpqueue._cli.jobs.shell_work._MOST_PLACES = 5", *call)
+    lines = [line.split() for line in done.stdout.splitlines()]
     assert [int(number) for number, _ in lines] == list(range(200))
     assert int(lines[0][1]) < 100
+
+
+def test_jobs_that_were_given_back_start_without_pauses_while_too_many_wait(monkeypatch):
+    monkeypatch.setattr(shell_work, "_MOST_PLACES", 1)
+    monkeypatch.setattr(shell_work, "_CHECK_INTERVAL", 1000)
+    records = {job: Mock(id=job, state="todo") for job in "ab"}
+    store, manner = Mock(get=lambda ids: records), shell_work.Manner(keep_order=True, stored=False)
+    work = shell_work.ShellWork(Mock(), store, Settings(), manner, Mock(status=None), None)
+    for record in records.values():
+        work.claimed(record)
+        work.dropped(record)
+    for record in records.values():
+        work.surveyed(2)
+        assert work.room == 1
+        work.claimed(record)
+        work.decided(record, "done", work.interpret(record, Completed(0, []), None))
+        assert [released for released, _ in work.release()] == [record]
 
 
 def test_a_job_that_is_given_back_keeps_its_place():

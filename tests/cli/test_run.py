@@ -12,12 +12,11 @@ import psutil
 import pytest
 
 import mpqueue
+from tests.cli.shell import AMPLE, GATED
 from tests.durable.servers import RedisServer
 from tests.durable.support import on_each_store
 from tests.jobs import eventually, notes
 from tests.programs import is_gone
-
-GATED = ("sh", "-c", 'echo $$ >> started; until [ -e "$0" ]; do sleep 0.02; done')
 
 
 def test_run_fail_show_retry_and_rm(each_store):
@@ -77,7 +76,7 @@ def test_a_dry_run_prints_the_commands_and_changes_nothing(each_store, tmp_path)
 def test_one_runs_a_single_job_and_exits_with_its_code(mpq):
     mpq.push("exit 7", "kill -SEGV $$", "sleep 60", "true")
     for code in (7, 128 + signal.SIGSEGV, 124, 0, 55):
-        mpq("one", "--nowait", "--timeout", "0.5", "sh", "-c", code=code)
+        mpq("one", "--nowait", "--timeout", "0.5" if code == 124 else "50", "sh", "-c", code=code)
     errors = ["exit code 7", "killed by SIGSEGV", "timed out after 0.5 s", None]
     assert [job["error"] for job in mpq.jobs()] == errors
 
@@ -117,18 +116,19 @@ def test_a_timeout_ends_the_whole_tree_and_keeps_the_output(mpq):
     script = (
         "trap '' TERM; sleep 60 & echo $!; setsid sleep 60 & echo $!; (sleep 60 & echo $!); echo $$; wait"
     )
-    pids = mpq("run", "--nowait", "--timeout", "0.5", "sh", "-c", script, code=1).stdout.split()
+    pids = mpq("run", "--nowait", f"--timeout={AMPLE}", "sh", "-c", script, code=1).stdout.split()
     assert len(pids) == 4
-    eventually(lambda: all(map(is_gone, pids)), timeout=3)
+    eventually(lambda: all(map(is_gone, pids)))
 
 
 def test_a_timeout_ends_daemons_that_are_still_being_started(mpq, tmp_path):
     mpq.push("a")
-    script = "while :; do (setsid env -i sleep 60 & echo $! >> pids); sleep 0.005; done"
-    mpq("run", "--nowait", "--timeout", "0.5", "sh", "-c", script, code=1)
+    daemon = "(setsid env -i sleep 60 & echo $! >> pids)"
+    script = f"{daemon}; sleep {AMPLE - 0.5}; while :; do {daemon}; sleep 0.005; done"
+    mpq("run", "--nowait", f"--timeout={AMPLE}", "sh", "-c", script, code=1)
     pids = notes(tmp_path / "pids")
     assert pids
-    eventually(lambda: all(map(is_gone, pids)), timeout=3)
+    eventually(lambda: all(map(is_gone, pids)))
 
 
 def test_an_orphans_exit_code_is_not_taken_for_the_jobs(mpq):
@@ -170,7 +170,10 @@ def test_a_job_that_names_a_missing_program_fails_alone(mpq):
 def test_queues_are_chosen_and_weighted(mpq):
     for queue in "abc":
         mpq("push", "--queue", queue, "--from", "-", stdin="\n".join(queue + str(n) for n in range(4)))
-    done = mpq("run", "--nowait", "-j1", "--queue", "a=3", "--queue", "b", "echo")
+    patient = (
+        "mpqueue.durable.running.dispatcher.START_WITHIN = 100"  # A job that is given back has had its turn.
+    )
+    done = mpq.patched(patient, "run", "--nowait", "-j1", "--queue", "a=3", "--queue", "b", "echo")
     assert done.stdout.split() == ["a0", "a1", "b0", "a2", "a3", "b1", "b2", "b3"]
     assert mpq("run", "--nowait", "-k", "echo").stdout.split() == ["c0", "c1", "c2", "c3"]
 
@@ -200,7 +203,7 @@ def test_ctrl_c_gives_the_grace_and_a_second_one_puts_jobs_back(mpq, tmp_path):
     os.killpg(runner.pid, signal.SIGINT)
     assert runner.wait(20) == 130
     assert [(job["state"], job["attempts"]) for job in mpq.jobs()] == [("done", 1), ("todo", 0), ("todo", 0)]
-    eventually(lambda: all(map(is_gone, notes(tmp_path / "started"))), timeout=3)
+    eventually(lambda: all(map(is_gone, notes(tmp_path / "started"))))
 
 
 def test_a_killed_runners_job_ends_with_it_and_can_be_retried(each_store, tmp_path):
@@ -211,7 +214,7 @@ def test_a_killed_runners_job_ends_with_it_and_can_be_retried(each_store, tmp_pa
     assert "running" in mpq("retry", "never", code=1).stderr
     mpq("run", "--nowait", "true", code=55)
     runner.kill()
-    eventually(lambda: is_gone(pid), timeout=3)
+    eventually(lambda: is_gone(pid))
     mpq("retry", "never")
     assert mpq.listed() == ["todo never"]
 

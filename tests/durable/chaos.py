@@ -25,11 +25,14 @@ from tests.durable.servers import RedisServer
 from tests.jobs import eventually
 
 LEASE = 2
+LAPSE_GRACE = 4
+"""Far longer than the real one, so that a runner which the machine holds up is not taken for one that was hit."""
 
 RUNNER = f"""
 import os, sys, time
-import mpqueue
+import mpqueue.durable.liveness
 
+mpqueue.durable.liveness.LAPSE_GRACE = {LAPSE_GRACE}
 jobs = mpqueue.JobQueue(sys.argv[1], lease={LEASE}, backoff=0.01)
 runner, log = os.getpid(), os.open("starts", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -84,7 +87,7 @@ class Storm:
         assert all(runner.poll() is None for runner in self.runners), (self.folder / "errors").read_text()
         families = ([pid for pid, _ in About.of(lease).processes] for lease in self.jobs._store.leases())
         ours = {runner.pid for runner in self.runners}
-        return {runner: workers for runner, *workers in families if runner in ours}
+        return {runner: workers for runner, *workers in families if runner in ours and workers}
 
     def hit(self, pid, number, what):
         self.hits.setdefault(pid, time.monotonic())
@@ -129,7 +132,7 @@ class Storm:
         pids = sorted(eventually(self.workers))
         eventually(self.can_lose_a_runner)
         self.hit(pid := self.random.choice(pids), signal.SIGSTOP, "runners frozen")
-        self.rage(LEASE + 1.5, spare=pid)
+        self.rage(LEASE + LAPSE_GRACE + 1.5, spare=pid)
         os.kill(pid, signal.SIGCONT)
 
     def restart(self, server):
@@ -186,7 +189,7 @@ def prove(kind, folder, total, seed, outages=True):
             )
         storm = Storm(stack, folder, server.url if server else str(folder / "jobs.db"), seed)
         calm = max(1.5, total / 4000)
-        seconds = 2 * calm + LEASE + 2 if outages else 1
+        seconds = 2 * calm + LEASE + LAPSE_GRACE + 2 if outages else 1
         pushers = [storm.start(PUSHER, half, total, 2, seconds) for half in (0, 1)]
         while not (storm.tally["runners killed"] and storm.tally["workers killed"]):
             storm.rage(0.2)

@@ -1,5 +1,6 @@
 """A real Redis server on a free loopback port, for tests and benchmarks."""
 
+import contextlib
 import os
 import shutil
 import socket
@@ -9,10 +10,13 @@ import time
 import pytest
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextlib.contextmanager
+def reserved_port():
+    """A port that refuses connections until a server asks for it by number. Meanwhile no other test is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 def require(program):
@@ -24,7 +28,8 @@ def require(program):
 class RedisServer:
     def __init__(self, folder, *options, tls=False):
         require("redis-server")
-        self.port = free_port()
+        self._reservation = contextlib.ExitStack()
+        self.port = self._reservation.enter_context(reserved_port())
         self.url = f"redis://127.0.0.1:{self.port}/0"
         ports = ["--port", "0", "--tls-port", self.port] if tls else ["--port", self.port]
         words = ["redis-server", "--bind", "127.0.0.1", *ports, "--dir", folder, "--save", "", *options]
@@ -36,6 +41,7 @@ class RedisServer:
 
     def __exit__(self, *exc_info):
         self.kill()
+        self._reservation.close()
 
     def start(self):
         self._process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)

@@ -71,11 +71,11 @@ def test_a_bad_item_stores_nothing(memory):
 
 def test_leaving_the_loop_keeps_the_rest_for_later_and_runs_no_other_task(memory):
     other = memory.register("abs", abs).push(1)
-    for _ in memory.register("sleep", time.sleep).map([0.05 + n / 1e6 for n in range(100)], max_workers=1):
+    for _ in memory.register("sleep", time.sleep).map([0, *range(600, 699)], max_workers=1):
         break
     stats = memory.stats()
     assert (stats.running, memory.health().runners, other.state) == (0, 0, "todo")
-    assert stats.todo > 50
+    assert stats.todo == 1 + 99
 
 
 def test_a_map_uses_the_runner_that_is_running_and_does_not_outwait_it(memory):
@@ -130,8 +130,8 @@ def test_leaving_the_loop_puts_running_items_back(jobs, tmp_path):
         (tmp_path / str(seconds)).touch()
         time.sleep(seconds)
 
-    for _ in nap.map([0, 10], max_workers=2):
-        eventually((tmp_path / "10").exists)
+    for _ in nap.map([0, 600], max_workers=2):
+        eventually((tmp_path / "600").exists)
         break
     assert [(job.state, job.attempts) for job in jobs.list()] == [("done", 1), ("todo", 0)]
 

@@ -9,7 +9,8 @@ import time
 
 import pytest
 
-from mpqueue.durable.liveness import LAPSE_GRACE, About
+from mpqueue.durable import Lease
+from mpqueue.durable.liveness import LAPSE_GRACE, About, Peers
 from tests.durable.support import on_each_store
 from tests.jobs import eventually, notes
 from tests.programs import EXHAUSTIVE, is_gone
@@ -92,14 +93,24 @@ def test_only_the_job_that_kills_runners_reaches_the_limit(jobs, start):
 
 
 def test_a_job_that_outlasts_its_lease_stays_with_its_live_runner(jobs, start, starts, tmp_path):
-    job, first = jobs.push("gated", "go"), start(lease=0.3)
+    lease = 4  # A runner that the machine held up for longer would rightly lose its job.
+    job, first = jobs.push("gated", "go"), start(lease=lease)
     starts(1)
-    start(lease=0.3)
-    assert start(lease=0.3, until_empty=True).wait(20) == 0
+    start(lease=lease)
+    assert start(lease=lease, until_empty=True).wait(20) == 0
     taken = jobs._store.get([job.id])[job.id].started
-    eventually(lambda: time.time() > taken + 0.3 + LAPSE_GRACE + 0.5)  # the second runner has had its chance
+    eventually(lambda: time.time() > taken + lease + LAPSE_GRACE + 1)  # the second runner has had its chance
     (tmp_path / "go").touch()
     assert (job.result(20), len(starts(1))) == (first.pid, 1)
+
+
+@pytest.mark.parametrize(("outage", "grace"), [(0.1, LAPSE_GRACE), (12, 12), (1000, 30)])
+def test_after_an_outage_other_runners_get_time_to_reconnect(outage, grace):
+    peers, other = Peers("me", 30), Lease("other", str(About("far", "far", [])), 1, False)
+    assert peers.dead([other], 100) == []
+    lapsed = [other._replace(lapsed=True)]
+    moments = (100 + outage + later for later in (0, grace - 0.01, grace + 0.01))
+    assert [peers.dead(lapsed, moment) for moment in moments] == [[], [], lapsed]
 
 
 def freeze(process, store):
@@ -137,9 +148,10 @@ def test_a_signal_gives_the_grace_and_a_second_one_skips_it(jobs, start, starts,
     runner = start()
     starts(2)
     send(runner.pid, number)
-    time.sleep(0.2)
+    time.sleep(0.2)  # A runner that gave no grace would end the jobs meanwhile.
     (tmp_path / "go").touch()
     assert (ends.result(20), runner.poll()) == (runner.pid, None)
+    time.sleep(0.06)  # The runner has handled the first signal by now, and two within 50 ms count as one.
     send(runner.pid, number)
     assert runner.wait(20) == 0
     assert [(job.state, job.attempts) for job in jobs.list()] == [("done", 1), ("todo", 0), ("todo", 0)]
@@ -187,6 +199,21 @@ def test_a_killed_program_leaves_no_memory_store_behind(spawn, tmp_path, monkeyp
     eventually(lambda: not os.listdir(temporary))
 
 
+def test_a_scratch_folder_is_removed_although_a_file_appears_during_the_first_try(
+    spawn, tmp_path, monkeypatch
+):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    (tmp_path / "rm").write_text('#!/bin/sh\nmkdir "$0.tried" && exit 1\nexec /bin/rm "$@"\n')
+    (tmp_path / "rm").chmod(0o755)
+    script = (
+        "import os, mpqueue; os.defpath = f'{os.getcwd()}:{os.defpath}'; "
+        "jobs = mpqueue.JobQueue(':memory:'); os.kill(os.getpid(), 9)"
+    )
+    assert spawn(sys.executable, "-c", script).wait(20) == -signal.SIGKILL
+    eventually(lambda: (tmp_path / "rm.tried").exists() and not os.listdir(temporary))
+
+
 TASKS = """
 import sys
 import mpqueue
@@ -229,7 +256,9 @@ def test_tasks_push_further_jobs_from_workers(tmp_path, monkeypatch, template, h
     command = [sys.executable, "-W", "error", "-c", script, store, template]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
     assert (done.stdout, done.stderr) == ("AA AB BA BB aa ab ba bb\n", "")
-    assert not list(tmp_path.glob("mpqueue-*"))
+    eventually(
+        lambda: not list(tmp_path.glob("mpqueue-*"))
+    )  # A shell removes those of a process that was killed.
 
 
 @pytest.mark.parametrize("template", ["fork", "fresh"])

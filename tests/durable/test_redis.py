@@ -11,7 +11,7 @@ import redis
 
 import mpqueue
 from mpqueue.durable.store import LOCK
-from tests.durable.servers import RedisServer, free_port, require
+from tests.durable.servers import RedisServer, require, reserved_port
 from tests.jobs import eventually, notes
 
 DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
@@ -57,7 +57,7 @@ def test_a_malformed_url_is_refused_without_its_password(rest):
 
 
 def test_an_unreachable_server_fails_push_and_health():
-    with mpqueue.JobQueue(f"redis://:secret@127.0.0.1:{(port := free_port())}/0") as jobs:
+    with reserved_port() as port, mpqueue.JobQueue(f"redis://:secret@127.0.0.1:{port}/0") as jobs:
         with pytest.raises(mpqueue.StoreError, match=f"127.0.0.1:{port}.*refused") as caught:
             jobs.push("t")
         assert jobs.health() == (False, str(caught.value), 0)
@@ -218,15 +218,17 @@ def test_a_job_that_ends_during_an_outage_is_recorded_after_it(tmp_path, caplog)
 
 
 def test_a_runner_that_starts_during_an_outage_waits_unless_it_runs_until_empty(tmp_path, caplog):
+    kinds = []
     with RedisServer(tmp_path) as server, mpqueue.JobQueue(server.url) as jobs:
         server.kill()
         jobs.register("abs", abs)
         with pytest.raises(mpqueue.StoreError, match="refused"):
             jobs.run(1, until_empty=True)
-        jobs.start(1)
+        jobs.start(1, on_event=lambda event: kinds.append(event.kind))
         eventually(lambda: "trying again" in caplog.text)
         server.start()
         assert jobs.push("abs", -1).result(20) == 1
+        eventually(lambda: "succeeded" in kinds)  # The runner may hear of it later than this reader.
         server.kill()
     assert "has stopped" not in caplog.text
 

@@ -2,17 +2,23 @@
 
 import itertools
 import logging
+import math
 import os
 import signal
 import threading
 import time
+from concurrent.futures import Future
+from unittest.mock import Mock
 
 import pytest
 
 import mpqueue
 from mpqueue.durable import DIED, LOCK, MAX_DEATHS
+from mpqueue.durable.running import dispatcher
+from mpqueue.durable.settings import Settings
 from tests.durable.support import on_each_store
 from tests.jobs import eventually, note, notes
+from tests.programs import is_gone
 
 
 @on_each_store
@@ -164,7 +170,8 @@ def test_only_done_jobs_with_fresh_ids_are_removed_after_keep(make_queue):
     assert [job.state for job in kept] == ["done", "fail"]
 
 
-def test_queues_take_turns_by_weight(make_queue, tmp_path):
+def test_queues_take_turns_by_weight(make_queue, tmp_path, monkeypatch):
+    monkeypatch.setattr(dispatcher, "START_WITHIN", math.inf)  # A job that is given back has had its turn.
     jobs = make_queue(queues={"high": 3, "low": 1})
     task = jobs.register("note", lambda queue: note(tmp_path / "log", queue))
     for queue in ("low", "high"):
@@ -243,11 +250,15 @@ def test_stop_gives_the_grace_and_puts_the_rest_back(jobs, gate):
         gate()
         time.sleep(seconds)
 
-    nap.push_many([(0.1,), (60,), (0,)])
+    short, *_ = nap.push_many([(0.1,), (600,), (0,)])
     jobs.start(2)
     gate.await_jobs(2)
+    (patient := threading.Thread(target=jobs.stop, args=(100,))).start()
+    eventually(lambda: jobs.consumer.active_runner._stopping)
     gate.open()
-    jobs.stop(grace=0.6)
+    short.result(20)
+    jobs.stop(grace=0.1)
+    patient.join()
     assert [(job.state, job.attempts) for job in jobs.list()] == [("done", 1), ("todo", 0), ("todo", 0)]
 
 
@@ -266,19 +277,16 @@ def test_stop_ends_a_run_from_another_thread_or_a_listener(make_queue):
 def test_a_running_job_cannot_be_retried_and_is_stopped_by_remove(jobs, tmp_path):
     @jobs.task
     def lingers():
-        try:
-            note(tmp_path / "log", "started")
-            time.sleep(60)
-        finally:
-            note(tmp_path / "log", "stopped")
+        note(tmp_path / "log", os.getpid())
+        time.sleep(600)
 
     job = lingers.push()
     jobs.start(1)
-    eventually(lambda: notes(tmp_path / "log"))
+    [worker] = eventually(lambda: notes(tmp_path / "log"))
     with pytest.raises(ValueError, match="running"):
         jobs.retry(job.id)
     jobs.remove(job.id)
-    eventually(lambda: "stopped" in notes(tmp_path / "log"))
+    eventually(lambda: is_gone(worker))
     assert not list(jobs.list())
 
 
@@ -291,17 +299,44 @@ def test_jobs_claimed_ahead_go_back_when_they_wait_behind_a_long_one(jobs):
     jobs.stop(0)
 
 
+def holding(memory, *futures):
+    """A dispatcher for one worker, which holds a job for each future. Only the first two were claimed long ago."""
+    work = Mock(ahead=0.01)
+    made = dispatcher.Dispatcher(memory._store, "r", Settings(), work, Mock(count=1), Mock(), Mock())
+    for n, future in enumerate(futures):
+        made._held[str(n)] = Mock(future=future, record=Mock(id=str(n)), since=0 if n < 2 else math.inf)
+    return made
+
+
+def test_a_job_that_is_given_back_is_not_overtaken_by_one_that_was_claimed_later(memory):
+    futures, cancelled = [Future() for _ in range(3)], []
+    futures[0].set_running_or_notify_cancel()
+    for future in futures:
+        future.add_done_callback(cancelled.append)
+    holding(memory, *futures).give_back_stale()
+    assert cancelled == [futures[2], futures[1]]
+
+
+def test_a_job_that_ends_during_a_collection_is_not_collected_after_the_next(memory):
+    looks = itertools.count()  # Both jobs end, in their order, just after the first look at either.
+    made = holding(memory, *(Mock(done=lambda: next(looks) > 0) for _ in range(2)))
+    made.collect()
+    assert list(made._held) != ["0"]
+
+
 def test_a_slow_listener_does_not_cost_the_lease(make_queue):
     def dawdle(event):
-        if event.kind == "succeeded" and not lapsed:
-            time.sleep(0.8)
-            lapsed.append(jobs._store.leases()[0].lapsed)
+        if event.kind == "succeeded":
+            later = jobs._store.leases()[0].ends + 0.6
+            renewed.append(
+                eventually(lambda: (new := jobs._store.leases()[0]).ends > later and not new.lapsed)
+            )
 
-    lapsed = []
+    renewed = []
     jobs = make_queue(lease=0.6, on_event=dawdle)
     jobs.register("abs", abs).push(1)
     jobs.run(1, until_empty=True)
-    assert lapsed == [False]
+    assert renewed == [True]
 
 
 def test_a_claim_whose_reply_was_lost_is_given_back(memory, monkeypatch):

@@ -179,8 +179,9 @@ def test_runners_and_pushers_follow_a_store_that_is_removed_and_made_again(tmp_p
         runner.register("abs", abs)
         runner.start(1)
         assert pusher.push("abs", -1).result(20) == 1
-        for path in tmp_path.glob(removed):
-            path.unlink()
+        with runner._store._file._lock:  # Or the runner might make new files between two of these removals.
+            for path in tmp_path.glob(removed):
+                path.unlink()
         assert pusher.push("abs", -2).result(20) == 2
         with mpqueue.JobQueue(tmp_path / "jobs.db") as newcomer:
             assert [job.args for job in newcomer.list()] == [[-2]]
