@@ -49,15 +49,15 @@ class Server:
 
     def close(self) -> None:
         self._closing = True
-        _connect(self.address).close()  # nothing else ends an `accept`
+        # Nothing else ends an `accept`. With the key, this would wait for an answer from a thread that may have ended.
+        Client(self._listener.address).close()
         self._thread.join()
         self._listener.close()
 
     def _accept(self) -> None:
         while not self._closing:
-            with contextlib.suppress(
-                EOFError, ConnectionError, AuthenticationError
-            ):  # it died as it connected
+            # A process may die as it connects.
+            with contextlib.suppress(EOFError, ConnectionError, AuthenticationError):
                 OwnThread("mpqueue-dask", functools.partial(self._serve, self._listener.accept())).start()
 
     def _serve(self, connection: Connection) -> None:
@@ -125,7 +125,7 @@ def _forwarder(address: Address, cls: type, name: str) -> Callable[..., Any]:
         try:
             connection = idle.pop()
         except IndexError:
-            _all.append(connection := _connect(address))
+            _all.append(connection := Client(address[0], authkey=address[1]))
             connection.send(os.getpid())
         connection.send_bytes(request)
         result, error = connection.recv()
@@ -141,10 +141,6 @@ _idle: dict[int, list[Connection]] = {}
 """By process ID, since a task may fork."""
 _all: list[Connection] = []
 """Keeps a connection open even if a call on it was interrupted."""
-
-
-def _connect(address: Address) -> Connection:
-    return Client(address[0], authkey=address[1])
 
 
 def _enter(self: Any) -> Any:

@@ -132,6 +132,23 @@ def test_the_plugin_can_be_replaced_and_removed(run_script):
     run_script(IMPORTS, on_cluster(body))
 
 
+def test_the_server_of_locks_closes_while_it_is_between_two_connections(run_script):
+    run_script("""
+        import signal, time
+        from mpqueue.integrations._dask_coordination import Server
+
+        class Stalled(Server):
+            def _accept(self):
+                while not self._closing:
+                    time.sleep(0.001)
+                super()._accept()
+
+        signal.alarm(20)
+        Stalled(None).close()
+        Server(None).close()
+    """)
+
+
 def test_a_store_reaches_its_target_under_a_lock(run_script):
     body = """
         import dask.array, numpy as np
