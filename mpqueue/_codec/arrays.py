@@ -36,7 +36,7 @@ _ends: weakref.WeakValueDictionary[int, Arrays] = weakref.WeakValueDictionary()
 """This process's end of each pool, by the key with which pickles name it."""
 _mapped: weakref.WeakValueDictionary[Hashable, Mapping] = weakref.WeakValueDictionary()
 """The writable mappings that this process holds, by their sources."""
-_loans: weakref.WeakValueDictionary[int, _Loan] = weakref.WeakValueDictionary()
+_held_files: weakref.WeakValueDictionary[int, _HeldFile] = weakref.WeakValueDictionary()
 """The mapped files that jobs are using, by the IDs of their owners."""
 
 ANOTHER_FILE = object()
@@ -79,7 +79,7 @@ class Arrays:
         self.key = key
         _ends[key] = self
 
-    def reduce(self, obj: Any, pins: list[Any]) -> Any:
+    def reduce(self, obj: object, pins: list[Any]) -> Any:
         """How to send an object of NumPy's, or `None` for its own way."""
         if (numpy := sys.modules.get("numpy")) is None:
             return None
@@ -164,7 +164,7 @@ class CallerArrays(Arrays):
             found = owner.address, file
         else:
             return None
-        return self._lend(array, owner, *found, pins)
+        return self._refer_to_file(array, owner, *found, pins)
 
     def _refer_to_inherited(self, array: Any) -> tuple[Any, ...] | None:
         """Anonymous shared memory has no name, but forked workers have it at the same address."""
@@ -183,23 +183,23 @@ class CallerArrays(Arrays):
             return None if mapping is None and file.returnable else file.map(private=False)
         return mapping
 
-    def _lend(
+    def _refer_to_file(
         self, array: Any, owner: Any, address: int, file: FileRange, pins: list[Any]
     ) -> tuple[Any, ...] | None:
         writable = array.flags.writeable
         if not writable and _pickles_itself(array.__class__):
             return None
-        loan = _loans.get(id(owner))
-        if loan is None or loan.file.size != file.size:
+        held = _held_files.get(id(owner))
+        if held is None or held.file.size != file.size:
             pins.append(ANOTHER_FILE)
-            # A loan keeps a descriptor open, and a queue of jobs over many files must not use them all up.
-            if len(_loans) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 > 0:
+            # Each that is held takes a descriptor, and a queue of jobs over many files must not use them all up.
+            if len(_held_files) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4 > 0:
                 return self._geometry(array, file._replace(returnable=False), address) if writable else None
-            loan = _loans[id(owner)] = _Loan(array, owner, address, file)
-        pins.append(loan)
-        if not loan.file.returnable:  # `multiprocessing` reuses the memory of an array that is dropped
+            held = _held_files[id(owner)] = _HeldFile(array, owner, address, file)
+        pins.append(held)
+        if not held.file.returnable:  # `multiprocessing` reuses the memory of an array that is dropped
             pins += [base for base in memory.bases_of(array) if isinstance(base, ctypes.Array)]
-        return self._geometry(array, loan.file if writable else loan, address)
+        return self._geometry(array, held.file if writable else held, address)
 
 
 class WorkerArrays(Arrays):
@@ -236,7 +236,7 @@ class WorkerArrays(Arrays):
         return FileRange(*source).map(private=False) if _is_file(source) else self._heap.map(Chunk(*source))
 
 
-class _Loan:
+class _HeldFile:
     """Keeps a mapped file open while jobs need it, so that it may be removed before they start.
 
     It loads as a copy-on-write mapping of the file, which the read-only views in one pickle share.
@@ -301,9 +301,7 @@ def _view(key: int, source: Any, shape: Any, dtype: Any, offset: int, strides: A
 
 
 def _view_as(cls: type, attributes: dict[str, Any], *view: Any) -> Any:
-    array = memory.view_as(cls, _view(*view), attributes)
-    if isinstance(array, sys.modules["numpy"].memmap) and isinstance(
-        owner := memory.owner_of(array), Mapping
-    ):
+    array, memmap = memory.view_as(cls, _view(*view), attributes), sys.modules["numpy"].memmap
+    if isinstance(array, memmap) and isinstance(owner := memory.owner_of(array), Mapping):
         vars(array).update(_mmap=owner, flush=owner.flush)
     return array

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._channel.arena import CALLER, Arena
@@ -63,10 +62,10 @@ class CallerCodec(Codec):
         for module in modules.own_files():
             self.imported_classes(module)
 
-    def is_inherited(self, obj: Any) -> bool:
+    def is_inherited(self, obj: object) -> bool:
         return (holder := self.inherited.get(id(obj))) is not None and holder() is obj
 
-    def can_pickle(self, value: Any) -> bool:
+    def can_pickle(self, value: object) -> bool:
         """Whether a copy can be made for a process that has inherited nothing."""
         try:
             Pickler(_Stranger(0, self.arena)).dump(value)
@@ -74,7 +73,7 @@ class CallerCodec(Codec):
             return False
         return True
 
-    def share(self, value: Any, shape: Any, dtype: Any) -> Any:
+    def share(self, value: object, shape: Any, dtype: Any) -> Any:
         return sharing.share(self.arrays, value, shape, dtype)
 
     def trim(self) -> None:
@@ -108,17 +107,16 @@ class CallerCodec(Codec):
             self._imported_classes[module] = classes
         return self._imported_classes[module]
 
-    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
+    def refer(self, obj: object, pickler: Pickler) -> Reduction | None:
         with self.mutex:
             return self.catalog.refer(obj, pickler)
-
-    def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
-        return _reduce_cached_property if cls is functools.cached_property else None
 
     def recall(self, token: int, definition: bytes | None) -> Any:
         return self.catalog.lookup(token)
 
-    def blame(self, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: Exception) -> Exception:
+    def blame(
+        self, fn: object, args: tuple[Any, ...], kwargs: Mapping[str, Any], error: Exception
+    ) -> Exception:
         """An error that names the part of a call which could not be pickled."""
         suspects = [
             ("the function", fn),
@@ -136,13 +134,8 @@ class CallerCodec(Codec):
         return untravelled(pickle.PicklingError, f"job {naming.name_of(fn)!r}", error)
 
 
-def _reduce_cached_property(member: Any) -> Reduction:
-    """Before Python 3.12 it holds a lock, which has no pickle."""
-    return functools.cached_property, (member.func,), {"attrname": member.attrname}
-
-
 class _Stranger(Codec):
     """An end that has the user's modules, but not the script."""
 
-    def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
+    def refer_to_value(self, obj: object, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
         return None if variable[0] == "__main__" else super().refer_to_value(obj, variable, pickler)

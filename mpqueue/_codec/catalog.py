@@ -38,7 +38,7 @@ Census = tuple[int, list[int]]
 """The latest token of a definition, and the tokens of those definitions that the caller still has."""
 
 
-class _Entry(NamedTuple):
+class _Listing(NamedTuple):
     holder: Holder
     token: int
     definition: bytes | None
@@ -48,7 +48,7 @@ class _Entry(NamedTuple):
     """With `paths`, the names in the definition. The class itself is among them, and must not be kept alive."""
 
 
-_GONE = _Entry(lambda: None, 0, None, [], frozenset(), [])
+_GONE = _Listing(lambda: None, 0, None, [], frozenset(), [])
 
 
 class Catalog:
@@ -57,11 +57,10 @@ class Catalog:
     def __init__(self, codec: Codec, inherited: dict[int, Holder]) -> None:
         self._codec = codec
         self._inherited = inherited
-        self._by_address: dict[int, _Entry] = {}
-        self._by_token: dict[int, _Entry] = {}
-        self._former: dict[
-            int, Holder
-        ] = {}  # what earlier workers had inherited, which their results may name
+        self._by_address: dict[int, _Listing] = {}
+        self._by_token: dict[int, _Listing] = {}
+        # What earlier workers had inherited, which their results may name.
+        self._former: dict[int, Holder] = {}
         self._tokens = itertools.count(-1, -1)
         self._latest = 0
         self.defined_bytes = 0
@@ -76,9 +75,9 @@ class Catalog:
             raise LookupError("it refers to a class or function that the caller no longer has")
         return obj
 
-    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
-        entry = self._by_address.get(id(obj))
-        if entry is None or entry.holder() is not obj:
+    def refer(self, obj: object, pickler: Pickler) -> Reduction | None:
+        listing = self._by_address.get(id(obj))
+        if listing is None or listing.holder() is not obj:
             if id(obj) in self._inherited and self._inherited[id(obj)]() is obj:
                 self._enter(obj, id(obj), None, [], frozenset())
             elif pickler.bundle is not None:
@@ -86,18 +85,20 @@ class Catalog:
                 return None
             else:
                 self._define(obj)
-            entry = self._by_address[id(obj)]
-        pickler.pins.append((obj, entry))
-        if entry.paths or entry.classes:
-            pickler.names |= entry.paths.union(cls for each in entry.classes if (cls := each()) is not None)
-        return recall, (self._codec.key, entry.token, entry.definition)
+            listing = self._by_address[id(obj)]
+        pickler.pins.append((obj, listing))
+        if listing.paths or listing.classes:
+            pickler.names |= listing.paths.union(
+                cls for each in listing.classes if (cls := each()) is not None
+            )
+        return recall, (self._codec.key, listing.token, listing.definition)
 
     def census(self) -> Census:
         return self._latest, [token for token in self._by_token.copy() if token < 0]
 
     def defined(self) -> dict[int, Holder]:
         """What has been sent, by its tokens. A new fork has all of it, and must not make twins."""
-        return {token: entry.holder for token, entry in self._by_token.copy().items() if token < 0}
+        return {token: listing.holder for token, listing in self._by_token.copy().items() if token < 0}
 
     def replace_inherited(self, inherited: dict[int, Holder]) -> None:
         """New workers start. What was defined for the old ones may have changed since."""
@@ -107,7 +108,7 @@ class Catalog:
             del self._inherited[address]
         self._by_address.clear()
 
-    def _define(self, obj: Any) -> None:
+    def _define(self, obj: object) -> None:
         """Pickle the object together with all new ones that it holds, since they may hold it in turn."""
         bundle: dict[int, Any] = {}
         if isinstance(obj, types.CodeType):
@@ -118,7 +119,7 @@ class Catalog:
             self._enter(member, token, packed.packet, packed.pins, packed.names)
 
     def _enter(
-        self, obj: Any, token: int, definition: bytes | None, pins: list[Any], names: frozenset[Any]
+        self, obj: object, token: int, definition: bytes | None, pins: list[Any], names: frozenset[Any]
     ) -> None:
         by_token, by_address, address = self._by_token, self._by_address, id(obj)
 
@@ -127,10 +128,10 @@ class Catalog:
             by_address.pop(address, None)
 
         classes = {name for name in names if isinstance(name, type)}
-        entry = _Entry(
+        listing = _Listing(
             weakref.ref(obj, forget), token, definition, pins, names - classes, [*map(weakref.ref, classes)]
         )
-        by_token[token] = by_address[address] = entry
+        by_token[token] = by_address[address] = listing
         self._latest = min(self._latest, token)
 
 
@@ -167,7 +168,7 @@ class Twins:
                 del script_globals()[cls.__qualname__]
         return classes
 
-    def refer(self, obj: Any) -> Reduction | None:
+    def refer(self, obj: object) -> Reduction | None:
         holder = self._inherited.get(id(obj))
         token = id(obj) if holder and holder() is obj else self._tokens.get(id(obj))
         return None if token is None else (recall, (self._codec.key, token))

@@ -14,9 +14,8 @@ from .naming import is_importable, look_up
 
 
 def reduce(cls: type) -> tuple[Any, ...]:
-    if "__annotate_func__" in vars(
-        cls
-    ):  # From 3.14, annotations are stored, and so copied, only once evaluated.
+    # From 3.14, annotations are stored, and so copied, only once evaluated.
+    if "__annotate_func__" in vars(cls):
         with contextlib.suppress(Exception):
             cls.__annotations__  # noqa: B018
     make, arguments, state, _, _, fill = _dynamic_class_reduce(cls)

@@ -134,13 +134,8 @@ class Unpacker:
     def __init__(
         self, codec: Codec, forms: bytes, entries: Sequence[Any], preamble: Preamble, cargo: memoryview | None
     ) -> None:
-        self._codec, self._forms, self._entries, self._preamble, self._cargo = (
-            codec,
-            forms,
-            entries,
-            preamble,
-            cargo,
-        )
+        self._codec, self._forms, self._entries = codec, forms, entries
+        self._preamble, self._cargo = preamble, cargo
         self._shape: Shape | None = None
         self._next_piece: Callable[[], Any] | None = None
         self._missing: Exception | None = None

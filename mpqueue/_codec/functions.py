@@ -88,6 +88,11 @@ def reduce_cached(cached: Any) -> tuple[Any, ...]:
     return _cached, (cached.__wrapped__, cached.cache_parameters())
 
 
+def reduce_cached_property(member: functools.cached_property[Any]) -> tuple[Any, ...]:
+    """Before Python 3.12 it holds a lock, which has no pickle."""
+    return functools.cached_property, (member.func,), {"attrname": member.attrname}
+
+
 def reduce_dispatcher(function: Any) -> tuple[Any, ...]:
     return _dispatcher, (dict(function.registry),)
 
@@ -117,6 +122,6 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def _assign(obj: Any, attributes: dict[str, Any]) -> None:
+def _assign(obj: object, attributes: dict[str, Any]) -> None:
     for name, value in attributes.items():
         setattr(obj, name, value)

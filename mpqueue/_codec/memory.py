@@ -37,9 +37,8 @@ def is_shared(array: Any) -> bool:
         return False
     if isinstance(owner, Mapping):
         return owner.source is not None
-    if (
-        type(owner).__module__.partition(".")[0] == "sklearn"
-    ):  # Asking the kernel for each tree of a forest is slow.
+    # Asking the kernel for each tree of a forest is slow.
+    if type(owner).__module__.partition(".")[0] == "sklearn":
         return False
     if type(owner).__module__ == "pyarrow.lib" and not array.flags.writeable:  # Arrow's data never changes.
         return False

@@ -22,7 +22,7 @@ def look_up(module: str, qualname: str) -> Any:
     )
 
 
-def is_named(obj: Any) -> bool:
+def is_named(obj: object) -> bool:
     """Whether its own module and name lead to it. A closure that is merely bound to a global is not."""
     module, qualname = getattr(obj, "__module__", None), getattr(obj, "__qualname__", None)
     if type(module) is not str or type(qualname) is not str:
@@ -33,7 +33,7 @@ def is_named(obj: Any) -> bool:
     return found is obj
 
 
-def is_importable(obj: Any) -> bool:
+def is_importable(obj: object) -> bool:
     return is_named(obj) and obj.__module__ != "__main__"
 
 
@@ -55,7 +55,7 @@ def variable_holding(obj: object) -> tuple[str, str] | None:
     return None
 
 
-def name_of_module(value: Any) -> str | None:
+def name_of_module(value: object) -> str | None:
     """`None` for a module that `sys.modules` does not have under its name, and for anything else."""
     if not issubclass(type(value), types.ModuleType):
         return None
@@ -88,13 +88,13 @@ def is_dispatcher(function: types.FunctionType) -> bool:
     return function.__globals__ is vars(functools) and "registry" in vars(function)
 
 
-def is_hidden_generator(obj: Any) -> bool:
+def is_hidden_generator(obj: object) -> bool:
     """Whether it is the one behind `random.random` or `numpy.random.rand`. A copy would repeat its numbers."""
     numpy = sys.modules.get("numpy.random.mtrand")
     return obj is not None and (obj is getattr(random, "_inst", None) or obj is getattr(numpy, "_rand", None))
 
 
-def name_of(fn: Any) -> str:
+def name_of(fn: object) -> str:
     """A job's name."""
     while isinstance(fn, functools.partial):
         fn = fn.func

@@ -60,15 +60,15 @@ class End:
         """Whether the other end finds one of the user's classes by importing it."""
         return naming.is_importable(cls)
 
-    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
+    def refer(self, obj: object, pickler: Pickler) -> Reduction | None:
         """How the other end finds its twin of a class or code object; `None` sends a copy."""
         return None
 
-    def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
+    def refer_to_value(self, obj: object, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
         """The same for a function or sentinel that is the value of one of the user's variables."""
         return naming.look_up, variable
 
-    def refer_to_shared(self, obj: Any, pickler: Pickler) -> Reduction | None:
+    def refer_to_shared(self, obj: object, pickler: Pickler) -> Reduction | None:
         """The same for an instance of one of the `shared_classes`."""
         return None
 
@@ -76,7 +76,7 @@ class End:
         """For the instances of a class that would otherwise go in pickle's own way."""
         return None
 
-    def note(self, obj: Any, pickler: Pickler) -> None:
+    def note(self, obj: object, pickler: Pickler) -> None:
         """One of the user's classes or modules is being pickled, or a function of the user's is being copied."""
 
 
@@ -176,7 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reducer = self.process_reducers.get(cls)
         return None if reducer is None or _is_value(cls) else reducer
 
-    def goes_by_class(self, obj: Any) -> bool:
+    def goes_by_class(self, obj: object) -> bool:
         """Whether `reducer_override` leaves every object of its class to `reducer_for`."""
         cls = type(obj)
         special = cls in REDUCERS or id(cls) in self.codec.shared_classes
@@ -206,12 +206,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.codec.note(function, self)
         return functions.reduce(function, module, whole=self.whole)
 
-    def _by_name(self, obj: Any) -> Any:
+    def _by_name(self, obj: object) -> Any:
         """cloudpickle would look the name up again, which matters only if a module is registered to go by value."""
         any_by_value = cloudpickle.list_registry_pickle_by_value()
         return super().reducer_override(obj) if any_by_value else NotImplemented
 
-    def _refer_to_value(self, obj: Any) -> Reduction | None:
+    def _refer_to_value(self, obj: object) -> Reduction | None:
         # A class that is being defined takes copies of its functions, since those may lead back to it.
         if type(obj) is types.MethodType or (self.bundle is not None and type(obj) is not object):
             return None
@@ -244,6 +244,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         types.CodeType: _reduce_code,
         types.CellType: lambda _, cell: functions.reduce_cell(cell),
         types.MethodType: lambda _, method: functions.reduce_method(method),
+        functools.cached_property: lambda _, member: functions.reduce_cached_property(member),
         CACHED_FUNCTION: _reduce_cached,
         object: _reduce_sentinel,
         types.ModuleType: _reduce_module,

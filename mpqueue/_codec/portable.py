@@ -31,7 +31,7 @@ class PortableCodec(End):
     def __init__(self) -> None:
         super().__init__(0)
         self._locals: dict[tuple[str, str], type] = {}
-        self._pickler = _Pickler(self)
+        self._pickler = _PortablePickler(self)
 
     def add_classes(self, classes: Iterable[type]) -> None:
         """Let these go by name although they were defined in a function, so that a value loads as one of theirs."""
@@ -54,7 +54,7 @@ class PortableCodec(End):
         if data[0] == PICKLE:
             return pickle.loads(data)
         if (kind := data[:1]) == _LOCAL:
-            return _Unpickler(data[1:], self._locals).load()
+            return _LocalsUnpickler(data[1:], self._locals).load()
         return PosixPath(marshal.loads(data[1:])) if kind == _PATH else marshal.loads(data)
 
     def goes_by_name(self, cls: type) -> bool:
@@ -69,7 +69,7 @@ class PortableCodec(End):
         return _local_class, (name,)
 
 
-class _Pickler(Pickler):
+class _PortablePickler(Pickler):
     """It remembers the classes that go by name, which halves the time for a small object."""
 
     def __init__(self, codec: End) -> None:
@@ -86,7 +86,7 @@ class _Pickler(Pickler):
         return reduction
 
 
-class _Unpickler(pickle.Unpickler):
+class _LocalsUnpickler(pickle.Unpickler):
     def __init__(self, data: bytes, classes: dict[tuple[str, str], type]) -> None:
         super().__init__(io.BytesIO(data))
         self._classes = classes
@@ -97,7 +97,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _local_class(name: tuple[str, str]) -> type:
-    """`_Unpickler` puts a look-up in its place."""
+    """`_LocalsUnpickler` puts a look-up in its place."""
     raise LookupError(name)
 
 

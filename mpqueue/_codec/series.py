@@ -59,7 +59,7 @@ class Series(Pickler):
         self._base: Any = None
         self._patience = _MOST_MISSES
 
-    def add(self, value: Any) -> bytes | None:
+    def add(self, value: object) -> bytes | None:
         """The value's piece, or `None` if it needs a packet of its own."""
         if self._patience:
             try:
@@ -185,13 +185,13 @@ def _constants_among(sample: list[Any]) -> list[Any]:
     return named + [each for each in sample if type(each) is str and len(each) <= 64 and each not in names]
 
 
-def _is_singular(obj: Any) -> bool:
+def _is_singular(obj: object) -> bool:
     """Whether it is one of the few values of its class, which many items have in common."""
     cls = type(obj)
     return issubclass(cls, enum.Enum) or (cls.__module__, cls.__name__) in _ZONES
 
 
-def _is_constant(obj: Any) -> bool:
+def _is_constant(obj: object) -> bool:
     if issubclass(type(obj), type) or _is_singular(obj):
         return True
     # Cython's functions have classes of their own, which are named like the built-in one.

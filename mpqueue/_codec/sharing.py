@@ -27,7 +27,7 @@ def share(arrays: CallerArrays, value: Any, shape: Any, dtype: Any) -> Any:
     if value is None or shape is not None or _becomes_array(value, dtype):
         return arrays.share(value, shape, dtype)
     file = io.BytesIO()
-    pickler = _Pickler(file, arrays)
+    pickler = _SharingPickler(file, arrays)
     try:
         pickler.dump(value if dtype is None else value.astype(dtype))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
@@ -35,10 +35,10 @@ def share(arrays: CallerArrays, value: Any, shape: Any, dtype: Any) -> Any:
             pickle.PicklingError, f"the {type(value).__name__} given to share()", error
         ) from error
     file.seek(0)
-    return _Unpickler(file, pickler.parts).load()
+    return _SharingUnpickler(file, pickler.parts).load()
 
 
-def is_kept(obj: Any) -> bool:
+def is_kept(obj: object) -> bool:
     """Whether it is code or a sentinel, which a copy has in common with its original."""
     return isinstance(obj, _KEPT) or type(obj) is object
 
@@ -77,7 +77,7 @@ class Frozen:
         return freeze, (self._array.ravel().tolist(), self._array.shape)
 
 
-def _becomes_array(value: Any, dtype: Any) -> bool:
+def _becomes_array(value: object, dtype: Any) -> bool:
     if type(value) is list or isinstance(value, numbers.Number):
         return True
     numpy = sys.modules.get("numpy")
@@ -86,7 +86,7 @@ def _becomes_array(value: Any, dtype: Any) -> bool:
     return dtype is not None and not hasattr(value, "astype")
 
 
-class _Pickler(pickle.Pickler):
+class _SharingPickler(pickle.Pickler):
     """Its pickle is loaded in this process, so the shared arrays and the user's code are handed over as they are."""
 
     def __init__(self, file: io.BytesIO, arrays: CallerArrays) -> None:
@@ -95,7 +95,7 @@ class _Pickler(pickle.Pickler):
         """Originals and what replaces them, by the addresses of the originals."""
         self._arrays = arrays
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: object) -> int | None:
         if type(obj) in ATOMS:
             return None
         if id(obj) not in self.parts:
@@ -139,7 +139,7 @@ class _Pickler(pickle.Pickler):
         return self._arrays.share(obj, None, None)
 
 
-class _Unpickler(pickle.Unpickler):
+class _SharingUnpickler(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, parts: dict[int, tuple[Any, Any]]) -> None:
         super().__init__(file)
         self._parts = parts

@@ -29,7 +29,7 @@ from .arrays import Arrays, CallerArrays, WorkerArrays
 _WIDEST = 16  # bytes of an element
 _SMALL = 1024
 
-_lent: weakref.WeakValueDictionary[tuple[int, int, int], Mapping] = weakref.WeakValueDictionary()
+_in_use: weakref.WeakValueDictionary[tuple[int, int, int], Mapping] = weakref.WeakValueDictionary()
 """The shared storages that jobs are using, by the device, inode and offset of their memory."""
 
 
@@ -147,8 +147,8 @@ def _refer(tensor: Any, storage: Any, end: Arrays, pins: list[Any]) -> tuple[Any
         return None
     key, copy = (file.device, file.inode, file.offset), None
     if not isinstance(end, WorkerArrays):
-        if (mapping := _lent.get(key)) is None:
-            mapping = _lent[key] = Mapping(storage.data_ptr(), file.size, file, storage)
+        if (mapping := _in_use.get(key)) is None:
+            mapping = _in_use[key] = Mapping(storage.data_ptr(), file.size, file, storage)
             pins.append(arrays.ANOTHER_FILE)
         pins.append(mapping)
     elif key not in end.borrowed:  # The caller may not have it, and this worker may be gone by then.
@@ -263,7 +263,7 @@ def _gather(data: Any, earlier: list[tuple[Any, Any]], *layout: Any) -> Any:
 
 def _over_shared(pool: int, place: tuple[Any, ...], copy: Any, dtype: str, *layout: Any) -> Any:
     file, end = FileRange(*place), arrays.end_of(pool)
-    mapping = _lent.get(key := (file.device, file.inode, file.offset))
+    mapping = _in_use.get(key := (file.device, file.inode, file.offset))
     if mapping is None and copy is not None:
         return copy
     if mapping is None:
@@ -273,7 +273,7 @@ def _over_shared(pool: int, place: tuple[Any, ...], copy: Any, dtype: str, *layo
         finally:
             os.close(fd)
         storage = whole[file.offset :] if file.offset else whole
-        mapping = _lent[key] = Mapping(storage.data_ptr(), file.size, file, storage)
+        mapping = _in_use[key] = Mapping(storage.data_ptr(), file.size, file, storage)
     if isinstance(end, WorkerArrays):
         end.borrowed[key] = mapping
     return _lay(mapping.keep, dtype, *layout)

@@ -54,7 +54,7 @@ class Codec(End):
         codecs[key] = self
 
     def pack(
-        self, value: Any, inline: int, inspect: Callable[[Pickler, Packed], None] | None = None
+        self, value: object, inline: int, inspect: Callable[[Pickler, Packed], None] | None = None
     ) -> Packed:
         """Pack into at most `inline` bytes, with the help of the arena. `inspect` sees the pickler afterwards."""
         try:
@@ -69,7 +69,7 @@ class Codec(End):
         self._idle.append(pickler)
         return packed
 
-    def pack_with(self, pickler: Pickler, value: Any, inline: int) -> Packed:
+    def pack_with(self, pickler: Pickler, value: object, inline: int) -> Packed:
         pickler.dump(value)
         pieces = pickler.pieces
         size = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
@@ -78,7 +78,7 @@ class Codec(End):
         block = self.arena.store(pieces, pickler.buffers)
         return Packed(block.reference, [*pickler.pins, block], pickler.names, block.size)
 
-    def pack_whole(self, value: Any) -> bytes:
+    def pack_whole(self, value: object) -> bytes:
         """One pickle, however large."""
         pickler = Pickler(self, out_of_band=False)
         pickler.dump(value)
@@ -108,7 +108,7 @@ class Codec(End):
 class Pickled:
     """A value as it is now. Pickled later, it still loads as that, or fails as that would have."""
 
-    def __init__(self, codec: Codec, value: Any) -> None:
+    def __init__(self, codec: Codec, value: object) -> None:
         self._packed: Packed | Exception
         try:
             self._packed = codec.pack(value, 4096)

@@ -21,7 +21,7 @@ class WorkerCodec(Codec):
     def goes_by_name(self, cls: type) -> bool:
         return self.twins.refer(cls) is None and naming.is_importable(cls)
 
-    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
+    def refer(self, obj: object, pickler: Pickler) -> Reduction | None:
         return self.twins.refer(obj)
 
     def recall(self, token: int, definition: bytes | None) -> Any:

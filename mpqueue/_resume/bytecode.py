@@ -10,11 +10,8 @@ import re
 from types import CodeType
 from typing import Any
 
-_FILLERS = {
-    "EXTENDED_ARG",
-    "NOP",
-    "NOT_TAKEN",
-}  # The compiler leaves a NOP wherever a line has no other code.
+# The compiler leaves a NOP wherever a line has no other code.
+_FILLERS = {"EXTENDED_ARG", "NOP", "NOT_TAKEN"}
 _LABELS = {"__doc__", "__firstlineno__"}  # The body of a class assigns these.
 _CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}

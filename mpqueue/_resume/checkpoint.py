@@ -185,7 +185,7 @@ class Checkpoint:
 
     # Finding results.
 
-    def look_up(self, index: int, value: Any, output: str) -> Kept | Pending | None:
+    def look_up(self, index: int, value: object, output: str) -> Kept | Pending | None:
         """`None` is for an item whose result cannot be kept."""
         if not (described := self._describe(index, value)):
             return None
@@ -204,7 +204,9 @@ class Checkpoint:
             return None
         return kept or tuple.__new__(Pending, (key, item, basis, shared))
 
-    def _describe(self, index: int, value: Any) -> tuple[bytes, Item, Basis, Sequence[SharedContents]] | None:
+    def _describe(
+        self, index: int, value: object
+    ) -> tuple[bytes, Item, Basis, Sequence[SharedContents]] | None:
         if type(value) in SCALARS:
             key, text = hash_scalar(value)
             item = tuple.__new__(Item, (possible_paths((text,)), b"", b"", "")) if text else _PLAIN_ITEM
@@ -285,11 +287,9 @@ class Checkpoint:
                     self._bases[each.digest] = each
                     pieces += encode(_BASIS, each.digest, b"", b"", each.text)
             files = inputs, outputs, item.order, self._run if outputs else ""
-            read = (
-                [each for each in unpack_stamps(outputs) if each[2] < self.read_before]
-                if self.read_before
-                else []
-            )
+            read = self.read_before and [
+                each for each in unpack_stamps(outputs) if each[2] < self.read_before
+            ]
             notes = item.place + marshal.dumps((*files, pack_stamps(read)) if read else files, 2) + _FORMAT_2
             pieces += encode(key, basis.digest, item_basis.digest, notes, data)
             if (size := size + len(data)) > _WRITE_SIZE:
@@ -319,11 +319,8 @@ class Checkpoint:
             try:
                 with self._resources:
                     self._check_writes([*self._program.shared, *self._recent.all()], thorough=True)
-                    if (
-                        complete
-                        and self._keeping
-                        and (self._out_of_date or 4 * self._waste > self._file.size)
-                    ):
+                    is_wasteful = self._out_of_date or 4 * self._waste > self._file.size
+                    if complete and self._keeping and is_wasteful:
                         self._index()
                         self._compact(self._is_wanted)
             except OSError as error:

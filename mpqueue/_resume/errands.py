@@ -34,7 +34,7 @@ def run_errand(errand: Errand, folder: str, call: Callable[..., Any], args: tupl
     return (value, inputs, outputs) if inputs or outputs or type(value) is tuple else value
 
 
-def open_parcel(parcel: Any) -> tuple[Any, bytes, bytes]:
+def open_parcel(parcel: object) -> tuple[Any, bytes, bytes]:
     """The job's result, and the stamps of its inputs and of its outputs."""
     return parcel if type(parcel) is tuple else (parcel, b"", b"")
 

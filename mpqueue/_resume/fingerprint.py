@@ -46,7 +46,6 @@ SCALARS = ATOMS | {PosixPath}
 
 _DEEPEST = 1 << 18
 _ONLY_STR = frozenset({str})
-_ADDRESSES = {"_stop_words_id"}  # The text vectorizers of scikit-learn keep an `id` in this attribute.
 _READERS_OF_ENVIRONMENT = (os.getenv, os.getenvb, os.path.expandvars)
 
 
@@ -89,7 +88,7 @@ class Fingerprinter:
         self._keys: list[Any] = []
         self._known: dict[int, tuple[Any, bytes]] = {}  # It keeps each object, whose address could be reused.
 
-    def of(self, value: Any) -> bytes:
+    def of(self, value: object) -> bytes:
         """Returns 16 bytes."""
         node = self._open(value)
         return node if isinstance(node, bytes) else self._hash_tree(value, node)
@@ -98,7 +97,7 @@ class Fingerprinter:
         """A hash of the order of the dicts in `arguments`. It is empty if none has several keys."""
         return self.of(self._keys[:])[:8] if self._keys else b""
 
-    def _hash_tree(self, obj: Any, node: _Node) -> bytes:
+    def _hash_tree(self, obj: object, node: _Node) -> bytes:
         """It uses no recursion, so the value may be far deeper than a pickle."""
         known, depths, stack = self._known, {id(obj): 0}, list[tuple[Any, _Node]]()
         while True:
@@ -174,7 +173,7 @@ def hash_scalar(value: Any) -> tuple[bytes, str]:
     return xxh3_128_digest(b"atom" + marshal.dumps(value, MARSHAL_VERSION)), text
 
 
-def paths_in(item: Any) -> Sequence[str]:
+def paths_in(item: object) -> Sequence[str]:
     """The item's texts that could name files."""
     (notes := Fingerprinter(arguments=True)).of(item)
     return possible_paths(notes.texts)
@@ -219,7 +218,7 @@ def _code(notes: Fingerprinter, code: types.CodeType) -> tuple[Any, ...]:
     return meaning_of(code)
 
 
-def _environment(notes: Fingerprinter, _: Any) -> tuple[Any, ...]:
+def _environment(notes: Fingerprinter, _: object) -> tuple[Any, ...]:
     notes.reads_environment = True
     return (b"environment",)
 
@@ -299,7 +298,7 @@ def _handle(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
     return type(obj), attributes.get("__wrapped__"), *contents
 
 
-def _contents(notes: Fingerprinter, obj: Any, *, suspect: bool) -> tuple[Any, ...]:
+def _contents(notes: Fingerprinter, obj: object, *, suspect: bool) -> tuple[Any, ...]:
     """Of an object that has no pickle."""
     try:
         return unpicklable.contents_of(obj, suspect=suspect) if notes.thorough else ()
@@ -344,7 +343,7 @@ def _open_dataset(notes: Fingerprinter, manager: Any) -> tuple[Any, ...]:
     return type(manager), *map(state.get, ("_opener", "_args", "_kwargs"))
 
 
-def _object(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
+def _object(notes: Fingerprinter, obj: object) -> tuple[Any, ...]:
     """What it would pickle, and what that would hide."""
     cls = type(obj)
     if not notes.arguments and (is_generator(obj) or naming.is_hidden_generator(obj)):
@@ -371,7 +370,7 @@ def _object(notes: Fingerprinter, obj: Any) -> tuple[Any, ...]:
     return make, arguments, state, members and [*members], entries and [*entries], *hidden
 
 
-def _hidden(notes: Fingerprinter, obj: Any, state: Any) -> tuple[Any, ...]:
+def _hidden(notes: Fingerprinter, obj: object, state: Any) -> tuple[Any, ...]:
     """What a pickle with this state leaves out: attributes of the user's, or the user's code in a wrapper."""
     cls: Any = type(obj)
     if is_users(cls.__module__):
@@ -425,11 +424,11 @@ def _attributes(attributes: dict[Any, Any]) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=256)
 def _layout_of(names: tuple[Any, ...]) -> tuple[bytes, list[Any]]:
     """A label for the names of an object's attributes, and those names in a fixed order."""
-    ordered = sorted({*names} - _ADDRESSES, key=repr)
+    ordered = sorted({*names} - libraries.ADDRESSES, key=repr)
     return repr(ordered).encode(), ordered
 
 
-def _own_atoms(obj: Any) -> bytes:
+def _own_atoms(obj: object) -> bytes:
     return marshal.dumps(
         [each for each in attributes_of(obj).values() if type(each) in ATOMS], MARSHAL_VERSION
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import io
 import os
 import re
 import sys
@@ -16,16 +15,15 @@ from xxhash import xxh3_64_digest
 from .._codec import modules, naming
 from .._codec.exceptions import describe
 from .._codec.lazy_imports import is_lazy
-from .._state.attributes import MISSING, is_instance
-from .._state.libraries.loading import attempt, loaded
+from .._state.attributes import MISSING
 from .._state.looking.names import ASSIGNS, Name, Path
 from .._state.reaching.reach import Reach
 from .._state.reaching.variables import Variable, is_librarys, label_of, value_of
-from . import libraries
+from . import libraries, unpicklable
 from .array_contents import memmap_under
 from .fingerprint import Fingerprinter
 from .rule import Basis
-from .stamps import stamps_of, unpack_stamps
+from .stamps import stamp_of
 
 _FIELDS = ("__dataclass_fields__", "__pydantic_fields__", "__match_args__", "_member_map_")
 """What decorators and metaclasses have made of the user's declarations in a class."""
@@ -34,7 +32,7 @@ _FIELDS = ("__dataclass_fields__", "__pydantic_fields__", "__match_args__", "_me
 class Program:
     """A map's function and all that it reaches, as they are at the call."""
 
-    def __init__(self, fn: Any, version: object, settings: Mapping[str, Any]) -> None:
+    def __init__(self, fn: object, version: object, settings: Mapping[str, Any]) -> None:
         """`settings` are by their labels. A `version` stands in for the function."""
         builder = BasisBuilder.of_map(fn, version, settings)
         self.basis, self._bindings = builder.basis(), builder.bindings()
@@ -81,17 +79,12 @@ class BasisBuilder(Reach):
         self._variables: dict[Variable, Any] = {}
 
     @classmethod
-    def of_map(cls, fn: Any, version: object, settings: Mapping[str, Any]) -> BasisBuilder:
+    def of_map(cls, fn: object, version: object, settings: Mapping[str, Any]) -> BasisBuilder:
         _check_version(version)
         modules.adopt_caller()
         builder = cls(Fingerprinter(arguments=False, thorough=version is None))
         own = _parts_of(fn) if version is None else {"version": version}
-        precision = {
-            "the decimal context": _decimal_settings(),
-            "jax_enable_x64": _jax_precision(),
-            "PyTorch's default dtype": _torch_precision(),
-        }
-        for label, value in {**own, **settings, **precision}.items():
+        for label, value in {**own, **settings, **libraries.precisions()}.items():
             if value is not None:
                 builder.add(label, value)
         for code in libraries.registered_code() if version is None else ():
@@ -116,9 +109,8 @@ class BasisBuilder(Reach):
             self.add("the command line", sys.argv[1:])
         if notes.reads_docstrings:
             self.add("a docstring", {each for each in notes.docstrings if isinstance(each, str)})
-        if stamps := unpack_stamps(
-            stamps_of(filter(None, [*_files_of_readers(notes.handles), *notes.files]))
-        ):
+        files = filter(None, [*unpicklable.files_of_readers(notes.handles), *notes.files])
+        if stamps := [*filter(None, map(stamp_of, files))]:
             self.add("a file that is open for reading", sorted(stamp[1:] for stamp in stamps))
         digests = {label: xxh3_64_digest(b"".join(sorted(each))) for label, each in self._parts.items()}
         return Basis({label: digest.hex() for label, digest in digests.items()}, self._opaque)
@@ -131,7 +123,7 @@ class BasisBuilder(Reach):
             if (ASSIGNS, key[1]) not in self.names and not is_lazy(each)
         }
 
-    def add(self, label: str, value: Any) -> None:
+    def add(self, label: str, value: object) -> None:
         try:
             self._parts.setdefault(label, set()).add(self.notes.of(value))
         except Exception as error:
@@ -153,7 +145,7 @@ class BasisBuilder(Reach):
             self._add_class(holder[0])
         return super().members(holder)
 
-    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+    def visit(self, variable: Variable, value: object, *, opened: bool) -> Iterable[Name]:
         if variable == ("sys", "argv"):
             self.add("the command line", sys.argv[1:])
         elif is_librarys(variable):
@@ -211,7 +203,7 @@ def _check_version(version: object) -> None:
         raise TypeError(f"version must be a plain value, such as a number or a string, got {version!r}")
 
 
-def _parts_of(fn: Any) -> dict[str, Any]:
+def _parts_of(fn: object) -> dict[str, Any]:
     """The arguments of a `partial` have labels of their own, so that a discard can name the one that has changed."""
     if type(fn) is dict:  # These are the steps of a pipeline, by their labels.
         return fn
@@ -220,24 +212,6 @@ def _parts_of(fn: Any) -> dict[str, Any]:
     arguments = [*enumerate(fn.args, 1), *fn.keywords.items()]
     parts = {f"the function's argument {name!r}": (value,) for name, value in arguments}
     return {"the function": (fn.func, [name.encode() for name in fn.keywords]), **parts}
-
-
-def _decimal_settings() -> tuple[int, str] | None:
-    """Jobs get the caller's. The defaults are `None`, so that it does not count whether the module is loaded."""
-    if not (decimal := sys.modules.get("decimal")):
-        return None
-    context = decimal.getcontext()
-    settings = context.prec, context.rounding
-    return None if settings == (28, decimal.ROUND_HALF_EVEN) else settings
-
-
-def _jax_precision() -> bool | None:
-    return attempt(lambda: loaded("jax").config.jax_enable_x64) or None
-
-
-def _torch_precision() -> str | None:
-    name = attempt(lambda: str(loaded("torch").get_default_dtype()))
-    return None if name == "torch.float32" else name
 
 
 def _named_in_environment(texts: set[str]) -> list[str]:
@@ -249,14 +223,3 @@ def _named_in_environment(texts: set[str]) -> list[str]:
     return [
         name for name in os.environ if name in named or name.startswith(prefixes) or name.endswith(suffixes)
     ]
-
-
-def _files_of_readers(handles: Iterable[Any]) -> list[str]:
-    """The paths of the files and archives among the handles that are open for reading only."""
-    paths = []
-    for handle in handles:
-        if is_instance(handle, "zipfile", "ZipFile"):
-            paths += [handle.filename] * (handle.mode == "r")
-        elif issubclass(type(handle), io.IOBase) or is_instance(handle, "tarfile", "TarFile"):
-            paths += [getattr(handle, "name", None)] * (getattr(handle, "mode", "") in ("r", "rb", "rt"))
-    return [path for path in paths if isinstance(path, str)]

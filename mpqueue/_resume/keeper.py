@@ -41,7 +41,7 @@ class Keeper:
         for index, item in enumerate(items if self._path_for else ()):
             self._outputs.note_inputs(index, _paths_in(item))
 
-    def look_up(self, index: int, item: Any) -> Entry:
+    def look_up(self, index: int, item: object) -> Entry:
         """Raises the item's error if it cannot have its output."""
         output = self._claim_output(self._path_for, index, item) if self._path_for else None
         found = self._checkpoint and self._checkpoint.look_up(index, item, str(output) if output else "")
@@ -74,7 +74,7 @@ class Keeper:
         """Why results could not be kept. The caller is to raise or log it, since it is given out only once."""
         return self._checkpoint.take_error() if self._checkpoint else None
 
-    def _claim_output(self, path_for: Callable[[Any], Any], index: int, item: Any) -> str | Path:
+    def _claim_output(self, path_for: Callable[[Any], Any], index: int, item: object) -> str | Path:
         if not isinstance(given := path_for(item), str | os.PathLike):
             raise TypeError(f"the function for output must return a path, got {given!r}")
         output = str(given) if isinstance(given, str) else Path(given)
@@ -83,7 +83,7 @@ class Keeper:
         return output
 
 
-def _paths_in(item: Any) -> Sequence[str]:
+def _paths_in(item: object) -> Sequence[str]:
     try:
         return paths_in(item)
     except Exception:  # If it cannot travel either, its job says why.

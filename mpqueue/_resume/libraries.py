@@ -13,6 +13,7 @@ from typing import Any
 
 from .._codec.modules import is_users
 from .._codec.values import ATOMS
+from .._state.libraries.loading import attempt, loaded
 from .stamps import texts_in
 
 STATE = {
@@ -27,6 +28,9 @@ STATE = {
     ("typing", "ForwardRef"): ("__forward_arg__",),
 }
 """The attributes that stand in for a pickle that has a UUID, an address, a cache or the order of a set in it."""
+
+ADDRESSES = {"_stop_words_id"}
+"""The attributes that hold an `id`, as this one of scikit-learn's text vectorizers does."""
 
 _BOOKKEEPING = {
     *("__dict__", "__weakref__", "__module__", "__qualname__", "__doc__", "__firstlineno__", "__signature__"),
@@ -52,18 +56,29 @@ _DEAD_ENDS = (types.ModuleType, types.FrameType, types.GeneratorType, type(funct
 _DEEPEST_REGISTRY, _DEEPEST_WRAPPER = 12, 4
 
 
-def is_bookkeeping(name: str, value: Any) -> bool:
+def is_bookkeeping(name: str, value: object) -> bool:
     """Whether an entry of a class follows from its other entries or its place in a file, or changes with use."""
     return name in _BOOKKEEPING or (name in ("__hash__", "__slots__") and not value)
 
 
-def is_setting(module: str, name: str, value: Any) -> bool:
+def is_setting(module: str, name: str, value: object) -> bool:
     """Whether a library's variable may hold the user's own choice: a plain value, a patch, or the environment."""
     if module == "sys" or name.startswith("_"):
         return False
     if type(value) is types.FunctionType:
         return module in ("os", "posixpath") or is_users(value.__globals__.get("__name__", ""))
     return type(value) in ATOMS or type(value) is type(os.environ)
+
+
+def precisions() -> dict[str, object]:
+    """Settings that jobs get from the caller, by their labels. A default is `None`, as if nothing were loaded."""
+    decimals = attempt(lambda: ((context := loaded("decimal").getcontext()).prec, context.rounding))
+    dtype = attempt(lambda: str(loaded("torch").get_default_dtype()))
+    return {
+        "the decimal context": None if decimals == (28, "ROUND_HALF_EVEN") else decimals,
+        "jax_enable_x64": attempt(lambda: loaded("jax").config.jax_enable_x64) or None,
+        "PyTorch's default dtype": None if dtype == "torch.float32" else dtype,
+    }
 
 
 def registered_code() -> list[Any]:

@@ -18,7 +18,7 @@ from .stamps import stamp_of
 _PLACES, _WIDTH = 1024, 8
 
 
-class _File:
+class _MarkedFile:
     def __init__(self, whole: Any, stored: dict[str, Any] | None) -> None:
         self._path, self._memory = os.fspath(whole.filename), whole.base
         starts = range(0, len(self._memory), _WIDTH)
@@ -65,7 +65,7 @@ class Memmaps:
         """The `arrays` are whole memmaps. `stored` is the last that `news` gave in an earlier run."""
         self._records: dict[str, Any] = json.loads(stored or b"{}")
         by_name = {f"{each.filename}:{each.offset}": each for each in arrays}
-        self._files = {name: _File(each, self._records.get(name)) for name, each in by_name.items()}
+        self._files = {name: _MarkedFile(each, self._records.get(name)) for name, each in by_name.items()}
         eras = {name.rpartition(":")[0]: file.record["era"] for name, file in self._files.items()}
         self.parts: dict[str, str] = {f"the memmap {path!r}": era for path, era in eras.items() if era}
         """For the basis."""

@@ -12,13 +12,13 @@ import io
 import marshal
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from xxhash import xxh3_128
 
 from .._codec.values import MARSHAL_VERSION
-from .._state.attributes import attributes_of, package_of
+from .._state.attributes import attributes_of, is_instance, package_of
 
 _ROWS = 1000  # in one fetch
 _INNER_STREAMS = "buffer", "raw", "fileobj", "fp", "_fp", "_file", "stream"
@@ -29,7 +29,7 @@ class Opaque(Exception):
     """The object may hold data that cannot be read."""
 
 
-def contents_of(obj: Any, *, suspect: bool) -> tuple[Any, ...]:
+def contents_of(obj: object, *, suspect: bool) -> tuple[Any, ...]:
     """Parts that stand for its data. Raises `Opaque`, also for an object of an unknown class that is `suspect`."""
     cls: type = type(obj)
     if (read := _reader_for(cls)) is None:
@@ -40,6 +40,17 @@ def contents_of(obj: Any, *, suspect: bool) -> tuple[Any, ...]:
         return read(obj)
     except Exception as error:  # It may belong to another thread, for example.
         raise Opaque from error
+
+
+def files_of_readers(handles: Iterable[Any]) -> list[str]:
+    """The paths of the files and archives among the handles that are open for reading only."""
+    paths = []
+    for handle in handles:
+        if is_instance(handle, "zipfile", "ZipFile"):
+            paths += [handle.filename] * (handle.mode == "r")
+        elif issubclass(type(handle), io.IOBase) or is_instance(handle, "tarfile", "TarFile"):
+            paths += [getattr(handle, "name", None)] * (getattr(handle, "mode", "") in ("r", "rb", "rt"))
+    return [path for path in paths if isinstance(path, str)]
 
 
 @functools.lru_cache(maxsize=256)
