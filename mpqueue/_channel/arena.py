@@ -160,11 +160,8 @@ class Arena:
                 parts.append(part := bytearray(each))
                 _read(fd, memoryview(part), offset + at)
             else:
-                parts.append(
-                    window[at : at + each]
-                    if borrow and not parts
-                    else self._private_copy(window[at : at + each])
-                )
+                shared = window[at : at + each]
+                parts.append(shared if borrow and not parts else self._private_copy(shared))
             at += each
         return parts[0], parts[1:]
 

@@ -18,10 +18,8 @@ from .segment import LINUX, map_range, open_descriptors
 
 # Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory. Python names it from 3.13.
 _COPY_ON_WRITE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000 if LINUX else 0)
-_F_OFD_GETLK, _F_OFD_SETLK = (
-    36,
-    37,
-)  # on every Linux; a Python that was built on an old one does not name them
+# They are the same on every Linux, but a Python that was built on an old one does not name them.
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")  # type, whence, start, length, pid
 
 

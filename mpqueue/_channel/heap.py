@@ -48,11 +48,11 @@ class Heap:
     def __init__(self, pool: int, files: tuple[int, int]) -> None:
         self._pool, self._pid = pool, os.getpid()
         self._arena = Arena(files, SHARED_ARRAYS, 1)
-        self._files: weakref.WeakValueDictionary[bool, _File] = weakref.WeakValueDictionary()
+        self._files: weakref.WeakValueDictionary[bool, _ChunkFile] = weakref.WeakValueDictionary()
         self._mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
         self._packing: weakref.ref[Mapping] | None = None
         self._packed = 0
-        self._leased: deque[tuple[Chunk, Block, _File]] = deque()  # dropped here, but held elsewhere
+        self._leased: deque[tuple[Chunk, Block, _ChunkFile]] = deque()  # dropped here, but held elsewhere
         self._mutex = Mutex()
         self._closed = False
 
@@ -98,18 +98,18 @@ class Heap:
         with self._mutex:
             if self._closed:
                 raise RuntimeError("the pool is closed")
-            file = self._files.get(on_disk) or _File(self._arena.files[on_disk])
+            file = self._files.get(on_disk) or _ChunkFile(self._arena.files[on_disk])
             self._files[on_disk] = file
         mapping = Mapping.over(map_range(file.fd, offset, size), chunk)
         weakref.finalize(mapping, self._drop, [_lease(file.fd, offset)], chunk, block, file).atexit = False
         self._mappings.add(mapping)
         return mapping
 
-    def _drop(self, lease: list[object], chunk: Chunk, block: Block, file: _File) -> None:
+    def _drop(self, lease: list[object], chunk: Chunk, block: Block, file: _ChunkFile) -> None:
         lease.clear()
         self._free(chunk, block, file)
 
-    def _free(self, chunk: Chunk, block: Block, file: _File) -> None:
+    def _free(self, chunk: Chunk, block: Block, file: _ChunkFile) -> None:
         """The arena reuses the space once the block is dropped. This takes no lock, as a finalizer calls it."""
         if os.getpid() != self._pid:
             return
@@ -149,7 +149,7 @@ class HeapReader:
         return Mapping(window.address, chunk.size, chunk, (window, _lease(fd, chunk.offset)))
 
 
-class _File:
+class _ChunkFile:
     """A descriptor that outlives the pool for as long as there are chunks to free through it."""
 
     def __init__(self, fd: int) -> None:

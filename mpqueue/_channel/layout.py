@@ -18,6 +18,7 @@ from __future__ import annotations
 import contextlib
 import os
 import struct
+from collections.abc import Iterable
 
 from .._tuples import NamedTuple
 from . import lock, segment
@@ -76,10 +77,8 @@ BATCH = 2  # items of a map
 CHUNK = 3  # items of a map that travel, and crash, together
 
 # Kinds of report.
-VALUE, ERROR = (
-    0,
-    1,
-)  # A batch's report is a value if all its items have returned, and it names no other block.
+VALUE = 0  # A batch's report is one if all its items have returned, and it names no other block.
+ERROR = 1
 OUTCOMES = 2  # of a chunk, or of any other batch
 START_FAILED = 3  # the error of an initializer, under the ticket NO_JOB
 NO_JOB = -1
@@ -149,7 +148,7 @@ class Descriptors(NamedTuple):
         _close(self)
 
 
-def _close(fds: list[int] | Descriptors) -> None:
+def _close(fds: Iterable[int]) -> None:
     for fd in fds:
         if fd >= 0:
             os.close(fd)

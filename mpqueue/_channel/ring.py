@@ -396,9 +396,8 @@ class WorkerEnd(_Rings):
     def totals(self) -> tuple[int, int]:
         """How many jobs have been claimed, and how many added."""
         words = self.words
-        return sum([words[head] for head, _, _ in self._queues]), sum(
-            [words[tail] for _, tail, _ in self._queues]
-        )
+        claimed = sum([words[head] for head, _, _ in self._queues])
+        return claimed, sum([words[tail] for _, tail, _ in self._queues])
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[Callable[[], bool]]:

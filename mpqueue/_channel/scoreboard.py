@@ -20,7 +20,7 @@ TICKET, STARTED, ITEMS, BATCH, QUEUE, STATE, DONE, CRITICAL = range(8)
 ORDER, ORDER_ITEM, GENTLE, HANDLED, TERMINATE, FIRST_JOB, MARK, _STATUS_OF, _STATUS = range(8, 17)
 _STATUS_BYTES = (ROW_WORDS - _STATUS) * 8
 
-BORN, INITIALIZING, READY, LEAVING = range(4)
+INITIALIZING, READY, LEAVING = range(1, 4)  # A new worker's state is 0.
 ANY_ITEM = -1
 NOT_YET = 1 << 62
 """As a starting time: the worker is between two things, and no deadline runs."""

@@ -33,7 +33,7 @@ class Cgroup(NamedTuple):
         limit_file, usage_file, caches = _FILES[self.version]
         if (limit := self.number(limit_file)) is None or (used := self.number(usage_file)) is None:
             return None
-        stat = table(f"{self.folder}/memory.stat")
+        stat = _table(f"{self.folder}/memory.stat")
         return Usage(limit, used - sum(stat.get(cache, 0) for cache in caches))
 
 
@@ -61,7 +61,12 @@ def within_limits(free: int, root: str = "") -> int:
     return max(0, min([free, *limits]))
 
 
-def table(path: str) -> dict[str, int]:
+def machine_memory(root: str = "") -> dict[str, int]:
+    """Linux's figures in bytes, by names such as "MemTotal:"."""
+    return {name: size << 10 for name, size in _table(f"{root}/proc/meminfo").items()}
+
+
+def _table(path: str) -> dict[str, int]:
     """A file whose lines each begin with a name and a number."""
     return {name: int(number) for name, number, *_ in map(str.split, read(path).splitlines())}
 

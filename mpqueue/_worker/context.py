@@ -35,7 +35,7 @@ class CurrentJob:
             state.ring.row.status = str(text)
 
 
-class _State:
+class _ThisWorker:
     """This process as a worker."""
 
     def __init__(self) -> None:
@@ -48,7 +48,7 @@ class _State:
         self.sections = threading.RLock()
 
 
-state = _State()
+state = _ThisWorker()
 inline_job = contextvars.ContextVar[Callable[[], CurrentJob | None] | None]("inline_job", default=None)
 """Describes the job that an inline pool is running in this thread."""
 step_seed = contextvars.ContextVar[int | None]("step_seed", default=None)

@@ -12,10 +12,13 @@ import mmap
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._channel.segment import LINUX, libc
 from . import tree
+
+if TYPE_CHECKING:
+    from psutil import Process
 
 _AREA = rb"(?s)\nPrivate_Dirty: +(\d+) kB.*?\nAnonymous: +(\d+) kB"
 _PHYS_FOOTPRINT = 9
@@ -56,8 +59,9 @@ def _private(pid: int) -> int:
 
 
 def _parent(pid: int) -> int:
-    _, parent, *_ = _read(pid, "stat").rpartition(b")")[2].split() or (0, 0)
-    return int(parent)
+    with contextlib.suppress(OSError, IndexError):  # it has ended
+        return int(tree.stat_of(pid)[1])
+    return 0
 
 
 def _read(pid: int, name: str) -> bytes:
@@ -86,11 +90,11 @@ def _beyond_parent(pid: int) -> int:
             if LINUX
             else process.cmdline() == parent.cmdline()
         )
-        return max(0, _allocated(process) - (_allocated(parent) if is_fork else 0))
+        return max(0, _allocated(process) - (_allocated(parent) if parent and is_fork else 0))
     return 0
 
 
-def _allocated(process: Any) -> int:
+def _allocated(process: Process) -> int:
     if LINUX:
         return 1024 * sum(int(size) for _, size in re.findall(_AREA, _read(process.pid, "smaps")))
     # On macOS, only root may ask psutil for more than the resident size, which includes shared memory.

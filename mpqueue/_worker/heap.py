@@ -31,7 +31,7 @@ _MOST_ARENAS = 4096
 _WORD = 8
 
 
-class Heap:
+class KeptHeap:
     def __init__(self, workers: int, wanted: bool) -> None:
         self._workers, self._allowed = workers, wanted and _is_plain_glibc()
         self._keeps = self._has_kept = False
@@ -93,7 +93,7 @@ def _room() -> int:
     limits = {resource.getrlimit(each)[0] for each in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
     if limits != {resource.RLIM_INFINITY} or cgroups.read("/proc/sys/vm/overcommit_memory").strip() == "2":
         return 0
-    return cgroups.within_limits(cgroups.table("/proc/meminfo").get("MemAvailable:", 0) << 10)
+    return cgroups.within_limits(cgroups.machine_memory().get("MemAvailable:", 0))
 
 
 def _move_to_main_arena() -> None:

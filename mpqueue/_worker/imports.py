@@ -13,11 +13,11 @@ from . import relay
 
 def install(files: Mapping[str, str], on_import: Callable[[str], object]) -> None:
     """`files` may grow afterwards. `on_import` gets the name of each of those modules, as its import ends."""
-    sys.meta_path.insert(0, _Finder(files, on_import))
+    sys.meta_path.insert(0, _OwnModuleFinder(files, on_import))
     sys.meta_path.append(_Parents(files))
 
 
-class _Finder:
+class _OwnModuleFinder:
     """Finds a module in the file that the caller took it from, which `sys.path` may not lead to."""
 
     def __init__(self, files: Mapping[str, str], on_import: Callable[[str], object]) -> None:
@@ -28,11 +28,11 @@ class _Finder:
     ) -> importlib.machinery.ModuleSpec | None:
         if not (file := self._files.get(name)):
             return None
-        (loader := _Loader(name, file)).on_import = self._on_import
+        (loader := _OwnModuleLoader(name, file)).on_import = self._on_import
         return importlib.util.spec_from_file_location(name, file, loader=loader)
 
 
-class _Loader(importlib.machinery.SourceFileLoader):
+class _OwnModuleLoader(importlib.machinery.SourceFileLoader):
     on_import: Callable[[str], object]
 
     def exec_module(self, module: ModuleType) -> None:

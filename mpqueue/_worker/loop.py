@@ -24,7 +24,7 @@ from .._state.worker import WorkerState
 from ..errors import Interrupted
 from . import imports, inheritance, process, relay, stacks, threads
 from .context import in_critical_section, state
-from .heap import Heap
+from .heap import KeptHeap
 from .plan import Fresh, Plan, Setup, fresh_notice
 from .runner import Runner
 from .serving import UnreadResults, serve
@@ -37,19 +37,20 @@ def main(
     process.become_worker(ring, template, f"mpqueue worker {index} ({plan.name})", f"mpqueue-w{index}")
     if stack_file is not None:
         stacks.write_to(stack_file)
-    heap = Heap(plan.layout.workers, plan.keep_memory)
+    heap = KeptHeap(plan.layout.workers, plan.keep_memory)
     arena = Arena((plan.fds.arena, plan.fds.spill), FIRST_WORKER + index, plan.layout.workers)
     sender = Sender(plan.fds.messages_write, ring.row)
     streams = Streams(plan.seed, plan.serial, serial)
     streams.seed_modules()
     streams.derive(plan.forked.generators if plan.forked else ())
-    codec = WorkerState(plan.key, arena, plan.inherited, plan.settings, streams, partial(relay.warn, sender))
+    warn = partial(relay.warn, sender)
+    worker_state = WorkerState(plan.key, arena, plan.inherited, plan.settings, streams, warn)
     writers = plan.forked.writers if plan.forked else []
     try:
         try:
-            setup = _get_ready(plan, ring, sender, codec, limiter, streams)
+            setup = _get_ready(plan, ring, sender, worker_state, limiter, streams)
         except BaseException as error:
-            packed = pack_error(codec, error, INLINE)
+            packed = pack_error(worker_state, error, INLINE)
             ring.exchange(NO_JOB, START_FAILED, packed.packet, claim=False)
             sys.exit(1)
         if setup.initializer:  # It may have set a limit.
@@ -57,14 +58,13 @@ def main(
         results = UnreadResults(ring)
         arena.make_room = results.await_reading
         note = plan.why_fresh and fresh_notice(plan.name, plan.why_fresh)
-        runner = Runner(
-            ring.row, codec, codec.enter, setup.middleware, plan.queues, plan.cwd, note, results.reclaim
-        )
+        enter, middleware, reclaim = worker_state.enter, setup.middleware, results.reclaim
+        runner = Runner(ring.row, worker_state, enter, middleware, plan.queues, plan.cwd, note, reclaim)
         runner.allowance = min(plan.max_tasks or runner.allowance, runner.allowance)
         state.describe = runner.describe
         ring.row.state = READY
-        codec.arrays.borrowed.clear()
-        serve(ring, runner, results, sender, codec, plan, writers, heap)
+        worker_state.arrays.borrowed.clear()
+        serve(ring, runner, results, sender, worker_state, plan, writers, heap)
         ring.row.started = time.monotonic_ns()
         ring.row.state = LEAVING
     except Interrupted:
@@ -81,7 +81,7 @@ def _get_ready(
     plan: Plan,
     ring: WorkerEnd,
     sender: Sender,
-    codec: WorkerState,
+    worker_state: WorkerState,
     limiter: threads.Limiter,
     streams: Streams,
 ) -> Setup:
@@ -93,12 +93,12 @@ def _get_ready(
     relay.relay_tracker(sender)
     limiter.apply()
     imports.install(
-        codec.files, lambda module: streams.derive(generators_among(held_by(globals_of([module]))))
+        worker_state.files, lambda module: streams.derive(generators_among(held_by(globals_of([module]))))
     )
     state.loading = True
     if plan.scope:
-        codec.enter(plan.scope)
-    setup = Setup(*codec.unpack(plan.setup.setup)) if isinstance(plan.setup, Fresh) else plan.setup
+        worker_state.enter(plan.scope)
+    setup = Setup(*worker_state.unpack(plan.setup.setup)) if isinstance(plan.setup, Fresh) else plan.setup
     state.loading = False
     for signum, handler in setup.handlers:
         signal.signal(signum, handler)
@@ -107,5 +107,5 @@ def _get_ready(
         before = set(script_globals())
         with relay.own_logging_allowed(plan):
             setup.initializer(*setup.initargs)
-        codec.mirror.note_initializer(set(script_globals()) - before)
+        worker_state.mirror.note_initializer(set(script_globals()) - before)
     return setup

@@ -8,11 +8,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-_QUIET = [
-    "no-data-collected",
-    "module-not-imported",
-    "module-not-measured",
-]  # a worker may run none of the code
+# A worker may run none of the code.
+_QUIET = ["no-data-collected", "module-not-imported", "module-not-measured"]
 
 
 def coverage_settings() -> dict[str, Any] | None:

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from . import footprint, stacks, tree
-from .cgroups import Usage, cgroups, table
+from .cgroups import Usage, cgroups, machine_memory
 from .pausing import Pause
 
 _FASTEST = 8 << 30  # bytes a second that a worker is taken to be able to fill
@@ -52,7 +52,7 @@ class OomGuard:
 
     def _tightest(self) -> Usage:
         """Of the fatal limits, the one with the least room. What can still be swapped out counts as free."""
-        machine = {name: size << 10 for name, size in table(f"{self._root}/proc/meminfo").items()}
+        machine = machine_memory(self._root)
         swap = machine.get("SwapFree:", 0)
         for group in self._groups if swap else ():
             if (most := group.number("memory.swap.max")) is not None:

@@ -13,7 +13,7 @@ from .._channel.ring import WorkerEnd
 from .._channel.segment import LINUX, die_with_parent, libc
 from .._state.forking import signals
 from ..errors import Interrupted
-from . import context, stacks
+from . import context, stacks, tree
 
 SHIELDED = (signal.SIGINT, signal.SIGTERM)
 """The caller decides what these mean, even when they are sent to every process."""
@@ -114,7 +114,7 @@ def _set_title(title: str, name: str) -> None:
 def _command_line() -> tuple[int, int]:
     """Where it begins and ends in memory, which a fork does not change."""
     # QEMU's user emulation makes this file up, and leaves these fields out.
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/stat", "rb", buffering=0) as stat:
-        start, end = stat.read().rpartition(b")")[2].split()[45:47]
+    with contextlib.suppress(OSError, ValueError):
+        start, end = tree.stat_of("self")[45:47]
         return int(start), int(end)
     return 0, 0

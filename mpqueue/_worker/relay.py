@@ -27,11 +27,8 @@ def warn(sender: Sender, subject: str, text: str) -> None:
 
 def relay_streams(sender: Sender, plan: Plan) -> None:
     for name in plan.relayed_streams:
-        setattr(
-            sys,
-            name,
-            io.TextIOWrapper(_Stream(sender, name), "utf-8", "backslashreplace", line_buffering=True),
-        )
+        raw = _RelayedStream(sender, name)
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True))
 
 
 def relay_tracker(sender: Sender) -> None:
@@ -41,17 +38,17 @@ def relay_tracker(sender: Sender) -> None:
         tracker._send = lambda *message: sender.send(TRACKER, message)  # type: ignore[attr-defined]  # noqa: SLF001
 
 
-def all_loggers() -> list[logging.Logger]:
+def _all_loggers() -> list[logging.Logger]:
     known = list(logging.root.manager.loggerDict.values())
     return [logging.root, *(logger for logger in known if isinstance(logger, logging.Logger))]
 
 
 def relay_logs(sender: Sender, plan: Plan) -> None:
     """Leave handling, filtering and propagation to the caller's loggers."""
-    for logger in all_loggers():
+    for logger in _all_loggers():
         _retired.append(logger.handlers)
         logger.handlers, logger.filters, logger.propagate = [], [], True
-    logging.root.addHandler(_Handler(sender))
+    logging.root.addHandler(_RelayHandler(sender))
     logging.basicConfig = own_logging_allowed(plan)(logging.basicConfig)
 
 
@@ -62,7 +59,7 @@ def own_logging_allowed(plan: Plan) -> Iterator[None]:
         yield
         return
     handlers = logging.root.handlers
-    logging.root.handlers = [handler for handler in handlers if not isinstance(handler, _Handler)]
+    logging.root.handlers = [handler for handler in handlers if not isinstance(handler, _RelayHandler)]
     try:
         yield
     finally:
@@ -72,11 +69,11 @@ def own_logging_allowed(plan: Plan) -> Iterator[None]:
 @contextlib.contextmanager
 def logging_kept() -> Iterator[None]:
     """Around an import whose set-up of logging has already happened in the caller."""
-    before = {logger: (logger.level, list(logger.handlers)) for logger in all_loggers()}
+    before = {logger: (logger.level, list(logger.handlers)) for logger in _all_loggers()}
     try:
         yield
     finally:
-        for logger in all_loggers():
+        for logger in _all_loggers():
             _retired.append(logger.handlers)
             level, logger.handlers = before.get(logger, (logging.NOTSET, []))
             logger.propagate = True
@@ -84,7 +81,7 @@ def logging_kept() -> Iterator[None]:
                 logger.setLevel(level)
 
 
-class _Stream(io.RawIOBase):
+class _RelayedStream(io.RawIOBase):
     def __init__(self, sender: Sender, name: str) -> None:
         self._sender, self.name = sender, name
 
@@ -99,7 +96,7 @@ class _Stream(io.RawIOBase):
         return len(data)
 
 
-class _Handler(logging.Handler):
+class _RelayHandler(logging.Handler):
     def __init__(self, sender: Sender) -> None:
         super().__init__()
         self._sender = sender

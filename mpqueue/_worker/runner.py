@@ -113,10 +113,8 @@ class Runner:
         self._row, self._words, self._codec, self._enter_scope = row, row.words, codec, enter
         self._middleware, self._queues, self._note, self._reclaim = middleware, queues, note, reclaim
         self._directory = Directory()
-        self._callers_cwd, self._own_cwd = (
-            cwd,
-            self._directory.now(),
-        )  # the initializer may have moved, and that stands
+        self._callers_cwd = cwd
+        self._own_cwd = self._directory.now()  # The initializer may have moved, and that stands.
         self._cwd: bytes | None = None
         self._key = b""
         self._scope = Entered(None, "", None)
@@ -239,12 +237,8 @@ class Runner:
     def _run_batch(self, claim: Claim, work: Work, fn: Any) -> tuple[int, bytes]:
         """Each outcome is on the tray before the next item starts, so a crash costs one item."""
         entries, item_forms, star = work.entries[: self.allowance - self.done + 1], work.forms, work.star
-        row, tray, result_forms, dumps = (
-            primitives.words(self._words),
-            self._row.tray,
-            self._row.forms,
-            _dumps,
-        )
+        row, dumps = primitives.words(self._words), _dumps
+        tray, result_forms = self._row.tray, self._row.forms
         times = self._row.times if work.timed else None
         unpacker = Unpacker(self._codec, item_forms, entries, work.preamble, self._view(work.cargo))
         packer: Packer | None = None

@@ -8,4 +8,4 @@ from .runner cimport Runner
 cdef int64_t DECLARED, DONE, FIRST_JOB, NOT_YET, STARTED, _ADAPT_EVERY
 
 @cython.locals(idler=Idler, claim=tuple, adapt_at=int64_t)
-cpdef serve(WorkerEnd ring, Runner runner, results, sender, codec, plan, writers, heap)
+cpdef serve(WorkerEnd ring, Runner runner, results, sender, worker_state, plan, writers, heap)

@@ -22,7 +22,7 @@ from .._codec.values import Packed
 from .._state.shared_objects import Copies
 from .._state.worker import WorkerState
 from . import footprint, inheritance
-from .heap import Heap
+from .heap import KeptHeap
 from .idling import Idler
 from .plan import Plan
 from .runner import Runner
@@ -61,13 +61,13 @@ def serve(
     runner: Runner,
     results: UnreadResults,
     sender: Sender,
-    codec: WorkerState,
+    worker_state: WorkerState,
     plan: Plan,
     writers: list[Any],
-    heap: Heap,
+    heap: KeptHeap,
 ) -> None:
     row = primitives.words(ring.row.words)
-    arrays, shared, max_memory = codec.arrays, codec.shared, plan.max_memory
+    arrays, shared, max_memory = worker_state.arrays, worker_state.shared, plan.max_memory
     idler, claim = Idler(ring, partial(_chore, shared, heap), plan.cpus), None
     adapt_at = time.monotonic_ns() + _ADAPT_EVERY
     while claim := claim or idler.await_job():
@@ -101,7 +101,7 @@ def serve(
             return
 
 
-def _chore(shared: Copies, heap: Heap) -> Callable[[], bool] | None:
+def _chore(shared: Copies, heap: KeptHeap) -> Callable[[], bool] | None:
     """What a worker that is about to sleep has to do if it stays idle."""
 
     def tidy() -> bool:

@@ -81,23 +81,24 @@ def run(plan: Plan, link: Connection) -> NoReturn:
             inheritance.take_over(plan.forked, plan.setup, kept)
         gc.freeze()  # untouched pages stay shared with the workers
         inheritance.own_standard_streams()
-        _Template(plan, link).serve()
+        _Forker(plan, link).serve()
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
 
 
-class _Template:
+class _Forker:
+    """The template's loop. `_engine` has the caller's handle on it."""
+
     def __init__(self, plan: Plan, link: Connection) -> None:
         self._plan, self._link = plan, link
         self._pid = os.getpid()
         self._generation = 0
         self._workers: dict[int, ForkProcess] = {}
         self._serials = itertools.count()
-        self._helpers: list[
-            int
-        ] = []  # children that are only to be reaped, such as those that answer questions
+        self._helpers: list[int] = []
+        """Children that are only to be reaped, such as those that answer questions."""
         self._spare: tuple[int, int] | None = None  # its pid, and a pipe whose closing wakes it
         self._pause: Pause | None = None
         self._look_at, self._busy_until = math.inf, 0.0

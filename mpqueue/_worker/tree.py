@@ -11,9 +11,12 @@ import os
 import signal
 import time
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._channel.segment import LINUX
+
+if TYPE_CHECKING:
+    from psutil import Process
 
 
 def children(pid: int) -> list[int]:
@@ -23,12 +26,12 @@ def children(pid: int) -> list[int]:
     return [child.pid for child in _children_by_psutil(pid, recursive=False)]
 
 
-def descendants(pid: int) -> list[Any]:
+def descendants(pid: int) -> list[Process]:
     """Taken while the worker lives: those that left its process group cannot be traced afterwards."""
     return _children_by_psutil(pid, recursive=True) if children(pid) else []
 
 
-def _children_by_psutil(pid: int, *, recursive: bool) -> list[Any]:
+def _children_by_psutil(pid: int, *, recursive: bool) -> list[Process]:
     with contextlib.suppress(OSError):  # this process is out of descriptors
         import psutil
 
@@ -37,9 +40,14 @@ def _children_by_psutil(pid: int, *, recursive: bool) -> list[Any]:
     return []
 
 
-def read_proc(pid: int, name: str) -> bytes:
+def read_proc(pid: int | str, name: str) -> bytes:
     with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
         return file.read()
+
+
+def stat_of(pid: int | str) -> list[bytes]:
+    """The fields of Linux's `stat` file from the third on. The second is a name, which may hold anything."""
+    return read_proc(pid, "stat").rpartition(b")")[2].split()
 
 
 def name_of(pid: int) -> str | None:
@@ -59,7 +67,7 @@ def send_to_group(pid: int, signum: int) -> None:
         os.killpg(pid, signum)
 
 
-def kill_each(processes: Iterable[Any]) -> None:
+def kill_each(processes: Iterable[Process]) -> None:
     for process in processes:
         import psutil
 
@@ -91,7 +99,7 @@ def state_of(pid: int) -> str:
     """As `ps` has it: Z for a zombie, T if a signal has stopped it, and t if a debugger has. Empty if it is gone."""
     if LINUX:
         try:
-            return read_proc(pid, "stat").rpartition(b") ")[2][:1].decode()
+            return b"".join(stat_of(pid)[:1]).decode()
         except OSError as error:
             return "R" if error.errno == errno.EMFILE else ""
     import psutil

@@ -84,7 +84,9 @@ class _TaskExecutor(Executor):
         return self._limited.submit(_run_task, fn, *args, **kwargs)
 
 
-def _initialize(address: coordination.Address, initializer: Any, *initargs: Any) -> None:
+def _initialize(
+    address: coordination.Address, initializer: Callable[..., object] | None, *initargs: object
+) -> None:
     # An inherited client has lost its thread, so a task's own `compute` would wait for it for ever.
     distributed.client._global_clients.clear()  # noqa: SLF001
     if dask.config.get("scheduler", None) in ("dask.distributed", "distributed"):

@@ -13,6 +13,7 @@ from mpqueue._engine.engine import Engine
 from mpqueue._engine.lifecycle import State
 from mpqueue._policy import checks
 from mpqueue._pool.pool import open_engine, settings_of
+from mpqueue._state.scope import Scope
 from mpqueue.integrations import _missing
 from mpqueue.integrations._batches import Calls, SharedCopies
 
@@ -40,8 +41,8 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
         super().__init__(**keywords)
         # Every `Parallel` under one `parallel_config` has this same backend, and several may be under way.
         # joblib does not say which one a hook is called for, so the hooks ask each about its state.
-        self._open: dict[joblib.Parallel, tuple[_Pool, SharedCopies]] = {}
-        self._scopes: dict[joblib.Parallel, Any] = {}
+        self._open: dict[joblib.Parallel, tuple[_KeptEngine, SharedCopies]] = {}
+        self._scopes: dict[joblib.Parallel, Scope] = {}
         self._unfinished: dict[Any, joblib.Parallel] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -110,7 +111,7 @@ class MpqueueBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mi
                 self._open.pop(parallel, None)
 
 
-class _Pool:
+class _KeptEngine:
     """Closes its engine when it is dropped."""
 
     def __init__(self, workers: int, settings: dict[str, Any]) -> None:
@@ -118,16 +119,16 @@ class _Pool:
         weakref.finalize(self, self.engine.advance, State.DRAINING).atexit = False
 
 
-_latest: tuple[object, object, _Pool] | None = None
+_latest: tuple[object, object, _KeptEngine] | None = None
 
 
-def _reused_pool(workers: int, settings: dict[str, Any]) -> _Pool:
+def _reused_pool(workers: int, settings: dict[str, Any]) -> _KeptEngine:
     """The next call finds its workers started and its libraries imported."""
     global _latest
     key = os.getpid(), workers, {name: _fingerprint(value) for name, value in settings.items()}
     latest = _latest
     if latest is None or latest[0] != key:
-        latest = _latest = key, settings, _Pool(workers, settings)
+        latest = _latest = key, settings, _KeptEngine(workers, settings)
     return latest[2]
 
 

@@ -183,7 +183,7 @@ class Pool(multiprocessing.pool.Pool):
         if not self._running:
             raise ValueError("Pool not running")
 
-    def _new_map(self, func: Any, items: Iterable[Any], chunksize: int | None) -> Map:
+    def _new_map(self, func: Callable[..., object], items: Iterable[Any], chunksize: int | None) -> Map:
         self._check_running()
         if chunksize is not None and (chunksize := checks.count("chunksize", chunksize)) == 1:
             chunksize = None  # batches that size themselves are faster, and share out slow items as evenly

@@ -101,14 +101,14 @@ def test_a_worker_that_is_stopped_inside_the_lock_is_continued(pool, monkeypatch
 
 @forked_only
 def test_a_stopped_worker_is_found_before_the_news_of_its_start_is_read(make_pool, monkeypatch, tmp_path):
-    tell, went_on = mpqueue._worker.template._Template._tell, str(tmp_path / "went on")
+    tell, went_on = mpqueue._worker.template._Forker._tell, str(tmp_path / "went on")
 
     def tell_late(template, kind, index, pid):
         if kind == mpqueue._worker.plan.SPAWNED:
             eventually(lambda: os.path.exists(went_on))
         tell(template, kind, index, pid)
 
-    monkeypatch.setattr("mpqueue._worker.template._Template._tell", tell_late)
+    monkeypatch.setattr("mpqueue._worker.template._Forker._tell", tell_late)
     monkeypatch.setattr("mpqueue._engine.processes.workers._KILL_AFTER", 1000)
     assert make_pool(1).submit(lambda: jobs.note(went_on, stop_inside_the_lock())).result(10) == "went on"
 
