@@ -163,6 +163,8 @@ def test_work_goes_on_while_nobody_waits_for_it(Pool, call, tmp_path):
         getattr(pool, call)(mark_and_parse, paths[30:])
         until(lambda: all(map(Path.exists, paths)))
         assert sorted(kept.get() if call == "map_async" else kept) == list(range(30))
+        pool.close()  # The standard pool can hang if it terminates a worker that is sending a result.
+        pool.join()
 
 
 @both
@@ -269,6 +271,8 @@ def test_workers_start_at_once_and_are_replaced_after_so_many_chunks(Pool):
         assert len({pool.apply(os.getpid) for _ in range(3)}) == 3
         assert len(set(pool.imap(pid_of, range(3)))) == 3
         assert len(set(pool.map(pid_of, range(6), chunksize=2))) == 3
+    # A new pool, since the standard one divides by zero if it chooses a size while it is replacing its only worker.
+    with Pool(1, maxtasksperchild=1) as pool:
         assert len(set(pool.map(pid_of, range(40)))) == 4
 
 
