@@ -95,7 +95,7 @@ class Service:
             )
         settings = settings_of(max_workers, grace=grace, **pool_settings)
         self._settings = settings._replace(follow=False, endless=True, may_wait_for_ever=True)
-        self._run: _Run | None = None
+        self._run: _ServiceRun | None = None
 
     def __enter__(self: Self) -> Self:
         self.start()
@@ -108,7 +108,7 @@ class Service:
         if self._run and self._run.engine.lifecycle.state < State.DRAINING:
             raise RuntimeError("the service is running already")
         self.stop()
-        self._run = run = _Run(ProcessEngine(self._settings))
+        self._run = run = _ServiceRun(ProcessEngine(self._settings))
         _running.add(run)
         if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             _sigterm.enter_context(signals_handled([signal.SIGTERM], _on_sigterm))
@@ -175,7 +175,7 @@ class Service:
                     return run.engine.stack(process.index)
         return ""
 
-    def _launch(self, run: _Run, index: int, delay: float) -> None:
+    def _launch(self, run: _ServiceRun, index: int, delay: float) -> None:
         args = self._fn, index, time.monotonic() + delay, self._interval
         with contextlib.suppress(RuntimeError):  # it is stopping
             job = run.engine.submit(_serve, args, {}, run.engine.options, Identity(name=name_of(self._fn)))
@@ -184,7 +184,7 @@ class Service:
             starter = contextvars.copy_context()
             job.add_done_callback(lambda ended: starter.run(self._on_end, run, index, ended))
 
-    def _on_end(self, run: _Run, index: int, job: Future[None]) -> None:
+    def _on_end(self, run: _ServiceRun, index: int, job: Future[None]) -> None:
         error = None if job.cancelled() else job.exception()
         name, lifecycle = self._settings.name, run.engine.lifecycle
         unsent = isinstance(error, pickle.PicklingError) and not isinstance(error.__cause__, RemoteTraceback)
@@ -202,7 +202,7 @@ class Service:
             self._launch(run, index, self._restart_delay)
 
 
-class _Run:
+class _ServiceRun:
     """A service from one start to its stop."""
 
     def __init__(self, engine: ProcessEngine) -> None:
@@ -213,7 +213,7 @@ class _Run:
         """Whether the program is waiting for its end, or has stopped it."""
 
 
-_running: set[_Run] = set()
+_running: set[_ServiceRun] = set()
 _sigterm = contextlib.ExitStack()
 
 
@@ -228,7 +228,7 @@ def _on_sigterm(signum: int, frame: object) -> None:
     OwnThread("mpqueue-sigterm", partial(_terminate_unless_awaited, runs)).start()
 
 
-def _terminate_unless_awaited(runs: list[_Run]) -> None:
+def _terminate_unless_awaited(runs: list[_ServiceRun]) -> None:
     for run in runs:
         run.engine.await_closed(None)
     time.sleep(_UNAWAITED)  # the program may have been just about to call `wait`

@@ -19,12 +19,12 @@ from .._resume.stamps import possible_paths
 from .._resume.table import Table
 from ..durable.locations import MEMORY, is_url, open_store
 from ..durable.payload import encode_call
-from ..durable.settings import Settings
+from ..durable.settings import QueueSettings
 from ..durable.store import MAP_QUEUE, SHELL, NewJob, Store
 from . import runner_options as option
 from .arguments.columns import Columns
 from .arguments.lines import read_all_lines, read_lines
-from .arguments.placeholders import Template
+from .arguments.placeholders import CommandTemplate
 from .invocation import FAILED, command, connect, counted, options, tell
 from .jobs.feed import Feed
 from .jobs.resuming import Resumption
@@ -119,7 +119,7 @@ def map_(
     feed = Feed(store, map(maker.jobs, batches), (lambda: True) if lists else _stdin_is_ready, resumption)
     progress = bool(lists) or not sys.stdin.isatty()  # the status line would erase what is being typed
     manner = Manner(keep_order=keep_order, halt=halt, tag=tag, progress=progress, stored=stored)
-    queue = Settings(queues={MAP_QUEUE: 1}, **settings)
+    queue = QueueSettings(queues={MAP_QUEUE: 1}, **settings)
     runner, work = run_commands(template, store, queue, workers, manner, feed)
     skipped = _report_skipped(resumption)
     summarize(work, f"'mpqueue --store {_shown(store)} list fail' names them" if stored else None)
@@ -172,12 +172,12 @@ def _arguments(
 
 def _templates(
     program: list[str], output: str | None, width: int, names: Sequence[str]
-) -> tuple[Template, Template | None]:
+) -> tuple[CommandTemplate, CommandTemplate | None]:
     """Those of the command and of `--output`."""
     if output is not None and "out" in names:
         raise click.UsageError("with --output, {out} is the output, so no column may be called out")
-    template = Template(program, width, names, has_output=output is not None)
-    place = None if output is None else Template([output], width, names)
+    template = CommandTemplate(program, width, names, has_output=output is not None)
+    place = None if output is None else CommandTemplate([output], width, names)
     if width > 1 and (template.takes_one or (place and place.takes_one)):
         raise click.UsageError(
             "with several ::: lists or columns, a placeholder needs the number of one, like {1} or {2.}"
@@ -202,7 +202,9 @@ def _stdin_is_ready() -> bool:
 class _JobMaker:
     """Makes a job of each row of arguments, in the order of the input."""
 
-    def __init__(self, template: Template, place: Template | None, *, stored: bool, sweep: bool) -> None:
+    def __init__(
+        self, template: CommandTemplate, place: CommandTemplate | None, *, stored: bool, sweep: bool
+    ) -> None:
         self._place, self._stored = place, stored
         self._numbered = template.numbers_jobs or bool(place and place.numbers_jobs)
         self._count = 0
@@ -240,11 +242,11 @@ class _JobMaker:
         return f"{first} #{earlier + 1}" if earlier else first  # a shell reads the number as a comment
 
 
-def _resumption(store: Store, template: Template, fresh: bool) -> Resumption:
+def _resumption(store: Store, template: CommandTemplate, fresh: bool) -> Resumption:
     return click.get_current_context().with_resource(closing(Resumption(store, template, fresh=fresh)))
 
 
-def _rehearse(template: Template, batches: Iterator[list[NewJob]], stored: bool, fresh: bool) -> int:
+def _rehearse(template: CommandTemplate, batches: Iterator[list[NewJob]], stored: bool, fresh: bool) -> int:
     """Print the commands that would run."""
     location, resumption, refused = options().location, None, 0
     if stored and (is_url(location) or os.path.exists(os.path.expanduser(location))):

@@ -19,12 +19,12 @@ from .._state.forking.files import descriptors
 from ..durable.liveness import seems_alive
 from ..durable.locations import is_url
 from ..durable.payload import decode_call
-from ..durable.running.runner import Runner
+from ..durable.running.runner import QueueRunner
 from ..durable.scratch import ScratchFolder
-from ..durable.settings import GRACE, Settings
+from ..durable.settings import GRACE, QueueSettings
 from ..durable.store import SHELL, WAITING, NewJob, Record, Store, is_served, pages
 from . import runner_options as option
-from .arguments.placeholders import Template, Unfillable
+from .arguments.placeholders import CommandTemplate, Unfillable
 from .invocation import (
     FAILED,
     NO_JOB,
@@ -71,7 +71,7 @@ def run(
 
     With --nowait, exits 0, 1 if a job failed, or 55 if there was none.
     """
-    template, settings = Template(words), Settings(**given)
+    template, settings = CommandTemplate(words), QueueSettings(**given)
     if dry_run:
         return _rehearse(template, connect(), settings)
     find_program(template)
@@ -96,20 +96,20 @@ def run(
 @option.words("CMD...")
 def one(words: tuple[str, ...], nowait: bool, **given: Any) -> int:
     """Run one job, and exit with its code, or 55 if there was none."""
-    find_program(template := Template(words))
-    store, settings = connect(create=True), Settings(retries=0, **given)
+    find_program(template := CommandTemplate(words))
+    store, settings = connect(create=True), QueueSettings(retries=0, **given)
     runner, work = run_commands(template, store, settings, 1, Manner(nowait, max_attempts=1, progress=False))
     return work.last_code if runner.attempts else 128 + runner.signal if runner.signal else _no_job(store)
 
 
 def run_commands(
-    template: Template,
+    template: CommandTemplate,
     store: Store,
-    settings: Settings,
+    settings: QueueSettings,
     workers: int | None,
     manner: Manner,
     feed: Feed | None = None,
-) -> tuple[Runner, ShellWork]:
+) -> tuple[QueueRunner, ShellWork]:
     gc.freeze()  # the interpreter then ends without walking its modules, which saves a tenth of a short run
     given, status = options(), None
     find_temporary_folder()
@@ -124,7 +124,7 @@ def run_commands(
     job = Command(template, find_program(template), location if manner.stored else None, spool.path)
     work = ShellWork(job, store, settings, manner, printer, feed)
     pipes = _inherited_pipes()
-    runner = Runner(
+    runner = QueueRunner(
         store,
         settings,
         work,
@@ -165,7 +165,7 @@ def _inherited_pipes() -> list[Connection]:
     ]
 
 
-def find_program(template: Template) -> str | None:
+def find_program(template: CommandTemplate) -> str | None:
     """The path of the command's program, or `None` if each job names its own."""
     if (name := template.program) is None:
         return None
@@ -187,7 +187,7 @@ def summarize(work: ShellWork, where_to_look: str | None) -> None:
         tell(f"{work.done:,} done, {work.failed:,} failed in {time.monotonic() - work.began:.1f} s{hint}")
 
 
-def print_commands(template: Template, jobs: Iterable[NewJob | Record]) -> int:
+def print_commands(template: CommandTemplate, jobs: Iterable[NewJob | Record]) -> int:
     """Print each job's command as a shell would read it. Return how many jobs the command refuses."""
     lines, refused = [], 0
     for job in jobs:
@@ -200,7 +200,7 @@ def print_commands(template: Template, jobs: Iterable[NewJob | Record]) -> int:
     return refused
 
 
-def _rehearse(template: Template, store: Store, settings: Settings) -> int:
+def _rehearse(template: CommandTemplate, store: Store, settings: QueueSettings) -> int:
     """Print the commands that would run. Those include the jobs that a dead runner holds."""
     dead = {lease.runner for lease in store.leases() if not seems_alive(lease)}
     found = refused = 0
@@ -211,14 +211,14 @@ def _rehearse(template: Template, store: Store, settings: Settings) -> int:
     return FAILED if refused else 0 if found else _no_job(store)
 
 
-def _has_job(store: Store, settings: Settings) -> bool:
+def _has_job(store: Store, settings: QueueSettings) -> bool:
     counts = store.survey().counts
     return any(
         state in (*WAITING, "running") and _serves(settings, name, queue) for state, queue, name in counts
     )
 
 
-def _serves(settings: Settings, name: str, queue: str) -> bool:
+def _serves(settings: QueueSettings, name: str, queue: str) -> bool:
     return name == SHELL and is_served(queue, settings.queues)
 
 

@@ -29,7 +29,7 @@ _STYLES = {"running": "cyan", "done": "green", "retry": "yellow", "fail": "red",
 @click.option("--once", is_flag=True, help="Print one view and end, as when stdout is no terminal.")
 def top(once: bool) -> None:
     """Watch queues, runners and running jobs, until Ctrl-C."""
-    view, console = _View(connect()), Console(highlight=False)
+    view, console = _Dashboard(connect()), Console(highlight=False)
     if once or not console.file.isatty():
         console.print(view.read(console.width, 10_000))
         return
@@ -42,7 +42,7 @@ def top(once: bool) -> None:
             time.sleep(_REFRESH)
 
 
-class _View:
+class _Dashboard:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._ended: deque[tuple[float, int]] = deque(maxlen=20)

@@ -18,7 +18,7 @@ from .job import Job
 from .job_events import JobEvents
 from .locations import open_store
 from .payload import Unfit, encode_call
-from .settings import Settings, check, check_text
+from .settings import QueueSettings, check, check_text
 from .store import SHELL, NewJob, Store, push_all
 
 
@@ -40,14 +40,14 @@ class Client:
 
     def __init__(self, store: str | os.PathLike[str] | Store, **settings: Any) -> None:
         self.tasks: dict[str, Definition] = {}
-        self.settings = Settings()
+        self.settings = QueueSettings()
         self.configure(store, **settings)
 
-    def __getstate__(self) -> tuple[Store, Settings, dict[str, Definition]]:
+    def __getstate__(self) -> tuple[Store, QueueSettings, dict[str, Definition]]:
         """Listeners stay in their process."""
         return self.store, self.settings._replace(on_event=()), self.tasks
 
-    def __setstate__(self, state: tuple[Store, Settings, dict[str, Definition]]) -> None:
+    def __setstate__(self, state: tuple[Store, QueueSettings, dict[str, Definition]]) -> None:
         store, self.settings, self.tasks = state
         self.configure(store)
 

@@ -13,14 +13,14 @@ from .settings import for_runner
 from .store import SHELL
 
 if TYPE_CHECKING:
-    from .running.runner import Runner
+    from .running.runner import QueueRunner
 
 _starting = Mutex()
 
 
 class _OpenMap(NamedTuple):
     name: str
-    runner: Runner
+    runner: QueueRunner
     is_for_maps: bool
     """Whether the runner was made for maps, and ends with them."""
     is_current: Callable[[], bool]
@@ -32,18 +32,18 @@ class Consumer:
     def __init__(self, client: Client, make_initializer: Callable[[Client], Callable[[], None]]) -> None:
         self.client = client
         self._make_initializer = make_initializer
-        self._runner: Runner | None = None
+        self._runner: QueueRunner | None = None
         self._maps: list[_OpenMap] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_runner": None, "_maps": []}  # a runner stays in its process
 
     @property
-    def active_runner(self) -> Runner | None:
+    def active_runner(self) -> QueueRunner | None:
         runner = self._runner
         return runner if runner is not None and runner.active else None
 
-    def run(self, max_workers: int | None, until_empty: bool, /, **pool_settings: Any) -> Runner:
+    def run(self, max_workers: int | None, until_empty: bool, /, **pool_settings: Any) -> QueueRunner:
         """Run jobs in this thread. Return the runner, which says why it ended."""
         runner = self.replace_runner(max_workers, until_empty, pool_settings)
         runner.run()
@@ -54,7 +54,7 @@ class Consumer:
     @contextmanager
     def runner_for(
         self, name: str, max_workers: int | None, basis: str, exact: bool, is_current: Callable[[], bool]
-    ) -> Iterator[Runner]:
+    ) -> Iterator[QueueRunner]:
         """A runner with workers that see the program as it is now, for a map. It may have yet to be started.
 
         It is the active one, or else one that runs only this task, until the last of the task's maps has ended.
@@ -83,7 +83,9 @@ class Consumer:
         self._maps.remove(closed)
         return closed.is_for_maps and all(each.runner is not closed.runner for each in self._maps)
 
-    def replace_runner(self, max_workers: int | None, until_empty: bool, given: Mapping[str, Any]) -> Runner:
+    def replace_runner(
+        self, max_workers: int | None, until_empty: bool, given: Mapping[str, Any]
+    ) -> QueueRunner:
         # New workers would run the jobs of these maps with other code or data than they were pushed for.
         changed = [each for each in self._maps[:] if not each.is_current()]
         with _starting:
@@ -100,10 +102,10 @@ class Consumer:
         until_empty: bool = False,
         only: str | None = None,
         changed: Sequence[_OpenMap] = (),
-    ) -> Runner:
+    ) -> QueueRunner:
         """It runs `only` that task, if one is named, and none of the maps that have `changed` while they are open."""
         # These load the pool, which a process that only pushes never needs.
-        from .running.runner import Runner
+        from .running.runner import QueueRunner
         from .running.task_work import TaskWork
 
         client = self.client
@@ -111,7 +113,9 @@ class Consumer:
         work = TaskWork(client.tasks, settings, self._make_initializer(client), only)
         if changed:
             work.left_out = lambda: {each.name for each in changed if each in self._maps}
-        runner = Runner(client.store, settings, work, max_workers, until_empty=until_empty, **pool_settings)
+        runner = QueueRunner(
+            client.store, settings, work, max_workers, until_empty=until_empty, **pool_settings
+        )
         work.sees = runner.workers.sees
         return runner
 

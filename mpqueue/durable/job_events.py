@@ -8,14 +8,14 @@ import time
 from .._policy.redaction import digest, redactor
 from ..events import Event, Kind, Reporter
 from .payload import decode_call
-from .settings import Settings
+from .settings import QueueSettings
 from .store import SHELL, NewJob, Record
 
 _LEVELS = {"failed": logging.WARNING, "retrying": logging.INFO, "succeeded": logging.INFO}
 
 
 class JobEvents:
-    def __init__(self, source: str, settings: Settings) -> None:
+    def __init__(self, source: str, settings: QueueSettings) -> None:
         self.reporter = Reporter(source, settings.on_event, _level)
         self._redact = redactor(settings.redact)
 

@@ -1,6 +1,6 @@
 """`JobQueue`, the public face of the durable queue, and this process's default queue.
 
-JobQueue, Task ──▶ QueueView ──▶ Client ──▶ the tasks, Settings, Store
+JobQueue, Task ──▶ QueueView ──▶ Client ──▶ the tasks, QueueSettings, Store
       │                            ▲
       └──────────────────────▶ Consumer ──▶ running/
 """

@@ -31,7 +31,7 @@ _POOL_SETTINGS = {
 _REPLACEABLE = {"middleware", "on_event", "redact"}
 
 
-class Settings(NamedTuple):
+class QueueSettings(NamedTuple):
     queues: Mapping[str, int] | None = None
     """`None`, for the shell's runner, serves every queue alike, other than that of `map`."""
     middleware: tuple[Middleware, ...] = ()
@@ -46,12 +46,12 @@ class Settings(NamedTuple):
     backoff: float = BACKOFF
     time_limit: float | None = None
 
-    def changed(self, **values: Any) -> Settings:
+    def changed(self, **values: Any) -> QueueSettings:
         checked: dict[str, Any] = {name: check(name, value) for name, value in values.items()}
         return self._replace(**checked)
 
 
-def for_runner(settings: Settings, given: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+def for_runner(settings: QueueSettings, given: Mapping[str, Any]) -> tuple[QueueSettings, dict[str, Any]]:
     """Split the keywords of `run` into changes to the queue's settings, and the settings of the pool."""
     if unknown := given.keys() - (known := _POOL_SETTINGS | _REPLACEABLE):
         raise TypeError(f"a runner takes only {sorted(known)}, got {sorted(unknown)}")
@@ -105,7 +105,7 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not isinstance(found, dict):
         raise ValueError(f"{path} must hold lines like 'store: jobs.db', got a {type(found).__name__}")
     try:
-        _check_keys(found, ("store", *Settings._fields))
+        _check_keys(found, ("store", *QueueSettings._fields))
         config = {key: _build(key, value) for key, value in found.items() if value is not None}
         if "store" in config:
             folder = os.path.dirname(os.path.abspath(path))

@@ -25,7 +25,7 @@ from ..events import logger
 from .consumer import Consumer
 from .job import has_ended, poll_intervals, result_of
 from .payload import decode_call
-from .running.runner import Runner
+from .running.runner import QueueRunner
 from .running.task_work import OTHER_SOURCE
 from .store import PAGE_BYTES, STATES, WAITING, NewJob, Record, State, Store, receipts
 
@@ -197,7 +197,7 @@ class TaskMap:
                     result = Failure(index, self._items[index], error)
                 yield result
 
-    def _ended(self, runner: Runner | None, tally: _Tally | None) -> Iterator[Record | None]:
+    def _ended(self, runner: QueueRunner | None, tally: _Tally | None) -> Iterator[Record | None]:
         """Each item's job once it has ended, or `None` if it was removed, if only to be pushed for another basis."""
         position, window, pause = 0, 1, poll_intervals()
         while position < len(self._ids):

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 
-from mpqueue._cli.arguments.placeholders import Template
+from mpqueue._cli.arguments.placeholders import CommandTemplate
 from mpqueue._cli.quoting import quote
 from tests.cli.shell import Shell
 from tests.durable.servers import require
@@ -73,7 +73,7 @@ def test_a_nul_separated_list_reaches_the_command_exactly(each_store):
     ],
 )
 def test_placeholders(command, arguments, expected):
-    assert Template(command.split()).expand(arguments, {}) == expected.split()
+    assert CommandTemplate(command.split()).expand(arguments, {}) == expected.split()
 
 
 def test_placeholders_mean_what_they_mean_in_gnu_parallel(tmp_path):
@@ -82,4 +82,4 @@ def test_placeholders_mean_what_they_mean_in_gnu_parallel(tmp_path):
     template = "<{}|{.}|{/}|{//}|{/.}>"
     command = ["parallel", "--will-cite", "-kq", "echo", template, ":::", *paths]
     theirs = subprocess.check_output(command, text=True, env=os.environ | {"HOME": str(tmp_path)})
-    assert [Template([template]).expand([path], {})[0] for path in paths] == theirs.splitlines()
+    assert [CommandTemplate([template]).expand([path], {})[0] for path in paths] == theirs.splitlines()

@@ -8,7 +8,7 @@ import sys
 import click
 import pytest
 
-from mpqueue._cli.arguments.placeholders import Template
+from mpqueue._cli.arguments.placeholders import CommandTemplate
 from tests.durable.support import on_each_store
 
 ROWS = '<a b.jpg|1,5>\n<é.png|say "x">\n'
@@ -70,14 +70,14 @@ def test_what_cannot_be_a_job_is_named(mpq, call, saved, named, printed):
 )
 def test_a_number_with_no_column_is_refused_as_a_word_or_in_a_path(word):
     with pytest.raises(click.UsageError, match="--colsep"):
-        Template(["x", word], 2)
+        CommandTemplate(["x", word], 2)
 
 
 @pytest.mark.parametrize(
     "word", ["a{3}", "s/a{3}/b/", "/a{3}/", "[0-9]{3}.txt", "{print}", "{print $1}", "x{b}"]
 )
 def test_other_braces_stay_text(word):
-    assert Template([word, "{-1/.}{a//}"], 2, ["a", "c"]).expand(["d/e", "f/g.h"], {}) == [word, "gd"]
+    assert CommandTemplate([word, "{-1/.}{a//}"], 2, ["a", "c"]).expand(["d/e", "f/g.h"], {}) == [word, "gd"]
 
 
 def test_an_output_is_whole_or_absent(mpq, tmp_path):

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from mpqueue._cli.jobs import shell_work
-from mpqueue._cli.jobs.ordering import Order
+from mpqueue._cli.jobs.ordering import PrintOrder
 from mpqueue._cli.jobs.process import Completed
-from mpqueue.durable.settings import Settings
+from mpqueue.durable.settings import QueueSettings
 from tests.jobs import eventually
 
 FIRST_WAITS = "echo >> started; until [ $0 != 0 -o -e go ]; do sleep 0.02; done; "
@@ -112,7 +112,7 @@ def test_jobs_that_were_given_back_start_without_pauses_while_too_many_wait(monk
     monkeypatch.setattr(shell_work, "_CHECK_INTERVAL", 1000)
     records = {job: Mock(id=job, state="todo") for job in "ab"}
     store, manner = Mock(get=lambda ids: records), shell_work.Manner(keep_order=True, stored=False)
-    work = shell_work.ShellWork(Mock(), store, Settings(), manner, Mock(status=None), None)
+    work = shell_work.ShellWork(Mock(), store, QueueSettings(), manner, Mock(status=None), None)
     for record in records.values():
         work.claimed(record)
         work.dropped(record)
@@ -125,7 +125,7 @@ def test_jobs_that_were_given_back_start_without_pauses_while_too_many_wait(monk
 
 
 def test_a_job_that_is_given_back_keeps_its_place():
-    order = Order()
+    order = PrintOrder()
     for job in "ab":
         order.reserve(job)
     order.suspend("a")

@@ -15,7 +15,7 @@ import pytest
 import mpqueue
 from mpqueue.durable import DIED, LOCK, MAX_DEATHS
 from mpqueue.durable.running import dispatcher
-from mpqueue.durable.settings import Settings
+from mpqueue.durable.settings import QueueSettings
 from tests.durable.support import on_each_store
 from tests.jobs import eventually, note, notes
 from tests.programs import is_gone
@@ -302,7 +302,7 @@ def test_jobs_claimed_ahead_go_back_when_they_wait_behind_a_long_one(jobs):
 def holding(memory, *futures):
     """A dispatcher for one worker, which holds a job for each future. Only the first two were claimed long ago."""
     work = Mock(ahead=0.01)
-    made = dispatcher.Dispatcher(memory._store, "r", Settings(), work, Mock(count=1), Mock(), Mock())
+    made = dispatcher.Dispatcher(memory._store, "r", QueueSettings(), work, Mock(count=1), Mock(), Mock())
     for n, future in enumerate(futures):
         made._held[str(n)] = Mock(future=future, record=Mock(id=str(n)), since=0 if n < 2 else math.inf)
     return made

@@ -45,7 +45,7 @@ class Unfillable(Exception):
     """The command cannot run this job, and no further attempt would change that."""
 
 
-class Template:
+class CommandTemplate:
     """A command's words. `width` is the number of arguments that each job of `map` has, and 0 for `run`.
 
     `names` are those of the columns. A placeholder of GNU parallel that cannot be filled raises `UsageError`. As

@@ -11,7 +11,7 @@ Maker = Callable[[int], list[Any]]
 
 
 @dataclass
-class Record:
+class Scored:
     id: int
     name: str
     score: float
@@ -26,7 +26,7 @@ def dicts(count: int) -> list[Any]:
 
 
 def records(count: int) -> list[Any]:
-    return [Record(**fields) for fields in dicts(count)]
+    return [Scored(**fields) for fields in dicts(count)]
 
 
 def _noise(*shape: int) -> Any:

@@ -10,15 +10,15 @@ import select
 import time
 from collections.abc import Sequence
 
-from .stream import Stream
+from .stream import JobOutput
 
 _EXIT_POLL_MS = 50
 
 
 class Capture:
-    def __init__(self, streams: Sequence[Stream]) -> None:
+    def __init__(self, streams: Sequence[JobOutput]) -> None:
         self._streams = streams
-        self._reading: dict[int, Stream] = {}
+        self._reading: dict[int, JobOutput] = {}
         """The pipes that have not reached their end."""
         self._write_ends: list[int] = []
         self._poll = select.poll()

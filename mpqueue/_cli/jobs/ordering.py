@@ -14,7 +14,7 @@ class _Place(Generic[T]):
         self.state: Literal["running", "awaited", "closed"] = "closed"
 
 
-class Order(Generic[T]):
+class PrintOrder(Generic[T]):
     """A queue in which a job can reserve a place when it starts. Nothing behind that place leaves before it.
 
     A job is *awaited* while it is back in the store, for a retry or because it was given back.

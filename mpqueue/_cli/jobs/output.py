@@ -12,7 +12,7 @@ from functools import partial
 from typing import TYPE_CHECKING, BinaryIO
 
 from ..invocation import as_message
-from .stream import KEPT, Stream
+from .stream import KEPT, JobOutput
 
 if TYPE_CHECKING:
     from .status_line import StatusLine
@@ -32,7 +32,7 @@ class Printer:
         self.error: OSError | None = None
         """Why output was lost. Nothing is written after that."""
 
-    def print(self, streams: Sequence[Stream], tag: bytes) -> bool:
+    def print(self, streams: Sequence[JobOutput], tag: bytes) -> bool:
         """Say whether all of a job's stdout and stderr was written. The `tag` goes before each line."""
         printed = True
         for stream, target in zip(streams, (sys.stdout, sys.stderr), strict=True):

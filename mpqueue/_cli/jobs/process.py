@@ -20,11 +20,11 @@ from ..._worker import tree
 from ..._worker.context import current_worker
 from ...errors import Interrupted
 from ...validators import JobInfo
-from ..arguments.placeholders import Template
+from ..arguments.placeholders import CommandTemplate
 from ..invocation import as_message
 from .capture import Capture
 from .resuming import basis_of, item_of
-from .stream import Stream
+from .stream import JobOutput
 
 _CLEANUP = 0.1
 """Seconds from SIGTERM to SIGKILL, in which a program can remove a half-written file. The pool waits longer."""
@@ -34,7 +34,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 class Completed(NamedTuple):
     status: int
     """The exit status, negative for a signal."""
-    streams: Sequence[Stream]
+    streams: Sequence[JobOutput]
     receipt: str | None = None
     problem: str | None = None
     """Why the job has failed although its command has not."""
@@ -45,7 +45,7 @@ class CannotStart(Exception):
 
 
 class Command:
-    def __init__(self, template: Template, program: str | None, store: str | None, spool: str) -> None:
+    def __init__(self, template: CommandTemplate, program: str | None, store: str | None, spool: str) -> None:
         self._template = template
         self._program = program
         self._store = store
@@ -53,10 +53,10 @@ class Command:
         self._basis, self._run_id = basis_of(template).digest, new_run()
         self._locale = _locale_at_start()
 
-    def streams_of(self, job_id: str, attempt: int, *, spilled: bool = False) -> list[Stream]:
+    def streams_of(self, job_id: str, attempt: int, *, spilled: bool = False) -> list[JobOutput]:
         """Its stdout and stderr. For a job that never returned, the runner asks for them as `spilled`."""
         prefix = os.path.join(self._spool, f"{digest(job_id)}-{attempt}")
-        return [Stream(f"{prefix}-{number}", spilled=spilled) for number in (0, 1)]
+        return [JobOutput(f"{prefix}-{number}", spilled=spilled) for number in (0, 1)]
 
     @cached_property
     def _environment(self) -> dict[bytes, bytes]:
@@ -85,7 +85,7 @@ class Command:
         receipt = Receipt(self._basis, inputs, outputs, b"", self._run_id, item.place, read)
         return Completed(status, streams, receipt.to_json())
 
-    def _run(self, words: list[str], job: JobInfo, streams: Sequence[Stream]) -> int:
+    def _run(self, words: list[str], job: JobInfo, streams: Sequence[JobOutput]) -> int:
         capture = Capture(streams)
         try:
             try:
@@ -115,7 +115,7 @@ class Command:
             setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these two
         )
 
-    def _not_started(self, error: OSError, stderr: Stream) -> int:
+    def _not_started(self, error: OSError, stderr: JobOutput) -> int:
         """Fail the job if it names the program or its arguments are too long. Otherwise blame the command."""
         if error.errno != errno.E2BIG and self._template.program is not None:
             hint = " (does it start with a correct #! line?)" * (error.errno in (errno.ENOEXEC, errno.ENOENT))

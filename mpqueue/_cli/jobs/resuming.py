@@ -14,12 +14,12 @@ from ..._resume.rule import OUTPUT_CHANGED, UNRECORDED, Basis, Item, Receipt, Ru
 from ..._resume.stamps import possible_paths, stamp_of, stamps_of
 from ...durable.payload import decode_call, encode_call
 from ...durable.store import SHELL, NewJob, Record, Store, receipts
-from ..arguments.placeholders import Template
+from ..arguments.placeholders import CommandTemplate
 from ..invocation import WRONG_CALL, Refusal
 from ..quoting import shortened
 
 
-def basis_of(template: Template) -> Basis:
+def basis_of(template: CommandTemplate) -> Basis:
     return Basis(
         {"the command": digest((*template.words, os.getcwd())), "the header": digest([*template.names])}
     )
@@ -32,7 +32,7 @@ def item_of(arguments: Sequence[str], extras: Mapping[str, Any]) -> Item:
 
 
 class Resumption:
-    def __init__(self, store: Store, template: Template, *, fresh: bool) -> None:
+    def __init__(self, store: Store, template: CommandTemplate, *, fresh: bool) -> None:
         self._store, self._template, self._fresh = store, template, fresh
         self._rule = Rule(basis_of(template), {}, partial(receipts, store, SHELL))
         self._told: set[str] = set()

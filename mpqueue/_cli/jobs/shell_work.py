@@ -16,18 +16,18 @@ from typing import Any, NamedTuple
 
 from ..._policy.retry import Retry
 from ...durable.payload import decode_call
-from ...durable.running.work import Attempt, Handler, Work
-from ...durable.settings import Settings
+from ...durable.running.work import AttemptResult, JobHandler, Work
+from ...durable.settings import QueueSettings
 from ...durable.store import DIED, PAGE_BYTES, SHELL, WAITING, NewJob, Record, Store
 from ...errors import JobFailed, JobTimeout
 from ..arguments.placeholders import Unfillable
 from ..invocation import FAILED, WRONG_CALL, counted
 from ..quoting import printable, quote, shortened
 from .feed import Feed
-from .ordering import Order
+from .ordering import PrintOrder
 from .output import Printer
 from .process import CannotStart, Command, adopt_orphans
-from .stream import Stream
+from .stream import JobOutput
 
 TIMED_OUT = 124
 """The exit code that `timeout` gives."""
@@ -39,7 +39,7 @@ _CHECK_INTERVAL = 0.5
 
 
 class Manner(NamedTuple):
-    """How shell jobs are run and shown, beside the runner's `Settings`."""
+    """How shell jobs are run and shown, beside the runner's `QueueSettings`."""
 
     nowait: bool = True
     keep_order: bool = False
@@ -55,10 +55,10 @@ class _Ending(NamedTuple):
     """An attempt whose output has yet to be printed."""
 
     record: Record
-    attempt: Attempt
+    attempt: AttemptResult
     state: str
     code: int
-    streams: Sequence[Stream]
+    streams: Sequence[JobOutput]
 
 
 class ShellWork(Work):
@@ -70,14 +70,14 @@ class ShellWork(Work):
         self,
         command: Command,
         store: Store,
-        settings: Settings,
+        settings: QueueSettings,
         manner: Manner,
         printer: Printer,
         feed: Feed | None,
     ) -> None:
         self._command = command
         retry = Retry(settings.retries, Exception, settings.backoff)
-        self._handlers = {SHELL: Handler(command, retry, settings.time_limit)}
+        self._handlers = {SHELL: JobHandler(command, retry, settings.time_limit)}
         self.initializer = adopt_orphans if settings.time_limit else None
         self._printer = printer
         self._store = store
@@ -86,8 +86,8 @@ class ShellWork(Work):
         if manner.halt:
             self.ahead = 0  # A job that was claimed ahead could start after a failure.
         self._feed = feed
-        self._order: Order[_Ending] = Order()
-        self._streams: Sequence[Stream] = ()
+        self._order: PrintOrder[_Ending] = PrintOrder()
+        self._streams: Sequence[JobOutput] = ()
         """Those of the attempt that was interpreted last."""
         self._in_memory = 0
         self._check_at = 0.0
@@ -111,7 +111,7 @@ class ShellWork(Work):
             return 0
         return math.inf if len(self._order) < _MOST_PLACES else int(self._first_is_due)
 
-    def handlers(self) -> Mapping[str, Handler]:
+    def handlers(self) -> Mapping[str, JobHandler]:
         return self._handlers
 
     def supply(self, waiting: int) -> float | None:
@@ -123,7 +123,7 @@ class ShellWork(Work):
         if self._manner.keep_order:
             self._order.reserve(record.id)
 
-    def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
+    def interpret(self, record: Record, value: Any, error: BaseException | None) -> AttemptResult | None:
         if isinstance(error, CannotStart):
             self.start_error = error
             return None
@@ -139,10 +139,12 @@ class ShellWork(Work):
             value.streams if value else self._command.streams_of(record.id, record.attempts, spilled=True)
         )
         if problem is None:
-            return Attempt(None, receipt=value.receipt)
-        return Attempt(None, JobFailed(problem) if error is None else error, problem, retryable=not refused)
+            return AttemptResult(None, receipt=value.receipt)
+        return AttemptResult(
+            None, JobFailed(problem) if error is None else error, problem, retryable=not refused
+        )
 
-    def decided(self, record: Record, state: str, attempt: Attempt) -> Attempt | None:
+    def decided(self, record: Record, state: str, attempt: AttemptResult) -> AttemptResult | None:
         self._has_failure |= state == "fail"
         self._hold(self._streams)
         ending = _Ending(record, attempt, state, self.last_code, self._streams)
@@ -153,8 +155,8 @@ class ShellWork(Work):
         self._order.close(record.id)
         return None
 
-    def release(self) -> list[tuple[Record, Attempt | None]]:
-        released: list[tuple[Record, Attempt | None]] = []
+    def release(self) -> list[tuple[Record, AttemptResult | None]]:
+        released: list[tuple[Record, AttemptResult | None]] = []
         size = 0
         while size < PAGE_BYTES and (ending := self._order.pop()):
             printed = self._printer.print(ending.streams, _tag_of(ending.record) if self._manner.tag else b"")
@@ -170,7 +172,7 @@ class ShellWork(Work):
                 stream.discard()
         return released
 
-    def recorded(self, record: Record, state: str, attempt: Attempt) -> None:
+    def recorded(self, record: Record, state: str, attempt: AttemptResult) -> None:
         self.done += state == "done"
         self.failed += state == "fail"
         if attempt.summary == DIED:
@@ -202,7 +204,7 @@ class ShellWork(Work):
         else:
             self._order.close(job_id)
 
-    def _hold(self, streams: Sequence[Stream]) -> None:
+    def _hold(self, streams: Sequence[JobOutput]) -> None:
         """They wait for their turn in memory, as far as there is room."""
         for stream in streams:
             if self._in_memory + len(stream.in_memory) > _MOST_IN_MEMORY:
@@ -212,11 +214,11 @@ class ShellWork(Work):
                     self._printer.error = error  # this ends the run, and the job goes back
             self._in_memory += len(stream.in_memory)
 
-    def _with_result(self, ending: _Ending) -> Attempt:
+    def _with_result(self, ending: _Ending) -> AttemptResult:
         """The attempt, with what the store keeps of it."""
         if not self._manner.stored:
             return ending.attempt
-        stdout, stderr = map(Stream.kept, ending.streams)
+        stdout, stderr = map(JobOutput.kept, ending.streams)
         result = {"exit_code": ending.code, "stdout": stdout, "stderr": stderr}
         return ending.attempt._replace(result=json.dumps(result))
 

@@ -11,7 +11,7 @@ KEPT = 1 << 20
 """Bytes of each stream that the store keeps. Longer output travels to the runner in a file."""
 
 
-class Stream:
+class JobOutput:
     """It is in memory or, once it is long, in the spool file at `path`, which exists only if it has any bytes."""
 
     def __init__(self, path: str, *, spilled: bool = False) -> None:

@@ -16,11 +16,11 @@ from ..._policy.attempts import Attempts, Decision
 from ..._policy.retry import Retry
 from ...errors import JobFailed, JobKilled, WorkerCrashed
 from ..job_events import JobEvents
-from ..settings import Settings
+from ..settings import QueueSettings
 from ..store import DIED, Outcome, Record, Store, Survey
 from .claims import Claimer
-from .work import Attempt, Work
-from .workers import Submission, Workers
+from .work import AttemptResult, Work
+from .workers import Crews, Submission
 
 START_WITHIN = 0.1
 """Seconds after which a job that was claimed ahead and has not started goes back to the store."""
@@ -38,7 +38,7 @@ class _Ended(NamedTuple):
 
     record: Record
     worker: int | None
-    attempt: Attempt
+    attempt: AttemptResult
     decision: Decision
     seconds: float
 
@@ -50,9 +50,9 @@ class Dispatcher:
         self,
         store: Store,
         runner: str,
-        settings: Settings,
+        settings: QueueSettings,
         work: Work,
-        workers: Workers,
+        workers: Crews,
         events: JobEvents,
         wake: Callable[[], object],
     ) -> None:
@@ -209,7 +209,7 @@ class Dispatcher:
             for record in self._store.get(failed).values():
                 self._events.send("failed", record, error=JobFailed(DIED))
                 if record.name in self._work.handlers():
-                    self._work.recorded(record, "fail", Attempt(None, JobFailed(DIED), DIED))
+                    self._work.recorded(record, "fail", AttemptResult(None, JobFailed(DIED), DIED))
 
     def _conclude(self, submission: Submission, now: float) -> _Ended | None:
         """Return `None` unless the job's end counts as an attempt."""
@@ -233,7 +233,7 @@ class Dispatcher:
         )
         return _Ended(record, submission.worker, attempt, decision, seconds)
 
-    def _queue_outcome(self, ended: _Ended, attempt: Attempt | None) -> None:
+    def _queue_outcome(self, ended: _Ended, attempt: AttemptResult | None) -> None:
         """Have `record` write this attempt, or give the job back if there is none."""
         job_id, state = ended.record.id, _STATES[ended.decision.kind]
         if attempt is None:

@@ -12,11 +12,11 @@ from ..._engine.callbacks import OwnThread
 from ...errors import StoreError
 from ..liveness import About
 from ..store import Store
-from .workers import Workers
+from .workers import Crews
 
 
 class LeaseKeeper:
-    def __init__(self, store: Store, seconds: float, workers: Workers) -> None:
+    def __init__(self, store: Store, seconds: float, workers: Crews) -> None:
         self.runner = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(4).hex()}"
         """The name by which the store knows this runner."""
         self.taken = False

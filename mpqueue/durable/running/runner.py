@@ -19,12 +19,12 @@ from ...errors import StoreError
 from ...events import logger
 from ..job_events import JobEvents
 from ..liveness import Peers, kill_paused_workers
-from ..settings import Settings
+from ..settings import QueueSettings
 from ..store import WAITING, Store, Survey, is_served
 from .dispatcher import Dispatcher
 from .lease import LeaseKeeper
 from .work import Work
-from .workers import Workers
+from .workers import Crews
 
 _RENEW_INTERVAL = 0.5
 """Seconds between renewals of the lease. Each is followed by a check for dead runners."""
@@ -39,13 +39,13 @@ _SAME_SIGNAL = 0.05
 """A signal this soon after the first is the same request: `timeout` signals its child and then the group."""
 
 
-class Runner:
+class QueueRunner:
     """Used once: `run` in this thread, or `start` in another."""
 
     def __init__(
         self,
         store: Store,
-        settings: Settings,
+        settings: QueueSettings,
         work: Work,
         max_workers: int | None = None,
         *,
@@ -59,7 +59,7 @@ class Runner:
         self._until_empty = until_empty
         self._max_attempts = max_attempts
         events = JobEvents(str(store), settings)
-        self.workers = Workers(max_workers, settings.grace, work, events, **pool_settings)
+        self.workers = Crews(max_workers, settings.grace, work, events, **pool_settings)
         self._lease = LeaseKeeper(store, settings.lease, self.workers)
         self._dispatcher = Dispatcher(
             store, self._lease.runner, settings, work, self.workers, events, self._wake

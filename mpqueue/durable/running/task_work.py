@@ -11,10 +11,10 @@ from typing import Any
 from ..._policy.retry import Retry
 from ..._resume.rule import Receipt, new_run
 from ..client import Definition
-from ..settings import Settings
+from ..settings import QueueSettings
 from ..store import Record
 from .execution import UnfitResult, call_task
-from .work import Attempt, Handler, Work
+from .work import AttemptResult, JobHandler, Work
 
 OTHER_SOURCE = b"\0"
 """The basis of a result whose runner has loaded another version of the task's file than the map has."""
@@ -29,7 +29,7 @@ class TaskWork(Work):
     def __init__(
         self,
         tasks: dict[str, Definition],
-        settings: Settings,
+        settings: QueueSettings,
         initializer: Callable[[], None],
         only: str | None,
     ) -> None:
@@ -38,14 +38,14 @@ class TaskWork(Work):
         self._settings = settings
         self._only = only
         self.sees: Callable[[str], bool | None] = lambda basis: None
-        """As `Workers.sees`."""
+        """As `Crews.sees`."""
         self.left_out: Callable[[], Collection[str]] = tuple
         """Gives the names of the tasks that are not to be run for now."""
         self._run = new_run()
         self._definitions: dict[str, Definition] = {}
-        self._handlers: dict[str, Handler] = {}
+        self._handlers: dict[str, JobHandler] = {}
 
-    def handlers(self) -> Mapping[str, Handler]:
+    def handlers(self) -> Mapping[str, JobHandler]:
         if self._definitions != self._tasks:  # tasks may be registered while the runner runs
             definitions = dict(self._tasks)
             self._handlers = self._handlers | {
@@ -58,7 +58,7 @@ class TaskWork(Work):
             return {name: each for name, each in self._handlers.items() if name not in left_out}
         return self._handlers
 
-    def _handler(self, definition: Definition) -> Handler:
+    def _handler(self, definition: Definition) -> JobHandler:
         shared, own = self._settings, definition.settings
         retry = Retry(
             own.get("retries", shared.retries),
@@ -66,23 +66,23 @@ class TaskWork(Work):
             own.get("backoff", shared.backoff),
         )
         call = partial(call_task, shared.middleware, definition.task)
-        return Handler(call, retry, own.get("time_limit", shared.time_limit))
+        return JobHandler(call, retry, own.get("time_limit", shared.time_limit))
 
-    def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt:
+    def interpret(self, record: Record, value: Any, error: BaseException | None) -> AttemptResult:
         if error is None and type(value) is str:
-            return Attempt(value)
+            return AttemptResult(value)
         if error is None:
             receipt = Receipt(self._basis_of(record), value[1], value[2], run=self._run)
-            return Attempt(value[0], receipt=receipt.to_json())
+            return AttemptResult(value[0], receipt=receipt.to_json())
         if isinstance(error, UnfitResult):
-            return Attempt(None, error, str(error), retryable=False)
+            return AttemptResult(None, error, str(error), retryable=False)
         report = traceback.TracebackException.from_exception(error)
         if report.__cause__ is None and error.__cause__ is not None:
             # Some Pythons drop the cause of a falsy exception, and the worker's traceback is in the cause.
             report.__cause__ = traceback.TracebackException.from_exception(error.__cause__)
         trace = "".join(report.format())[-_LONGEST_TRACEBACK:]
         summary = "".join(report.format_exception_only()).strip()[:_LONGEST_SUMMARY]
-        return Attempt(json.dumps({"traceback": trace}), error, summary)
+        return AttemptResult(json.dumps({"traceback": trace}), error, summary)
 
     def surveyed(self, left: int) -> None:
         if not left:  # To receipts, the jobs that come after a pause are another run.

@@ -13,14 +13,14 @@ from ..store import Record
 from .execution import Call
 
 
-class Handler(NamedTuple):
+class JobHandler(NamedTuple):
     call: Call
     """Runs a job in a worker."""
     retry: Retry
     time_limit: float | None
 
 
-class Attempt(NamedTuple):
+class AttemptResult(NamedTuple):
     """What one run of a job produced."""
 
     result: str | None
@@ -55,11 +55,11 @@ class Work(ABC):
         return math.inf
 
     @abstractmethod
-    def handlers(self) -> Mapping[str, Handler]:
+    def handlers(self) -> Mapping[str, JobHandler]:
         """The handler of each name whose jobs may be claimed. It is the same object until it is replaced."""
 
     @abstractmethod
-    def interpret(self, record: Record, value: Any, error: BaseException | None) -> Attempt | None:
+    def interpret(self, record: Record, value: Any, error: BaseException | None) -> AttemptResult | None:
         """Read what the handler returned or raised. `None` gives the job back."""
 
     def supply(self, waiting: int) -> float | None:
@@ -72,21 +72,21 @@ class Work(ABC):
     def claimed(self, record: Record) -> None:
         """A job is about to start."""
 
-    def decided(self, record: Record, state: str, attempt: Attempt) -> Attempt | None:
+    def decided(self, record: Record, state: str, attempt: AttemptResult) -> AttemptResult | None:
         """The attempt that was just interpreted leads to this state, if the store takes it.
 
         Return what to record, or `None` to withhold the outcome: the job stays `running` until `release`.
         """
         return attempt
 
-    def release(self) -> Sequence[tuple[Record, Attempt | None]]:
+    def release(self) -> Sequence[tuple[Record, AttemptResult | None]]:
         """Some jobs whose outcomes are no longer withheld, with what to record. `None` gives the job back."""
         return ()
 
     def dropped(self, record: Record) -> None:
         """No outcome of this claim will be recorded."""
 
-    def recorded(self, record: Record, state: str, attempt: Attempt) -> None:
+    def recorded(self, record: Record, state: str, attempt: AttemptResult) -> None:
         """The store has taken the outcome of an attempt."""
 
     def surveyed(self, left: int) -> None:

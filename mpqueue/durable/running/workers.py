@@ -20,7 +20,7 @@ from ...events import Event, Listener
 from ..job_events import JobEvents, shown_id
 from ..store import Record
 from .execution import execute, install
-from .work import Handler, Work
+from .work import JobHandler, Work
 
 
 class Submission:
@@ -30,7 +30,7 @@ class Submission:
     future: Future[tuple[Any, float]]
     """Gives the handler's value and the seconds that it took."""
 
-    def __init__(self, record: Record, handler: Handler, since: float) -> None:
+    def __init__(self, record: Record, handler: JobHandler, since: float) -> None:
         self.record = record
         self.handler = handler
         self.since = since
@@ -45,10 +45,10 @@ class _Crew(NamedTuple):
     """Workers that were started together, and see the program as it was then."""
 
     engine: ProcessEngine
-    handlers: Mapping[str, Handler]
+    handlers: Mapping[str, JobHandler]
 
 
-class Workers:
+class Crews:
     """Jobs go to the newest crew, but those of an open `task.map` go to the one that was started for it."""
 
     def __init__(
@@ -144,7 +144,7 @@ class Workers:
     def paused_since(self, moment: float) -> float:
         return self._engine.paused_since(moment)
 
-    def submit(self, records: Sequence[Record], handlers: Mapping[str, Handler]) -> Iterator[Submission]:
+    def submit(self, records: Sequence[Record], handlers: Mapping[str, JobHandler]) -> Iterator[Submission]:
         """Yield each job as it is handed over. The rest are left out once a stop has begun."""
         with self._changing:
             pins, crews = dict[str | None, _Crew](self._pins[:]), self._crews
