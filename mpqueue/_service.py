@@ -251,7 +251,7 @@ def _serve(fn: Callable[[ServiceWorker], object], index: int, start_at: float, i
 
 
 @contextlib.contextmanager
-def signals_handled(signums: list[signal.Signals], handler: Callable[[int, Any], None]) -> Iterator[None]:
+def signals_handled(signums: list[signal.Signals], handler: Callable[[int, object], None]) -> Iterator[None]:
     """Only the main thread can have handlers. One that the program has set meanwhile is left alone."""
     in_main = threading.current_thread() is threading.main_thread()
     before = {signum: signal.signal(signum, handler) for signum in signums if in_main}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import json
 from datetime import datetime
-from typing import Any
+from typing import Any, Literal
 
 import click
 
 from ..durable.payload import decode_call
-from ..durable.store import SHELL, STATES, Record, pages
+from ..durable.store import SHELL, STATES, Record, State, pages
 from .invocation import command, connect, find, write
 from .quoting import printable, quote, shortened
 
@@ -23,7 +23,7 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 )
 @click.argument("state", metavar="[all|STATE]", default="all", type=click.Choice(["all", *STATES]))
 @_as_json
-def list_(state: Any, as_json: bool) -> None:
+def list_(state: State | Literal["all"], as_json: bool) -> None:
     """Print a line for each job: its state and arguments.
 
     The lines are quoted for a shell's eval. A task's job is listed by its ID, with its call as a comment.

@@ -20,7 +20,7 @@ from .._resume.table import Table
 from ..durable.locations import MEMORY, is_url, open_store
 from ..durable.payload import encode_call
 from ..durable.settings import QueueSettings
-from ..durable.store import MAP_QUEUE, SHELL, NewJob, Store
+from ..durable.store import MAP_QUEUE, SHELL, NewJob, Store, in_steps
 from . import runner_options as option
 from .arguments.columns import Columns
 from .arguments.lines import read_all_lines, read_lines
@@ -157,7 +157,7 @@ def _arguments(
             "-0, --colsep, --csv and --header go with arguments on stdin, and not with :::"
         )
     if lists:
-        return _combinations(lists), len(lists), ()
+        return in_steps(itertools.product(*lists), 1000), len(lists), ()
     if separator == "":
         raise click.UsageError("--colsep must not be empty")
     if sys.stdin.isatty():
@@ -187,12 +187,6 @@ def _templates(
     if place and place.numbers_workers:
         raise click.UsageError("--output cannot have {%}, which is not known until the job runs")
     return template, place
-
-
-def _combinations(lists: Sequence[Sequence[str]]) -> Batches:
-    combinations = itertools.product(*lists)
-    while batch := list(itertools.islice(combinations, 1000)):
-        yield batch
 
 
 def _stdin_is_ready() -> bool:
@@ -225,7 +219,7 @@ class _JobMaker:
 
     def _job(self, row: Sequence[str]) -> NewJob:
         index, self._count = self._count, self._count + 1
-        extras: dict[str, Any] = {"number": self._count} if self._numbered else {}
+        extras: dict[str, int | str] = {"number": self._count} if self._numbered else {}
         if self._place:
             try:
                 self._outputs.claim(index, possible_paths(row), output := self._place.fill(row, extras)[0])

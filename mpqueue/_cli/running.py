@@ -76,7 +76,7 @@ def run(
         return _rehearse(template, connect(), settings)
     find_program(template)
     store = connect(create=True)
-    if not nowait and not _has_job(store, settings):
+    if not nowait and not any(store.survey().runnable([SHELL], settings.queues)):
         tell_no_job(store, "; waiting for one")
     runner, work = run_commands(template, store, settings, workers, Manner(nowait, keep_order))
     summarize(work, "'mpqueue list fail' names them")
@@ -205,21 +205,11 @@ def _rehearse(template: CommandTemplate, store: Store, settings: QueueSettings) 
     dead = {lease.runner for lease in store.leases() if not seems_alive(lease)}
     found = refused = 0
     for page in (page for state in ("running", *WAITING) for page in pages(store, state)):
-        jobs = [job for job in page if _serves(settings, job.name, job.queue) and job.runner in (None, *dead)]
+        served = (job for job in page if job.name == SHELL and is_served(job.queue, settings.queues))
+        jobs = [job for job in served if job.runner in (None, *dead)]
         found += len(jobs)
         refused += print_commands(template, jobs)
     return FAILED if refused else 0 if found else _no_job(store)
-
-
-def _has_job(store: Store, settings: QueueSettings) -> bool:
-    counts = store.survey().counts
-    return any(
-        state in (*WAITING, "running") and _serves(settings, name, queue) for state, queue, name in counts
-    )
-
-
-def _serves(settings: QueueSettings, name: str, queue: str) -> bool:
-    return name == SHELL and is_served(queue, settings.queues)
 
 
 def _no_job(store: Store) -> int:

@@ -23,8 +23,8 @@ from .store import SHELL, NewJob, Store, push_all
 
 
 class Definition(NamedTuple):
-    function: Callable[..., Any]
-    task: Callable[..., Any]
+    function: Callable[..., object]
+    task: Callable[..., object]
     """What workers call. It may have replaced `function` in its module, so only it can be sent by name."""
     settings: Mapping[str, Any]
     """Those that the task sets for itself. The others are the queue's."""
@@ -38,7 +38,7 @@ class Client:
     Others may read its attributes. Only its own methods change them.
     """
 
-    def __init__(self, store: str | os.PathLike[str] | Store, **settings: Any) -> None:
+    def __init__(self, store: str | os.PathLike[str] | Store, **settings: object) -> None:
         self.tasks: dict[str, Definition] = {}
         self.settings = QueueSettings()
         self.configure(store, **settings)
@@ -51,7 +51,7 @@ class Client:
         store, self.settings, self.tasks = state
         self.configure(store)
 
-    def configure(self, store: str | os.PathLike[str] | Store, **settings: Any) -> None:
+    def configure(self, store: str | os.PathLike[str] | Store, **settings: object) -> None:
         """Use this store from now on, and replace the settings that are given."""
         self.settings = self.settings.changed(**settings)
         self.queues = tuple(self.settings.queues or ())
@@ -59,7 +59,11 @@ class Client:
         self.events = JobEvents(str(self.store), self.settings)
 
     def register(
-        self, name: str, function: Callable[..., Any], task: Callable[..., Any], settings: Mapping[str, Any]
+        self,
+        name: str,
+        function: Callable[..., object],
+        task: Callable[..., object],
+        settings: Mapping[str, Any],
     ) -> None:
         """Defining the same function again, as in a notebook, replaces its task. Another function may not."""
         settings, earlier = self.check_task_settings(settings), self.tasks.get(name)
@@ -82,7 +86,7 @@ class Client:
         return chosen or (DEFAULT_QUEUE if DEFAULT_QUEUE in self.queues else self.queues[0])
 
     def encode(
-        self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any], item: int | None = None
+        self, name: str, args: Sequence[object], kwargs: Mapping[str, object], item: int | None = None
     ) -> str:
         try:
             return encode_call(args, kwargs)
@@ -91,7 +95,7 @@ class Client:
             where = "" if item is None else f" in item {item}"
             raise unfit.error(f"{argument} of {name}{where}", skip=1) from None
 
-    def validate(self, job: NewJob, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def validate(self, job: NewJob, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         for validator in self.settings.validators:
             validator(JobInfo(job.id, job.name, job.queue, 1, tuple(args), kwargs, len(job.payload)))
 
@@ -131,7 +135,7 @@ class QueueView:
         self._id = None if id is None else check_id(id)
         self._delay = check("delay", delay)
 
-    def push(self, name: str, /, *args: Any, **kwargs: Any) -> Job[Any]:
+    def push(self, name: str, /, *args: object, **kwargs: object) -> Job[Any]:
         client, job_id = self._client, self._id or _fresh_id()
         queue = client.queue_of(name, self._queue)
         job = NewJob(job_id, name, queue, client.encode(name, args, kwargs), self._delay, not self._id)
@@ -141,7 +145,7 @@ class QueueView:
         client.events.send("submitted", job)
         return Job(client.store, job_id)
 
-    def push_many(self, name: str, arg_tuples: Iterable[Sequence[Any]]) -> list[Job[Any]]:
+    def push_many(self, name: str, arg_tuples: Iterable[Sequence[object]]) -> list[Job[Any]]:
         if self._id is not None:
             raise ValueError("push_many gives each job an ID of its own, so it cannot take id=")
         client, prefix, jobs = self._client, _fresh_id(), []
@@ -171,13 +175,13 @@ def _fresh_id() -> str:
     return f"{time.time_ns() // 1000:x}{os.urandom(6).hex()}"
 
 
-def _origin(function: Callable[..., Any]) -> str:
+def _origin(function: Callable[..., object]) -> str:
     function = inspect.unwrap(function)
     name = getattr(function, "__qualname__", type(function).__name__)
     return f"{getattr(function, '__module__', '')}.{name}"
 
 
-def _source(function: Callable[..., Any]) -> str:
+def _source(function: Callable[..., object]) -> str:
     """Unlike a basis, it is the same in all processes that have loaded the file, on any machine and Python."""
     try:
         with open(inspect.getfile(inspect.unwrap(function)), "rb") as file:

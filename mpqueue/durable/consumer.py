@@ -35,7 +35,7 @@ class Consumer:
         self._runner: QueueRunner | None = None
         self._maps: list[_OpenMap] = []
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_runner": None, "_maps": []}  # a runner stays in its process
 
     @property

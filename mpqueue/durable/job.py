@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from .._policy import checks
 from ..errors import JobFailed, RemoteError, StoreError
 from .payload import decode_call
-from .store import Record, State, Store
+from .store import Record, State, Store, record_of
 
 R = TypeVar("R")
 
@@ -84,14 +84,14 @@ class Job(Generic[R]):
         deadline = min(deadline, time.monotonic() + _OUTAGE_TIMEOUT)
         while True:
             try:
-                return self._store.get([self.id]).get(self.id)
+                return record_of(self._store, self.id)
             except StoreError:
                 if time.monotonic() >= deadline:
                     raise
                 time.sleep(0.05)
 
     def _record(self) -> Record:
-        record = self._snapshot or self._store.get([self.id]).get(self.id)
+        record = self._snapshot or record_of(self._store, self.id)
         if record is None:
             raise KeyError(f"job {self.id!r} has been removed")
         return record

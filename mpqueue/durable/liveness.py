@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from .store import STATES, Lease, Store
+from .store import STATES, Lease, Store, record_of
 
 LAPSE_GRACE = 0.5
 """The fewest seconds that a runner gets to renew a lapsed lease. After an outage of the store, all have lapsed."""
@@ -73,9 +73,9 @@ def kill_paused_workers(lease: Lease) -> None:
 
 def requeue(store: Store, job_id: str) -> bool:
     """Make the job `todo`, unless it is missing or a live runner has it."""
-    record = store.get([job_id]).get(job_id)
-    for lease in store.leases() if record and record.runner else ():
-        if record and lease.runner == record.runner and not seems_alive(lease):
+    holder = record.runner if (record := record_of(store, job_id)) else None
+    for lease in store.leases() if holder else ():
+        if lease.runner == holder and not seems_alive(lease):
             kill_paused_workers(lease)
             store.dismiss(lease.runner)
     return bool(store.move([job_id], [state for state in STATES if state != "running"], "todo"))

@@ -24,10 +24,10 @@ from ..validators import Validator
 from . import liveness
 from .client import Client, QueueView, check_id, check_name
 from .consumer import Consumer
-from .job import Health, Job, Stats
+from .job import Health, Job, Stats, has_ended
 from .locations import DEFAULT_STORE, anchored
 from .settings import BACKOFF, GRACE, KEEP, LEASE, RETRIES, check, read_config
-from .store import STATES, State, Store, pages
+from .store import STATES, State, Store, pages, record_of
 from .task import Task
 
 P = ParamSpec("P")
@@ -155,9 +155,8 @@ class JobQueue:
     # Inspecting, retrying and removing jobs
 
     def get(self, id: str | int) -> Job[Any] | None:
-        job_id = check_id(id)
-        record = self._store.get([job_id]).get(job_id)
-        return None if record is None else Job(self._store, job_id, record)
+        record = record_of(self._store, check_id(id))
+        return None if record is None else Job(self._store, record.id, record)
 
     def list(self, state: State | None = None) -> Iterator[Job[Any]]:
         """The jobs in that state, or all, oldest first. They are read from the store as they are needed."""
@@ -175,11 +174,10 @@ class JobQueue:
 
     def remove(self, id: str | int) -> bool:
         """Remove the job and free its ID, and say whether it existed. If it is running, it is stopped."""
-        job_id = check_id(id)
-        record = self._store.get([job_id]).get(job_id)
-        if record is None or not self._store.move([job_id], STATES, None):
+        record = record_of(self._store, check_id(id))
+        if record is None or not self._store.move([record.id], STATES, None):
             return False
-        if record.state not in ("done", "fail"):
+        if not has_ended(record):
             self._client.events.send("cancelled", record)
         return True
 

@@ -79,7 +79,7 @@ class RedisStore:
         scheme, _, rest = self._url.partition("://")
         return f"{scheme}://{re.sub(r'[?&]password=.*', '', rest).rpartition('@')[2].partition('?')[0]}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return RedisStore, (self._url,)
 
     def push(self, jobs: Sequence[NewJob]) -> int:

@@ -46,7 +46,7 @@ class QueueSettings(NamedTuple):
     backoff: float = BACKOFF
     time_limit: float | None = None
 
-    def changed(self, **values: Any) -> QueueSettings:
+    def changed(self, **values: object) -> QueueSettings:
         checked: dict[str, Any] = {name: check(name, value) for name, value in values.items()}
         return self._replace(**checked)
 
@@ -127,7 +127,7 @@ def _check_keys(found: Mapping[object, object], known: tuple[str, ...], where: s
             raise ValueError(f"unknown key {key!r}{where}; expected one of {', '.join(known)}")
 
 
-def _build(key: str, value: Any) -> Any:
+def _build(key: str, value: object) -> object:
     if key == "store":
         return value
     if key == "breaker" and isinstance(value, dict):

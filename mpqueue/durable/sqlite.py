@@ -11,10 +11,10 @@ from contextlib import ExitStack, closing
 from functools import cache, partial
 from itertools import islice
 from sqlite3 import Connection
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
 from .sqlite_file import SQLiteFile, Sync
-from .store import DIED, LOCK, MAX_DEATHS, PAGE_BYTES, Lease, NewJob, Outcome, Record, State, Survey
+from .store import DIED, LOCK, MAX_DEATHS, PAGE_BYTES, Lease, NewJob, Outcome, Record, State, Survey, in_steps
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class SQLiteStore:
     def __str__(self) -> str:
         return self._file.path
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return SQLiteStore, (self._file.path,)
 
     def push(self, jobs: Sequence[NewJob]) -> int:
@@ -68,8 +68,9 @@ class SQLiteStore:
             return 0
         if len(jobs) <= _ROWS:  # one statement is its own transaction, which saves a tenth of a push
             return self._file.run(partial(_insert, jobs), self._USERS_SYNC)
-        steps = [jobs[start : start + _ROWS] for start in range(0, len(jobs), _ROWS)]
-        return self._write(lambda db: sum(_insert(step, db) for step in steps), self._USERS_SYNC)
+        return self._write(
+            lambda db: sum(_insert(step, db) for step in in_steps(jobs, _ROWS)), self._USERS_SYNC
+        )
 
     def get(self, ids: Sequence[str]) -> dict[str, Record]:
         def read(db: Connection) -> dict[str, Record]:
@@ -244,7 +245,7 @@ def _insertion(rows: int) -> str:
         VALUES {", ".join([row] * rows)} ON CONFLICT (id) DO NOTHING"""
 
 
-def _one_page(rows: Iterable[Any]) -> Iterator[Record]:
+def _one_page(rows: Iterable[Iterable[object]]) -> Iterator[Record]:
     size = 0
     for record in map(Record._make, rows):
         yield record

@@ -11,10 +11,13 @@ push ─────▶ todo ─────────── claim ───�
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, get_args, runtime_checkable
+from itertools import islice
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol, TypeVar, get_args, runtime_checkable
 
 if TYPE_CHECKING:
     from .._resume.rule import Receipt
+
+T = TypeVar("T")
 
 State = Literal["todo", "running", "done", "retry", "fail", "hold"]
 STATES: tuple[State, ...] = get_args(State)
@@ -111,6 +114,15 @@ class Survey(NamedTuple):
             totals[state] += n
         return totals
 
+    def runnable(self, names: Collection[str], queues: Collection[str] | None) -> tuple[int, int]:
+        """Of the jobs for a runner of these names and queues, how many are waiting, and how many are running."""
+        waiting = running = 0
+        for (state, queue, name), n in self.counts.items():
+            if name in names and is_served(queue, queues):
+                waiting += n * (state in WAITING)
+                running += n * (state == "running")
+        return waiting, running
+
     def waiting_by_queue(self) -> dict[str, int]:
         waiting: dict[str, int] = {}
         for (state, queue, _), n in sorted(self.counts.items()):
@@ -191,6 +203,16 @@ class Store(Protocol):
 def is_served(queue: str, queues: Collection[str] | None) -> bool:
     """Whether a runner of these queues takes jobs from this one. `None` stands for all but that of `map`."""
     return queue != MAP_QUEUE if queues is None else queue in queues
+
+
+def record_of(store: Store, job_id: str) -> Record | None:
+    return store.get([job_id]).get(job_id)
+
+
+def in_steps(values: Iterable[T], size: int) -> Iterator[list[T]]:
+    left = iter(values)
+    while step := list(islice(left, size)):
+        yield step
 
 
 def pages(store: Store, state: State | None = None) -> Iterator[list[Record]]:

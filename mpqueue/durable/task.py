@@ -45,7 +45,7 @@ class Task(TaskView[P, R]):
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
 
-    def __reduce__(self) -> str | tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[object, ...]:
         # The decorator took the function's place in its module, so a worker finds the task there by import.
         name = getattr(self, "__qualname__", "")
         if self.__module__ != "__main__" and getattr(sys.modules.get(self.__module__), name, None) is self:

@@ -6,11 +6,11 @@ import hashlib
 import json
 import time
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from itertools import islice, takewhile
-from typing import Any
+from itertools import takewhile
+from typing import Any, Literal
 
 from .._engine.records import Failure
 from .._policy.brief import brief
@@ -27,7 +27,7 @@ from .job import has_ended, poll_intervals, result_of
 from .payload import decode_call
 from .running.runner import QueueRunner
 from .running.task_work import OTHER_SOURCE
-from .store import PAGE_BYTES, STATES, WAITING, NewJob, Record, State, Store, receipts
+from .store import PAGE_BYTES, STATES, WAITING, NewJob, Record, State, Store, in_steps, receipts
 
 _STEP = 500
 """The most jobs that one call to the store reads or moves."""
@@ -39,11 +39,16 @@ class TaskMap:
     """Each job has the basis that it was pushed for, and each result a receipt."""
 
     def __init__(
-        self, consumer: Consumer, name: str, fn: Any, calls: Iterable[tuple[Any, ...]], version: object
+        self,
+        consumer: Consumer,
+        name: str,
+        fn: Callable[..., object],
+        calls: Iterable[tuple[object, ...]],
+        version: object,
     ) -> None:
         client = self._client = consumer.client
         self._consumer, self._store, self._name = consumer, client.store, name
-        self._items: list[Any] = []
+        self._items: list[object] = []
         self._ids: list[str] = []
         self._jobs: dict[str, NewJob] = {}
         queue = client.queue_of(name)
@@ -94,7 +99,7 @@ class TaskMap:
 
     def _push(self, wanted: list[str]) -> list[str]:
         """Have these jobs run. Return their IDs, in the order in which they will be claimed."""
-        replaced, requeued, places, held = list[str](), list[str](), dict[str, int](), dict[str, Any]()
+        replaced, requeued, places, held = list[str](), list[str](), dict[str, int](), list[Record]()
         for record in self._records_of(wanted):
             # An earlier run may have used a queue that no runner of this one serves.
             is_served = record.queue in self._client.queues
@@ -103,11 +108,9 @@ class TaskMap:
                 requeued += [record.id] * (record.state in _AGAIN)
             else:
                 replaced.append(record.id)
-                held |= {record.id: record.error} if record.state == "hold" else {}
-        for step in _steps(replaced):
-            self._store.move(step, STATES, None)
-        for step in _steps(requeued):
-            self._store.move(step, _AGAIN, "todo")
+                held += [record] * (record.state == "hold")
+        self._move(replaced, STATES, None)
+        self._move(requeued, _AGAIN, "todo")
         self._save("map", self._basis.text)
         self._save("memmaps", self._memmaps.news(thorough=False))
         new = [job_id for job_id in wanted if job_id not in places]
@@ -116,8 +119,8 @@ class TaskMap:
             raise StoreError(
                 f"the store {self._store} keeps no basis or receipt with a job, which task.map needs"
             )
-        for job_id, cause in held.items():
-            self._store.move([job_id], WAITING, "hold", cause)
+        for record in held:
+            self._store.move([record.id], WAITING, "hold", record.error)
         return sorted(places, key=places.__getitem__) + new
 
     def _save(self, kind: str, value: bytes | None) -> None:
@@ -130,18 +133,20 @@ class TaskMap:
             self._save("memmaps", self._memmaps.news(thorough=True))
             if any(each.has_changed(thorough=True) for each in self._program.shared):
                 logger.warning("%s.map: %s", self._name, WRITES_LOST)
-                for step in _steps(pending):
-                    self._store.move(step, ["done"], None)
+                self._move(pending, ["done"], None)
+
+    def _move(self, ids: list[str], sources: Collection[State], target: Literal["todo"] | None) -> None:
+        for step in in_steps(ids, _STEP):
+            self._store.move(step, sources, target)
 
     def _records_of(self, ids: Iterable[str]) -> Iterator[Record]:
-        for step in _steps(ids):
+        for step in in_steps(ids, _STEP):
             yield from self._store.get(step).values()
 
     def _is_own(self, record: Record) -> bool:
         """Whether the job was pushed for this map's basis, and with its dicts in the same order."""
-        return (record.basis or "").startswith(self._digest) and record.payload == self._jobs[
-            record.id
-        ].payload
+        has_basis = (record.basis or "").startswith(self._digest)
+        return has_basis and record.payload == self._jobs[record.id].payload
 
     def _is_current(self) -> bool:
         return self._look().basis.digest == self._program.basis.digest
@@ -251,7 +256,7 @@ class _Tally:
             return
         ended: list[tuple[str, State]] = []
         with suppress(StoreError):  # The reader meets an outage too, and deals with it.
-            for step in _steps(self._pending, _LOOK_AHEAD):
+            for step in in_steps(self._pending, _LOOK_AHEAD):
                 records = self._store.get(step)
                 ended += [(each.id, each.state) for each in records.values() if has_ended(each)]
                 if all(record.state == "todo" for record in records.values()):
@@ -270,9 +275,3 @@ def item_id(name: str, payload: str, *, ordered: bool = False) -> str:
     """Unless it is `ordered`, it is the same for equal items, in whatever order their dicts were filled."""
     text = payload if ordered else json.dumps(json.loads(payload), sort_keys=True)
     return f"{name}:{hashlib.blake2b(text.encode(), digest_size=16).hexdigest()}"
-
-
-def _steps(ids: Iterable[str], size: int = _STEP) -> Iterator[list[str]]:
-    left = iter(ids)
-    while step := list(islice(left, size)):
-        yield step

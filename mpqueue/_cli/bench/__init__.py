@@ -19,6 +19,7 @@ from mpqueue._cli.bench.comparison import compare
 from mpqueue._cli.bench.rows import ALL_ROWS, GLIBC, Row
 from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, Subject
 from mpqueue._cli.bench.timing import FULL, QUICK
+from mpqueue._cli.invocation import command
 
 T = TypeVar("T")
 
@@ -36,7 +37,7 @@ def _some_of(known: Mapping[str, T]) -> Callable[[click.Context, click.Parameter
     return choose
 
 
-@click.command(epilog="\b\nExample:\n  mpqueue bench --quick --only submit,map")
+@command("bench", "mpqueue bench --quick --only submit,map", options_first=False)
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @click.option("--bars", is_flag=True, help="Also draw a bar for every pool in each row.")
 @click.option(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-Maker = Callable[[int], list[Any]]
+Maker = Callable[[int], Sequence[object]]
 
 
 @dataclass
@@ -17,15 +17,15 @@ class Scored:
     score: float
 
 
-def paths(count: int) -> list[Any]:
+def paths(count: int) -> list[Path]:
     return [Path(f"photos/{index % 100}/{index}.jpg") for index in range(count)]
 
 
-def dicts(count: int) -> list[Any]:
+def dicts(count: int) -> list[dict[str, Any]]:
     return [{"id": index, "name": f"item {index}", "score": index / 7} for index in range(count)]
 
 
-def records(count: int) -> list[Any]:
+def records(count: int) -> list[Scored]:
     return [Scored(**fields) for fields in dicts(count)]
 
 
@@ -43,7 +43,7 @@ def arrays(count: int, nbytes: int) -> list[Any]:
     return [row.copy() for row in array_rows(count, nbytes)]
 
 
-def vectors(count: int) -> list[Any]:
+def vectors(count: int) -> list[dict[str, object]]:
     return [{"id": index, "vector": vector} for index, vector in enumerate(arrays(count, 1024))]
 
 

@@ -38,22 +38,22 @@ class Subject:
     def installed(cls) -> bool:
         return find_spec(cls.package) is not None
 
-    def submit_all(self, job: Job, items: Iterable[Any]) -> list[Any]:
+    def submit_all(self, job: Job, items: Iterable[object]) -> list[Any]:
         """Submit a job for each item, then read the results."""
         submit = self.pool.submit
         return [future.result() for future in [submit(job, item) for item in items]]
 
-    def call_each(self, job: Job, items: Iterable[Any]) -> list[Any]:
+    def call_each(self, job: Job, items: Iterable[object]) -> list[Any]:
         """Wait for each job's result before submitting the next."""
         submit = self.pool.submit
         return [submit(job, item).result() for item in items]
 
-    def map(self, job: Job, items: Iterable[Any], chunksize: int | None) -> list[Any]:
+    def map(self, job: Job, items: Iterable[object], chunksize: int | None) -> list[Any]:
         """With no `chunksize`, the pool sizes its own batches, if it can."""
         return list(self.stream(job, items, chunksize))
 
-    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
-        results: Iterable[Any] = self.pool.map(job, items, chunksize=chunksize)
+    def stream(self, job: Job, items: Iterable[object], chunksize: int | None) -> Iterable[Any]:
+        results: Iterable[object] = self.pool.map(job, items, chunksize=chunksize)
         return results
 
     def shared_zeros(self, shape: tuple[int, ...]) -> Any:
@@ -90,7 +90,7 @@ class Threads(Subject):
 
         self.pool = ThreadPoolExecutor(workers)
 
-    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
+    def stream(self, job: Job, items: Iterable[object], chunksize: int | None) -> Iterable[Any]:
         """Its own `map` ignores `chunksize`."""
         rest = iter(items)
         chunks = iter(lambda: list(itertools.islice(rest, chunksize or 1)), [])
@@ -103,20 +103,20 @@ class StandardPool(Subject):
     def __init__(self, workers: int = WORKERS) -> None:
         self.pool = multiprocessing.get_context("fork").Pool(workers)
 
-    def submit_all(self, job: Job, items: Iterable[Any]) -> list[Any]:
+    def submit_all(self, job: Job, items: Iterable[object]) -> list[Any]:
         submit = self.pool.apply_async
         return [result.get() for result in [submit(job, (item,)) for item in items]]
 
-    def call_each(self, job: Job, items: Iterable[Any]) -> list[Any]:
+    def call_each(self, job: Job, items: Iterable[object]) -> list[Any]:
         submit = self.pool.apply_async
         return [submit(job, (item,)).get() for item in items]
 
-    def map(self, job: Job, items: Iterable[Any], chunksize: int | None) -> list[Any]:
+    def map(self, job: Job, items: Iterable[object], chunksize: int | None) -> list[Any]:
         results: list[Any] = self.pool.map(job, items, chunksize)
         return results
 
-    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
-        results: Iterable[Any] = self.pool.imap(job, items, chunksize)
+    def stream(self, job: Job, items: Iterable[object], chunksize: int | None) -> Iterable[Any]:
+        results: Iterable[object] = self.pool.imap(job, items, chunksize)
         return results
 
 
@@ -139,11 +139,11 @@ class Joblib(Subject):
 
         self.pool = Parallel(workers, return_as="generator")
 
-    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
+    def stream(self, job: Job, items: Iterable[object], chunksize: int | None) -> Iterable[Any]:
         self.pool.batch_size = chunksize or "auto"
         self.pool.pre_dispatch = "all" if chunksize else "2 * n_jobs"  # it sizes batches by early results
         # These triples are what `delayed` makes, at several times the cost.
-        results: Iterable[Any] = self.pool((job, (item,), {}) for item in items)
+        results: Iterable[object] = self.pool((job, (item,), {}) for item in items)
         return results
 
     def shared_zeros(self, shape: tuple[int, ...]) -> Any:
@@ -160,16 +160,16 @@ class Pebble(Subject):
 
         self.pool = ProcessPool(workers, context=multiprocessing.get_context("fork"))
 
-    def submit_all(self, job: Job, items: Iterable[Any]) -> list[Any]:
+    def submit_all(self, job: Job, items: Iterable[object]) -> list[Any]:
         submit = self.pool.schedule
         return [future.result() for future in [submit(job, (item,)) for item in items]]
 
-    def call_each(self, job: Job, items: Iterable[Any]) -> list[Any]:
+    def call_each(self, job: Job, items: Iterable[object]) -> list[Any]:
         submit = self.pool.schedule
         return [submit(job, (item,)).result() for item in items]
 
-    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
-        results: Iterable[Any] = self.pool.map(job, items, chunksize=chunksize).result()
+    def stream(self, job: Job, items: Iterable[object], chunksize: int | None) -> Iterable[Any]:
+        results: Iterable[object] = self.pool.map(job, items, chunksize=chunksize).result()
         return results
 
 
@@ -181,12 +181,12 @@ class Mpire(StandardPool):
 
         self.pool = WorkerPool(workers, start_method="fork", keep_alive=True)
 
-    def map(self, job: Job, items: Iterable[Any], chunksize: int | None) -> list[Any]:
+    def map(self, job: Job, items: Iterable[object], chunksize: int | None) -> list[Any]:
         results: list[Any] = self.pool.map(job, items, chunk_size=chunksize, concatenate_numpy_output=False)
         return results
 
-    def stream(self, job: Job, items: Iterable[Any], chunksize: int | None) -> Iterable[Any]:
-        results: Iterable[Any] = self.pool.imap(job, items, chunk_size=chunksize)
+    def stream(self, job: Job, items: Iterable[object], chunksize: int | None) -> Iterable[Any]:
+        results: Iterable[object] = self.pool.imap(job, items, chunk_size=chunksize)
         return results
 
 

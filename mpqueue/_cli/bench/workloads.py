@@ -7,7 +7,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -74,8 +74,8 @@ def map_items(subject: type[Subject], effort: Effort, chunks: int | None = None)
 # Real items
 
 
-def _expect_items(wanted: list[Any]) -> Callable[[list[Any]], None]:
-    def check(results: list[Any]) -> None:
+def _expect_items(wanted: Sequence[object]) -> Callable[[Sequence[object]], None]:
+    def check(results: Sequence[object]) -> None:
         if len(results) != len(wanted) or not all(map(equal, results, wanted)):
             raise WrongResult(f"expected {wanted[:1]!r:.80} and so on, got {results[:1]!r:.80}")
 

@@ -76,7 +76,7 @@ class Resumption:
             tell(f"{shortened(job.id)} was done {cause}, so it runs again, as do others like it")
         return False
 
-    def _fits_format_1(self, record: Record, arguments: Sequence[str], extras: Mapping[str, Any]) -> bool:
+    def _fits_format_1(self, record: Record, arguments: Sequence[str], extras: Mapping[str, object]) -> bool:
         """That had one digest in the result, of the command, the `{#}` and the files that the arguments name."""
         files = [stamp[1:] if each and (stamp := stamp_of(each)) else None for each in arguments]
         now = digest((self._rule.basis.parts["the command"], extras.get("number"), *files))

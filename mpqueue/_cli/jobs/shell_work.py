@@ -18,7 +18,7 @@ from ..._policy.retry import Retry
 from ...durable.payload import decode_call
 from ...durable.running.work import AttemptResult, JobHandler, Work
 from ...durable.settings import QueueSettings
-from ...durable.store import DIED, PAGE_BYTES, SHELL, WAITING, NewJob, Record, Store
+from ...durable.store import DIED, PAGE_BYTES, SHELL, WAITING, NewJob, Record, Store, record_of
 from ...errors import JobFailed, JobTimeout
 from ..arguments.placeholders import Unfillable
 from ..invocation import FAILED, WRONG_CALL, counted
@@ -197,7 +197,7 @@ class ShellWork(Work):
 
     def _check_awaited(self, job_id: str) -> None:
         """Stop waiting for the first job if another runner has taken it, or it was removed."""
-        record = self._store.get([job_id]).get(job_id)
+        record = record_of(self._store, job_id)
         if record and record.state in WAITING:
             self._first_is_due = record.state == "todo"
             self._check_at = time.monotonic() + _CHECK_INTERVAL

@@ -125,7 +125,5 @@ class Claimer:
 
 
 def _interleave(turns: Sequence[int], taken: dict[int, list[Record]]) -> list[Record]:
-    if len(taken) == 1:
-        return next(iter(taken.values()))
     streams = {number: iter(records) for number, records in taken.items()}
     return [record for number in turns if number in streams and (record := next(streams[number], None))]

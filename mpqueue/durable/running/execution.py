@@ -29,7 +29,7 @@ def install(
     calls: Mapping[str, Call],
     prepare: Callable[[], object] | None,
     initializer: Callable[..., object] | None,
-    *initargs: Any,
+    *initargs: object,
 ) -> None:
     """Keep the handlers in the worker, so that a job need only name its own. The user's initializer is last."""
     global _calls
@@ -51,7 +51,7 @@ def execute(payload: str, call: Call | None) -> tuple[Any, float]:
 
 
 def call_task(
-    middleware: Sequence[Middleware], task: Callable[..., Any], job: JobInfo
+    middleware: Sequence[Middleware], task: Callable[..., object], job: JobInfo
 ) -> str | tuple[str, bytes, bytes]:
     """Return the JSON of the result. That of a map's item comes with the stamps of its inputs and its outputs."""
     if is_item := job.id.startswith(job.name) and _DIGEST.fullmatch(job.id, len(job.name)):

@@ -20,7 +20,7 @@ from ...events import logger
 from ..job_events import JobEvents
 from ..liveness import Peers, kill_paused_workers
 from ..settings import QueueSettings
-from ..store import WAITING, Store, Survey, is_served
+from ..store import Store
 from .dispatcher import Dispatcher
 from .lease import LeaseKeeper
 from .work import Work
@@ -246,7 +246,7 @@ class QueueRunner:
         if survey.due_in is not None and survey.due_in <= 0:
             self._store.tick()
             survey = self._store.survey()
-        waiting, running = self._count_runnable(survey)
+        waiting, running = survey.runnable(self._work.handlers(), self._settings.queues)
         self._work.surveyed(waiting + running)
         if survey.lock is None:
             dispatcher.claim(survey, min(self._max_attempts - self.attempts, self._work.room))
@@ -260,15 +260,6 @@ class QueueRunner:
         if waiting:
             self._empty_since = None
         return min(pause for pause in (_RENEW_INTERVAL, survey.due_in, supply_in) if pause is not None)
-
-    def _count_runnable(self, survey: Survey) -> tuple[int, int]:
-        """Of the jobs that this runner could run, how many are waiting, and how many are running anywhere."""
-        names, waiting, running = self._work.handlers(), 0, 0
-        for (state, queue, name), n in survey.counts.items():
-            if name in names and is_served(queue, self._settings.queues):
-                waiting += n * (state in WAITING)
-                running += n * (state == "running")
-        return waiting, running
 
     def _other_runners_are_alive(self) -> bool:
         """Whether each has renewed its lease since the queue ran empty, so that its jobs can be left to it."""
