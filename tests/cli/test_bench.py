@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
+from mpqueue._cli.bench import bench as bench_command
 from mpqueue._cli.bench import workloads
 from mpqueue._cli.bench.chart import chart
 from mpqueue._cli.bench.comparison import Comparison, compare
@@ -30,13 +31,16 @@ def measured(row, **values):
     return Comparison(ROW[row], {name: [Sample(value, 1)] for name, value in values.items()})
 
 
-def test_mpqueue_is_measured_in_every_row():
-    names = list(ROW) if EXHAUSTIVE else ["array-1k", "map", "vectors"]
-    done = bench("--json", "--subjects", "mpqueue", *(() if EXHAUSTIVE else ("--only", ",".join(names))))
+@pytest.mark.parametrize("name", ROW if EXHAUSTIVE else ["array-1k", "map", "vectors"])
+def test_mpqueue_is_measured_in_every_row(name):
+    done = bench("--json", "--subjects", "mpqueue", "--only", name)
     assert done.returncode == 0, done.stderr
-    rows = {row["name"]: row["values"] for row in json.loads(done.stdout)["rows"]}
-    assert list(rows) == names
-    assert all(values["mpqueue"] > 0 for values in rows.values())
+    (row,) = json.loads(done.stdout)["rows"]
+    assert row["name"] == name and row["values"]["mpqueue"] > 0
+
+
+def test_every_row_is_chosen_unless_some_are_named():
+    assert bench_command.make_context("bench", []).params["rows"] == list(ALL_ROWS)
 
 
 def test_every_installed_peer_is_measured_and_the_best_gives_the_ratio():

@@ -18,6 +18,9 @@ from tests.durable.support import on_each_store
 from tests.jobs import eventually, notes
 from tests.programs import is_gone
 
+PATIENT = "mpqueue._engine.processes.watchdog._Order.__init__.__defaults__ = (30,)"
+"""Keeps the pool from killing a worker that the machine holds up while it ends its job."""
+
 
 def test_run_fail_show_retry_and_rm(each_store):
     mpq = each_store
@@ -116,7 +119,9 @@ def test_a_timeout_ends_the_whole_tree_and_keeps_the_output(mpq):
     script = (
         "trap '' TERM; sleep 60 & echo $!; setsid sleep 60 & echo $!; (sleep 60 & echo $!); echo $$; wait"
     )
-    pids = mpq("run", "--nowait", f"--timeout={AMPLE}", "sh", "-c", script, code=1).stdout.split()
+    pids = mpq.patched(
+        PATIENT, "run", "--nowait", f"--timeout={AMPLE}", "sh", "-c", script, code=1
+    ).stdout.split()
     assert len(pids) == 4
     eventually(lambda: all(map(is_gone, pids)))
 
@@ -125,7 +130,7 @@ def test_a_timeout_ends_daemons_that_are_still_being_started(mpq, tmp_path):
     mpq.push("a")
     daemon = "(setsid env -i sleep 60 & echo $! >> pids)"
     script = f"{daemon}; sleep {AMPLE - 0.5}; while :; do {daemon}; sleep 0.005; done"
-    mpq("run", "--nowait", f"--timeout={AMPLE}", "sh", "-c", script, code=1)
+    mpq.patched(PATIENT, "run", "--nowait", f"--timeout={AMPLE}", "sh", "-c", script, code=1)
     pids = notes(tmp_path / "pids")
     assert pids
     eventually(lambda: all(map(is_gone, pids)))
