@@ -68,7 +68,7 @@ class CallerState(CallerCodec):
         self.open_maps: dict[int, Scope] = {}
         """The widest scope of each map that has not ended, by its number."""
         self.warnings: list[str] = []
-        """Not yet issued, since a filter may turn one into an exception in the middle of an update."""
+        """They wait to be issued, since a filter may turn one into an exception in the middle of an update."""
         self._follows, self._is_closed = follows, False
         self._ledger: Ledger | None = None
         self._shared = Originals(self, self.pacer)
@@ -97,7 +97,10 @@ class CallerState(CallerCodec):
 
     def _begin(self, template: socket.socket | None, settings: Values, setup: Any) -> None:
         self._hang_up()
-        self.guards, self._ledger = {}, Ledger(self, self._ledger, template, follows=self._follows)
+        self.guards, self._ledger = (
+            {},
+            Ledger(self, self.pacer, self._ledger, template, follows=self._follows),
+        )
         if self._is_closed:  # Another thread has shut the pool down during a restart.
             self._hang_up()
         self._settings_at_start = settings
@@ -135,7 +138,7 @@ class CallerState(CallerCodec):
             view, context = self._update(names | packed.names if packed else names, None)
             name = fn.qualname if type(fn) is Recipe else naming.name_of(fn) if packed else ""
             scope = self._store(view, context, packed, name, 0)
-            # A function that has lost its name is captured for each job.
+            # A function that no variable holds is pickled into the scope, where a guard would miss its edits.
             is_lasting = type(fn) is not types.FunctionType or naming.is_named(fn)
             self.guards.pop(key, None)
             if is_lasting and (guard := self._guard(view, context)):
@@ -168,7 +171,7 @@ class CallerState(CallerCodec):
             raise self.blame(fn, (), {}, error) from error
 
     def widen(self, scope: Scope, names: frozenset[Name]) -> Scope:
-        """A map's scope, or one like it that has these names too."""
+        """The scope for items of a map that bring these names. The variables that the map has already stay fixed."""
         widest = self.open_maps.get(scope.map, scope)
         if names <= widest.view.names:
             return widest
@@ -221,7 +224,7 @@ class CallerState(CallerCodec):
         self.pacer.passed_over.clear()
 
     def _sweep(self, recent_classes: int) -> None:
-        """Guards and records keep copies and classes that the program may have dropped."""
+        """Let go of the guards and old records, which keep copies and classes that the program may have dropped."""
         self.guards = {}
         if self._ledger:
             self._ledger.sweep(recent_classes)
@@ -239,11 +242,11 @@ class CallerState(CallerCodec):
         if type(obj) is not types.FunctionType:
             pickler.names |= {obj if isinstance(obj, type) else (obj.__name__,)}
         elif not pickler.bundle or not pickler.names.issuperset(pickler.bundle.values()):
-            # A method is left to its class, through which it is only one of the things that the job may call.
+            # The methods of a class that is being sent are reached through that class, as ones that may be called.
             pickler.names |= names_in(obj.__code__, naming.home_of(obj) or "")
 
     def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
-        """It goes by its name, and the scope sees to it that the name has this value."""
+        """The object goes by the name of its variable, which the scope then binds to it in the worker."""
         path = (variable[0], *variable[1].split("."))
         pickler.names |= {path}
         is_ours = variable[0] == "__main__" or variable[0] in self.inherited_modules
@@ -254,7 +257,7 @@ class CallerState(CallerCodec):
     # Making scopes.
 
     def _update(self, names: frozenset[Name], base: Scope | None) -> tuple[View, Context]:
-        """`base` is an earlier scope of the same map. It may restart the pool."""
+        """This may restart the pool. `base` is an earlier scope of the same map."""
         obstacle = functools.partial(self._why_not_restart, base)
         try:
             return self._view(names, base, obstacle, just_started=self._just_started == threading.get_ident())
@@ -286,13 +289,12 @@ class CallerState(CallerCodec):
         request = Request(
             names=names,
             possible=self._always.union(*(row.names for row in context.rows.values())),
-            follows=self._follows,
             obstacle=(lambda: "the job belongs to a map that has begun") if as_forked else obstacle,
             known=base.view.records if base else {},
             as_forked=as_forked,
             just_forked=as_forked and just_started and not users_threads(),
         )
-        return View.of(bring_up_to_date(self, ledger, self.pacer, self.warn, request), ledger), context
+        return View.of(bring_up_to_date(ledger, request)), context
 
     def _context(self) -> Context:
         settings = self._settings.now() if self._fixed_settings is None else self._fixed_settings

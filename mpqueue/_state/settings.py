@@ -9,8 +9,9 @@ from types import ModuleType
 from typing import Any
 
 from .._tuples import NamedTuple
+from .attributes import MISSING
 from .libraries.loading import attempt, loaded, when_loaded
-from .libraries.settings import ABSENT, ROWS, Check, Row, always_holds
+from .libraries.settings import ROWS, Check, Row, always_holds
 
 Values = dict[str, dict[Any, Any]]
 """The value of each key of each row. It is never edited once it has been handed out."""
@@ -59,7 +60,7 @@ def _read_again(last: _Reading, thorough: bool) -> _Reading:
         if not (module := loaded(row.module)):
             if type(sys.modules.get(row.module)) is ModuleType:
                 module_count = -1  # Its import is under way, and may end without adding to the count.
-        elif not (thorough and row.slips) and name in last.checks and _holds(last.checks[name]):
+        elif not (thorough and row.can_be_missed) and name in last.checks and _holds(last.checks[name]):
             checks[name], values[name] = last.checks[name], last.values[name]
         else:
             check, new = _watch(row, module), _read(row, module)
@@ -135,10 +136,10 @@ class SettingsWriter:
             return
         for key in [key for key in applied if key not in wanted]:
             if row.removable:
-                row.write(module, key, ABSENT)
+                row.write(module, key, MISSING)
             del applied[key]
         for key, value in wanted.items():
-            old = applied.get(key, ABSENT)
+            old = applied.get(key, MISSING)
             if not _same(old, value):
                 row.write(module, key, row.merge(row.read(module)[key], old, value) if row.merge else value)
                 applied[key] = value

@@ -20,7 +20,7 @@ KEEP = 2  # the job's code assigns it, as it does a model that it loads on first
 
 # What stands in a copy's pickle in place of a part, before the details.
 VARIABLE = 0  # the part is the value of another variable
-LOAN = 1  # it is a handle that the worker has had from its start
+OWN_HANDLE = 1  # it is a handle that the worker has had from its start
 ABSENT = 2  # it works only in the caller
 
 

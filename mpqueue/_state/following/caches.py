@@ -34,35 +34,43 @@ class Caches:
     def stamp_of(self, variable: Variable) -> Stamp:
         """For the `lru_cache`s in a variable. It also changes when one of the caller's loses an entry."""
         names: list[Name] = [variable]
-        for code, _ in self._records[variable].snapshot.code if isinstance(variable[0], type) else ():
+        is_method = isinstance(variable[0], type)
+        for code, _ in self._records[variable].snapshot.code if is_method and self._any_sent else ():
             uses = uses_of(code, code.co_varnames[0]) if code.co_argcount else ()
             names += [(*each, *use) for use in uses if use for each in self._instances.get(use[0], ())]
-        serials = (
-            self._records[each].serial for each, grade in self._inputs(names).items() if grade == NAMED
-        )
-        return tuple(sorted({self._records[variable].clears, *serials} - {0}))
+        named = [each for each, grade in self._inputs(names).items() if grade == NAMED]
+        return tuple(sorted({self._records[variable].clears, *self._serials_of(named)} - {0}))
 
     def memos(self) -> Iterator[tuple[Variable, str, Stamp]]:
-        """Each with the function that fills it. Only what that has read by then counts, so that a model which it
-        loads first stays loaded when a threshold changes.
-        """
-        for code, module, (local, chain, end, in_place) in self._fills():
-            for root in self._instances.get(chain[0], ()) if local else [()]:
-                memo = (*root, *chain)
+        """Each with the function that fills it. Workers need them before any copy, to note how they began."""
+        for code, module, fill in self._fills():
+            for root in self._instances.get(fill.chain[0], ()) if fill.local else [()]:
+                memo = (*root, *fill.chain)
                 if len(memo) == 2 or memo not in self._records:
                     continue
-                if in_place and not is_empty_container(self._values[memo]):
+                if fill.in_place and not is_empty_container(self._values[memo]):
                     continue
-                uses = [(*root, *each) for each in uses_of(code, local, end)] if local else []
-                # A count or a list may be a worker's own books, which a change to another variable must not wipe.
-                instance, is_unset = root or memo[:2], self._records[memo].snapshot.state.is_empty
-                serials = {
-                    self._records[each].serial
-                    for each, grade in self._inputs([*uses, *names_in(code, module, None, end)]).items()
-                    if each[: len(instance)] == instance or (is_unset and grade == NAMED)
-                }
-                stamp = tuple(sorted(serials - {0, self._records[memo].serial}))
+                stamp = self._stamp_of_memo(root, code, module, fill) if self._any_sent else ()
                 yield memo, f"{code.co_name} {code.co_firstlineno}", stamp
+
+    def _stamp_of_memo(self, root: Path, code: CodeType, module: str, fill: Fill) -> Stamp:
+        """Only what the code has read before it fills the memo counts, so that a model which it loads first stays
+        loaded when a threshold changes. `root` is the instance that is the code's argument, if one is.
+        """
+        memo = (*root, *fill.chain)
+        uses = [(*root, *each) for each in uses_of(code, fill.local, fill.end)] if fill.local else []
+        # Jobs may keep a count or a list in the attribute. So unless the caller has left it unset, only a change
+        # to the same instance empties it.
+        instance, record = root or memo[:2], self._records[memo]
+        inputs = [
+            each
+            for each, grade in self._inputs([*uses, *names_in(code, module, None, fill.end)]).items()
+            if each[: len(instance)] == instance or (record.snapshot.state.is_empty and grade == NAMED)
+        ]
+        return tuple(sorted(self._serials_of(inputs) - {0, record.serial}))
+
+    def _serials_of(self, variables: list[Variable]) -> set[int]:
+        return {self._records[each].serial for each in variables}
 
     def _fills(self) -> Iterator[tuple[CodeType, str, Fill]]:
         for variable, record in self._records.items() if self._instances else ():

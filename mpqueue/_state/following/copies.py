@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..._codec.caller import CallerCodec
 from ..._codec.exceptions import describe
 from ..attributes import MISSING
 from ..looking.kinds import Kind, anatomy_of, kind_of
 from ..looking.look import ATOM_TYPES
 from ..reaching.variables import Variable, is_librarys
-from ..wire import Warn
 from .ledger import UNKNOWN, Ledger, Record, Sent, Start
 from .parcel import Change, Parcel
 
@@ -27,20 +25,14 @@ class Incomplete(Exception):
 
 class Copier:
     def __init__(
-        self,
-        codec: CallerCodec,
-        ledger: Ledger,
-        values: dict[Variable, Any],
-        excuse: Callable[[str], str | None],
-        warn: Warn,
+        self, ledger: Ledger, values: dict[Variable, Any], ask_for_restart: Callable[[str], str | None]
     ) -> None:
-        """`excuse` is called where new workers would be better than a copy. It raises, or says why there are none."""
+        """`ask_for_restart` is called where new workers would be better than a copy. It raises, or says why not."""
         self.records: dict[Variable, Record] = {}
         """Of the variables that need no new copy, or have got one."""
-        self._codec, self._ledger, self._excuse, self._warn = codec, ledger, excuse, warn
-        self._values = values
+        self._ledger, self._values, self._ask_for_restart = ledger, values, ask_for_restart
         self._changes: list[Change] = []
-        self._has_closed = False
+        self._needs_another_pass = False
         self._linkable: dict[int, Variable] = {}  # Those of the records, by the addresses of their values.
 
     def keep(self, variable: Variable, record: Record) -> None:
@@ -57,11 +49,11 @@ class Copier:
         elif kind_of(cls) is Kind.MODULE or (anatomy_of(cls).plain and not is_librarys(change.variable)):
             self._send(self._parcel([change]))
         else:
-            self._close(change.variable)
+            self._stop_opening(change.variable)
 
     def finish(self) -> None:
         """Copy the changed variables, and those whose copies no longer fit with them."""
-        if self._has_closed:
+        if self._needs_another_pass:
             raise Incomplete
         while self._changes or self._withdraw_outdated():
             self._withdraw_dependants()
@@ -73,7 +65,7 @@ class Copier:
 
     def _parcel(self, changes: list[Change]) -> Parcel:
         only_atoms = all(id(type(each.value)) in ATOM_TYPES for each in changes)
-        return Parcel(self._codec, self._ledger, changes, {} if only_atoms else self._linkable)
+        return Parcel(self._ledger, changes, {} if only_atoms else self._linkable)
 
     def _is_linkable(self, variable: Variable) -> bool:
         sent = self.records[variable].sent
@@ -89,7 +81,7 @@ class Copier:
         ]
 
     def _withdraw_dependants(self) -> None:
-        """The copies that link to a changed variable, so that no new copy links to them in turn."""
+        """Withdraw the copies that link to a changed variable, before a new copy can link to them in turn."""
         dependants: dict[Variable, list[Variable]] = {}
         for variable, record in self.records.items():
             for target in record.sent.links if record.sent else ():
@@ -99,7 +91,7 @@ class Copier:
             self._changes += [self._withdraw(each) for each in linking if each in self.records]
 
     def _withdraw_outdated(self) -> bool:
-        """A copy is outdated if a variable that it links to has changed or gone, or if it doubles another's part."""
+        """A copy is outdated if a variable that it links to has changed or gone, or if another holds a part of it."""
         records = self.records
         holders = [
             (its.sent, parts) for its in records.values() if (parts := (its.sent or its.snapshot).parts)
@@ -116,8 +108,10 @@ class Copier:
         return bool(outdated)
 
     def _withdraw(self, variable: Variable) -> Change:
-        if (record := self.records.pop(variable)).snapshot.is_shallow:  # Its attributes have been compared.
-            self._close(variable)
+        """Take back the record of a variable that has not changed, but needs a new copy all the same."""
+        if (record := self.records.pop(variable)).snapshot.is_shallow:
+            # Its attributes have been compared as those of the old instance, so it is too late for a blank one.
+            self._stop_opening(variable)
             raise Incomplete
         if self._linkable.get(address := record.snapshot.address) == variable:
             del self._linkable[address]
@@ -126,14 +120,14 @@ class Copier:
         start = self._ledger.known_start(variable, record.snapshot, record.holder) or Start(UNKNOWN, {})
         return Change(variable, self._values[variable], record, record, start)
 
-    def _close(self, variable: Variable) -> None:
+    def _stop_opening(self, variable: Variable) -> None:
         """From the next pass on, the value is looked at and copied whole."""
-        self._ledger.unopened[variable], self._has_closed = id(self._values[variable]), True
+        self._ledger.unopened[variable], self._needs_another_pass = id(self._values[variable]), True
 
     def _send(self, parcel: Parcel, *, alone: bool = False) -> None:
         refusals = [] if parcel.is_offer else [each.record.snapshot.refusal for each in parcel.changes]
         refusal, flaw = next(filter(None, refusals), None), parcel.flaw()
-        why = self._excuse(parcel.label) if flaw and not refusal else None
+        why = self._ask_for_restart(parcel.label) if flaw and not refusal else None
         warning = _DIFFERS.format(parcel.label, flaw, why) if why else ""
         sent: Sent | None = None
         try:
@@ -147,7 +141,7 @@ class Copier:
         if sent is None:
             sent = self._do_without(parcel, str(refusal))
         elif warning and not parcel.is_offer:
-            self._warn(parcel.label, warning)
+            self._ledger.warn(parcel.label, warning)
         if sent and alone:  # It shares a part with a value that cannot be sent.
             sent = sent._replace(parts=frozenset())
         for variable, _, record, *_ in parcel.changes:
@@ -159,9 +153,8 @@ class Copier:
         [(variable, _, record, earlier, start)] = parcel.changes
         if record.snapshot.refusal and not parcel.is_offer:
             return self._ledger.failure(variable, error)
-        excuse = (
-            f", and the pool could not restart, because {why}" if (why := self._excuse(parcel.label)) else ""
-        )
+        why = self._ask_for_restart(parcel.label)
+        excuse = f", and the pool could not restart, because {why}" if why else ""
         warning = (
             f"jobs do not see the caller's edits of {parcel.label}, which cannot be pickled ({error}){excuse}"
         )
@@ -169,9 +162,9 @@ class Copier:
             return self._ledger.failure(variable, error, parcel.offer(warning), may_be_made=True)
         before, kept = (earlier.snapshot.state, earlier.sent) if earlier else (start.state, None)
         if before.address == record.snapshot.address and not (kept and kept.has_failed):
-            self._warn(f"edit of {parcel.label}", warning)
+            self._ledger.warn(f"edit of {parcel.label}", warning)
             return kept and kept._replace(parts=frozenset(), links={})
-        reason = self._codec.why_fresh or "it was set after the pool started"
+        reason = self._ledger.codec.why_fresh or "it was set after the pool started"
         error = f"{error}. Workers have not inherited it, because {reason}{excuse}"
         return self._ledger.failure(variable, error, may_be_made=before.is_empty)
 

@@ -16,10 +16,12 @@ _guards: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def must_be_spared(cls: type, *, is_variable: bool) -> bool:
-    """A class that has its own way to load may take resources for each copy, which its `__del__` gives back."""
-    if type(cls) is type and not hasattr(
-        cls, "__del__"
-    ):  # It is the quick test, for the classes of arguments.
+    """Whether workers must not finalise their copies of its instances.
+
+    A class that has its own way to load may take resources for each copy, which its `__del__` has to give back.
+    """
+    # This first test is a quick one, since it is made for the classes of all arguments.
+    if type(cls) is type and not hasattr(cls, "__del__"):
         return False
     if type(find_in(cls, "__del__")) is not types.FunctionType:
         return False
@@ -49,7 +51,10 @@ def guarded(finalise: Any) -> Any:
         return finalise
 
     def unless_copy(self: Any) -> None:
-        _copies.remove(id(self)) if id(self) in _copies else finalise(self)
+        if id(self) in _copies:
+            _copies.remove(id(self))
+        else:
+            finalise(self)
 
     _guards.add(unless_copy)
     return unless_copy

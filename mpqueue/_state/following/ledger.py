@@ -19,6 +19,7 @@ from ..looking.names import Name, Path
 from ..reaching.variables import Variable, label_of, members_at, namespace_at, value_of
 from ..wire import Copy, Route
 from . import baseline
+from .pacing import Pacer
 from .snapshot import Snapshot, State, mark_of, places, state_of
 
 UNKNOWN = State(None, {}, {}, 0, True)
@@ -30,7 +31,7 @@ serials = itertools.count(1)
 
 
 class Sent(NamedTuple):
-    """A copy, and what it rests on."""
+    """A copy, and what has to stay the same for it to be right."""
 
     copy: Copy
     variables: tuple[Variable, ...]
@@ -81,10 +82,18 @@ class Start(NamedTuple):
 
 class Ledger:
     def __init__(
-        self, codec: CallerCodec, earlier: Ledger | None, template: socket.socket | None, *, follows: bool
+        self,
+        codec: CallerCodec,
+        pacer: Pacer,
+        earlier: Ledger | None,
+        template: socket.socket | None,
+        *,
+        follows: bool,
     ) -> None:
         """It is made as the workers start. Only those of a forked pool have a `template` to ask."""
-        self.template, self.follows = template, follows
+        self.codec, self.pacer, self.warn, self.template = codec, pacer, pacer.warn, template
+        self.follows = follows
+        """If not, only what workers lack is sent."""
         self.records: dict[Variable, Record] = {}
         self.starts: dict[tuple[Variable, bool, int], Start] = {}
         """By the variable, whether only its identity counts, and its `Record.holder`."""
@@ -94,7 +103,6 @@ class Ledger:
         """The address of a value that has to be looked at and copied whole."""
         self.released: deque[int] = deque(maxlen=_MOST_RELEASED)
         self.packed_bytes = 0
-        self._codec = codec
         self._modules = set(sys.modules) if template else set()
         own = codec.inherited_modules if template else ["__main__"]
         self._globals = {module: list(namespace_at((module,))) for module in own}
@@ -108,7 +116,7 @@ class Ledger:
     def existed(self, path: Path) -> bool:
         """Whether the class, or the global at which the path begins, was there when the workers started."""
         if isinstance(owner := path[0], type):
-            return self._codec.is_inherited(owner)
+            return self.codec.is_inherited(owner)
         if owner not in self._globals or len(path) == 1:
             return owner in self._modules and (owner in self._globals or not modules.is_users(owner))
         if owner not in self._global_sets:
@@ -121,7 +129,7 @@ class Ledger:
     def is_lacking(self, path: Path) -> bool:
         """Whether workers neither have it nor get it by an import."""
         if isinstance(owner := path[0], type):
-            return not self._codec.is_inherited(owner) and not self._codec.goes_by_name(owner)
+            return not self.codec.is_inherited(owner) and not self.codec.goes_by_name(owner)
         if len(path) == 1:
             return path == ("__main__",)
         return owner in self._globals and not self.is_inherited(path)
@@ -157,7 +165,7 @@ class Ledger:
         return start
 
     def expect_import(self, variable: Variable, value: Any, snapshot: Snapshot, holder: int) -> Start:
-        """A worker that makes the value itself has handles of its own at the same places."""
+        """The start of a variable that workers get by an import. Their own handles should be at the same places."""
         if known := self.starts.get((variable, snapshot.is_shallow, holder)):
             return known
         handles = Look(value, hashing=False).handles if snapshot.state.handles else []
@@ -193,7 +201,7 @@ class Ledger:
             self.members[holder] = set(names)
 
     def members_of(self, holder: Path) -> Iterable[str]:
-        """With those that have been deleted, as far as they are known."""
+        """The names of its variables, and of those that are known to have been deleted."""
         now = members_at(holder)
         if (known := self.members.get(holder)) is None:
             return now
@@ -207,14 +215,14 @@ class Ledger:
         return self._numbers.get(variable) or self._numbers.setdefault(variable, next(serials))
 
     def route_of(self, path: Path) -> tuple[Route, object]:
-        """With its pins. For a class that cannot be sent, it begins with no bytes; what holds that class says why."""
+        """The route and its pins. That of a class which cannot be pickled begins with an empty packet."""
         if isinstance(owner := path[0], str):
-            if owner not in self._codec.inherited_modules and modules.is_users(owner):
-                self._codec.imported_classes(owner)  # Workers are about to import it as it is now.
+            if owner not in self.codec.inherited_modules and modules.is_users(owner):
+                self.codec.imported_classes(owner)  # Workers are about to import it as it is now.
             return path, None
         if (known := self._classes.get(owner)) is None:
             try:
-                known = self._codec.pack(owner, _CLASS_INLINE)[:2]
+                known = self.codec.pack(owner, _CLASS_INLINE)[:2]
             except Exception:
                 known = b"", None
             self._classes[owner] = known

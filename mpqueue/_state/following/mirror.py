@@ -80,7 +80,7 @@ class _Unfilled:
 class Mirror:
     def __init__(self, codec: WorkerCodec, streams: Streams, warn: Warn) -> None:
         self._initialized: set[str] = set()
-        """The script's globals that the initializer made. A later one of that name in the caller is another thing."""
+        """The script's globals that the initializer made. They stay, even if the caller later uses the same name."""
         self._codec, self._streams, self._warn = codec, streams, warn
         self._slots: dict[int, _Slot] = {}
         self._loaded: weakref.WeakValueDictionary[int, _Loaded] = weakref.WeakValueDictionary()
@@ -139,7 +139,7 @@ class Mirror:
         return None if type(value) is _Unavailable else Look(value, hashing=False)
 
     def _clear(self, caches: list[Any]) -> None:
-        """What was inherited is kept, or it would be finalised. The collector does not list that, as it is frozen."""
+        """Inherited results are kept, or they would be finalised. They are frozen, so `get_objects` omits them."""
         if held := [each for cached in caches for each in entries_of(cached) if gc.is_tracked(each)]:
             own = {*map(id, gc.get_objects())}
             self._inherited += [each for each in held if id(each) not in own]
@@ -218,7 +218,10 @@ class Mirror:
         return offer.digest == digest_of_offer(own, linked, is_blank=offer.attributes is not None)
 
     def _drop_deleted(self, route: Route, attributes: tuple[str, ...]) -> None:
-        """The caller cannot know what else this worker's import has set. What jobs add later stays."""
+        """Remove the attributes that this worker's import has set and the caller's instance lacks.
+
+        It is done only once, so that what jobs add later stays.
+        """
         if route not in self._pruned:
             self._pruned.add(route)
             for name in namespace_of(own := self._own_at(route)).keys() - attributes:

@@ -6,7 +6,6 @@ burst of submits therefore pays for one look. An edit that a job of the burst ma
 
 from __future__ import annotations
 
-import collections
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -46,8 +45,8 @@ class Paced:
         self.look, self.fetch, self.label, self.cost = look, fetch, label, cost
         self.stale = False
         self.epoch, self.asked_at = pacer.epoch, pacer.now()
-        self.doubts = 2 if look else 0
-        """How many looks must yet find it unchanged. Until then, each submit may be a round of a loop that edits it."""
+        self.looks_due = 2 if look else 0
+        """The first submits after a change always look, since they may be the rounds of a loop that edits it."""
         self._pacer = pacer
 
     def holds(self, value: Any) -> bool:
@@ -56,7 +55,7 @@ class Paced:
         now = pacer.now()
         gap, self.asked_at = now - self.asked_at, now
         # To edit all of a value takes about as long as to look at it, so a shorter gap had no such edit.
-        if self.stale or self.doubts or self.epoch != pacer.epoch or gap > PAUSE or gap > self.cost / 4:
+        if self.stale or self.looks_due or self.epoch != pacer.epoch or gap > PAUSE or gap > self.cost / 4:
             return pacer.look(self, value)
         if self.look:
             pacer.passed_over[self] = threading.get_ident()
@@ -73,12 +72,12 @@ class Pacer:
         """It grows whenever a look is due at everything."""
         self.passed_over: dict[Paced, int] = {}
         """The values that a burst has not looked at, each with the thread that submits."""
-        self._warn, self._clock = warn, clock
+        self.warn, self._clock = warn, clock
         self._began, self._own_time = clock(), 0.0
-        self._costs: collections.Counter[str] = collections.Counter()
+        self._costs: dict[str, float] = {}
 
     def now(self) -> float:
-        """The program's own time, in which the time that following takes cannot pass for a pause."""
+        """A clock that stands still while following works, so that a long look does not count as a pause."""
         return self._clock() - self._own_time
 
     def note_wait(self) -> None:
@@ -88,20 +87,21 @@ class Pacer:
                 self.passed_over.pop(paced, None)
                 value = paced.fetch()
                 if value is not None and not paced.stale and not self.look(paced, value):
-                    self._warn(f"late edit of {paced.label}", _LATE.format(paced.label))
+                    self.warn(f"late edit of {paced.label}", _LATE.format(paced.label))
         self.epoch += 1
 
     def look(self, paced: Paced, value: Any) -> bool:
         start, epoch = self._clock(), self.epoch
         self.passed_over.pop(paced, None)
         paced.stale = paced.stale or not (paced.look and paced.look(value))
-        paced.epoch, paced.doubts = epoch, max(0, paced.doubts - 1)
+        paced.epoch, paced.looks_due = epoch, max(0, paced.looks_due - 1)
         self.charge(paced.label, self._clock() - start)
         return not paced.stale
 
     def charge(self, label: str, seconds: float, *, elsewhere: bool = False) -> None:
         """Count time that following has cost, in the caller or `elsewhere`, against a variable."""
         self._own_time += 0 if elsewhere else seconds
-        self._costs[label] += seconds  # type: ignore[assignment]
-        if (total := self._costs.total()) > max(_MOST_SECONDS, _MOST_SHARE * (self._clock() - self._began)):
-            self._warn("cost", _COSTLY.format(total, self._costs.most_common(1)[0][0]))
+        self._costs[label] = self._costs.get(label, 0) + seconds
+        costs = self._costs.copy()  # A thread that waits for results may charge meanwhile.
+        if (total := sum(costs.values())) > max(_MOST_SECONDS, _MOST_SHARE * (self._clock() - self._began)):
+            self.warn("cost", _COSTLY.format(total, max(costs, key=costs.__getitem__)))

@@ -1,7 +1,7 @@
 """One copy: the values of some variables in one pickle, and whether that is sure to equal them.
 
-A part that is the value of another variable is linked to it, and a handle that workers have had from their start is
-lent by them. Neither is copied.
+Two kinds of part are not copied but *linked*, so that a worker puts its own in their place: the value of another
+variable, and a handle that workers have had from their start.
 """
 
 from __future__ import annotations
@@ -10,14 +10,13 @@ import concurrent.futures
 from collections.abc import Mapping
 from typing import Any
 
-from ..._codec.caller import CallerCodec
 from ..._tuples import NamedTuple
 from ..attributes import MISSING
 from ..libraries.objects import joins_processes, owner_of_memory
 from ..looking.kinds import Kind, anatomy_of, kind_of
 from ..looking.look import Look
 from ..reaching.variables import Variable, is_librarys, label_of, namespace_of
-from ..wire import ABSENT, LOAN, VARIABLE, Copy, Offer
+from ..wire import ABSENT, OWN_HANDLE, VARIABLE, Copy, Offer
 from . import pickling
 from .ledger import Ledger, Record, Sent, Start, serials
 from .snapshot import mark_of
@@ -46,19 +45,17 @@ class Change(NamedTuple):
 
     @property
     def may_be_imported(self) -> bool:
-        """Only the first value that the caller has seen can be the one that a worker makes itself."""
+        """Whether a worker's own import may make an equal value. That can only be the first that the caller saw."""
         sent = self.earlier and self.earlier.sent
         was_offered = bool(self.is_unchanged and sent and sent.copy.offer)
         return self.start.state.digest is None and (self.earlier is None or was_offered)
 
 
 class Parcel:
-    def __init__(
-        self, codec: CallerCodec, ledger: Ledger, changes: list[Change], linkable: Mapping[int, Variable]
-    ) -> None:
+    def __init__(self, ledger: Ledger, changes: list[Change], linkable: Mapping[int, Variable]) -> None:
         """`linkable` has the variables that workers have already, by the addresses of their values."""
         self.changes, self.label = changes, _label_of(changes)
-        self._codec, self._ledger = codec, ledger
+        self._ledger = ledger
         self._values = [each.value for each in changes]
         self._is_blank = changes[0].is_blank and id(self._values[0]) not in linkable
         seen = () if self._is_blank else tuple(self._values)
@@ -71,25 +68,31 @@ class Parcel:
         may_be_imported = all(each.may_be_imported for each in changes)
         self.is_offer = may_be_imported and not any(map(joins_processes, look.handles))
         """Whether workers may have made equal values themselves, in which case they keep those."""
-        # In an offer even a loan is doubtful, since it is only a guess that a worker has made such a handle.
-        self._doubtful = [type(handle) for handle in look.handles if not self._link(handle) or self.is_offer]
+        # In an offer even a linked handle counts, since it is only a guess that a worker has made such a one.
+        self._copied_handles = [
+            type(handle) for handle in look.handles if not self._link(handle) or self.is_offer
+        ]
 
     def _link(self, handle: Any) -> bool:
-        """Returns whether a job gets all of the handle that it could have."""
+        """Link the handle if it can be. Returns whether it needs no copy."""
         if issubclass(type(handle), concurrent.futures.Future):
             self._links[id(handle)] = ABSENT, "a future, which works only in the caller's process"
-        elif pickling.is_sent_by_reference(handle, self._codec):
+        elif pickling.is_sent_by_reference(handle, self._ledger.codec):
             return True
         elif not anatomy_of(type(handle)).is_users:
             mark = mark_of(handle)
             for variable, _, _, _, (state, watched) in self.changes:
                 if mark in state.handles and (id(handle) not in watched or watched[id(handle)]() is handle):
-                    self._links[id(handle)] = LOAN, self._ledger.route_of(variable)[0], state.handles[mark]
+                    self._links[id(handle)] = (
+                        OWN_HANDLE,
+                        self._ledger.route_of(variable)[0],
+                        state.handles[mark],
+                    )
         return id(handle) in self._links
 
     def flaw(self) -> str | None:
         """Why the copy may differ from the values, to follow "it"; `None` if they are plain."""
-        if cls := self._look.impure or next(iter(self._doubtful), None):
+        if cls := self._look.impure or next(iter(self._copied_handles), None):
             return f"is or holds an object of class {cls.__qualname__!r}"
         # The copy would replace what workers have made of the other variable, or part an array from its view.
         replaces = any(each.is_unchanged and each.earlier and not each.earlier.sent for each in self.changes)
@@ -112,7 +115,9 @@ class Parcel:
         """`records` has those of the linked variables. Raises what pickling raises."""
         values = [pickling.Blank(type(self._values[0]))] if self._is_blank else self._values
         packed = pickling.pack(
-            self._codec, {at: each for at, each in enumerate(values) if each is not MISSING}, self._links
+            self._ledger.codec,
+            {at: each for at, each in enumerate(values) if each is not MISSING},
+            self._links,
         )
         self._ledger.packed_bytes += packed.size
         variables = tuple(each.variable for each in self.changes)

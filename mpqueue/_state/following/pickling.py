@@ -45,8 +45,10 @@ class LastingPickler(Pickler):
 
 
 class _VariablePickler(LastingPickler):
-    def __init__(self, codec: CallerCodec, own: Container[int]) -> None:
+    def __init__(self, codec: CallerCodec, own: Container[int], links: Mapping[int, Any]) -> None:
         super().__init__(codec)
+        if links:  # It is called for every number and string, so other pickles do without it.
+            self.persistent_id = lambda obj: links.get(id(obj))
         self.whole, self._own, self._is_inherited = True, own, codec.is_inherited
 
     def reducer_override(self, obj: Any) -> Any:
@@ -59,11 +61,8 @@ class _VariablePickler(LastingPickler):
         return super().reducer_override(obj)
 
     def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
-        return (
-            finalisers.reduce
-            if finalisers.must_be_spared(cls, is_variable=True)
-            else super().reducer_for(cls)
-        )
+        is_spared = finalisers.must_be_spared(cls, is_variable=True)
+        return finalisers.reduce if is_spared else super().reducer_for(cls)
 
     def _refer_to_value(self, obj: Any) -> Reduction | None:
         """A function of the script that is neither linked nor inherited may not have its name in a worker yet."""
@@ -71,15 +70,6 @@ class _VariablePickler(LastingPickler):
         if id(obj) in self._own or (is_new and getattr(obj, "__module__", None) == "__main__"):
             return None
         return super()._refer_to_value(obj)
-
-
-class _LinkingPickler(_VariablePickler):
-    """Apart from its base, because `persistent_id` is called for every number and string."""
-
-    links: Mapping[int, Any]
-
-    def persistent_id(self, obj: Any) -> Any:
-        return self.links.get(id(obj))
 
 
 class _LastingReference(weakref.ref[Any]):
@@ -113,8 +103,7 @@ def pack(codec: CallerCodec, values: dict[int, Any], links: Mapping[int, Any]) -
     """`links` has what to send in place of the objects at some addresses."""
     attempts = 0
     while True:
-        pickler = (_LinkingPickler if links else _VariablePickler)(codec, {*map(id, values.values())})
-        pickler.links = links
+        pickler = _VariablePickler(codec, {*map(id, values.values())}, links)
         try:
             with others_held_up() if attempts else contextlib.nullcontext():
                 return codec.pack_with(pickler, values, _INLINE)

@@ -1,4 +1,4 @@
-"""What is remembered of a look at a variable. It keeps nothing of the value alive that could be missed."""
+"""What is remembered of a look at a variable. It keeps alive only parts whose end the program cannot notice."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..libraries.threaded import needs_callers_thread
 from ..looking.kinds import Kind, kind_of
 from ..looking.look import AFFORDABLE, SMALL, UNLIMITED, Look, Size, Watched, are_alive, watch
 from ..looking.names import Name, names_in
-from ..looking.probe import Check, check_of, is_inert
+from ..looking.probe import Check, check_of, is_stateless
 from ..reaching.variables import Variable, label_of, value_of
 from .pacing import Paced, Pacer
 
@@ -61,7 +61,7 @@ def mark_of(handle: Any) -> Mark:
 
 
 def places(handles: Iterable[Any], *, by_address: bool) -> Iterator[tuple[Any, Any]]:
-    """Each handle of an object, with how to tell it in a worker's own twin of that object."""
+    """Each handle with its *place*, by which a worker finds its own: the address, or else the class and a count."""
     counts: collections.Counter[str] = collections.Counter()
     for handle in handles:
         counts[name := type(handle).__qualname__] += 1
@@ -93,9 +93,10 @@ class Snapshot:
         if limit is None:
             self._note_holder(value)
         elif self.is_large:
-            self.paced = self._paced(variable, look, pacer, perf_counter() - began)
+            self.paced = self._paced(variable, look, pacer, cost := perf_counter() - began)
             self.check = self.paced.holds
-        elif is_inert(value):
+            pacer.charge(self.paced.label, cost)
+        elif is_stateless(value):
             self._kept = value  # so that no other can have its address
         else:
             self.check = check_of(value)
@@ -125,12 +126,8 @@ class Snapshot:
 
     def spoil_if_edited(self, value: Any) -> None:
         """If another thread has edited the value since the look, its copy may be of a state that was never seen."""
-        if (
-            not self.is_shallow
-            and self.check
-            and self.state.digest
-            and Look(value).digest != self.state.digest
-        ):
+        can_change = not self.is_shallow and self.check
+        if can_change and self.state.digest and Look(value).digest != self.state.digest:
             self.state, self.check = self.state._replace(digest=b""), lambda _: False
 
 

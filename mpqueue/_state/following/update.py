@@ -12,7 +12,6 @@ from time import perf_counter
 from typing import Any
 
 from ..._codec import modules, naming
-from ..._codec.caller import CallerCodec
 from ..._tuples import NamedTuple
 from ..attributes import package_of
 from ..forking.threads import users_threads
@@ -21,10 +20,8 @@ from ..looking.look import AFFORDABLE, ATOM_TYPES, SMALL, UNLIMITED, Size
 from ..looking.names import ANY_MODULE, Name, Path
 from ..reaching.reach import GUESSED, POSSIBLE, Reach
 from ..reaching.variables import Variable, is_librarys, label_of
-from ..wire import Warn
 from .copies import Copier, Incomplete
 from .ledger import Ledger, Record, Sent, Start, serials
-from .pacing import Pacer
 from .parcel import Change
 from .snapshot import Snapshot, State
 
@@ -43,9 +40,7 @@ class Outdated(Exception):
 class Request(NamedTuple):
     names: frozenset[Name]
     possible: frozenset[Name]
-    """Those that any job may reach, such as the initializer's."""
-    follows: bool
-    """If not, only what workers lack is sent."""
+    """The names that any job may reach, such as the initializer's."""
     obstacle: Callable[[], str | None]
     """Why the pool cannot restart now, as a clause."""
     known: Mapping[Variable, Record] = {}
@@ -59,25 +54,16 @@ class Request(NamedTuple):
 class Update(Reach):
     """One pass. `bring_up_to_date` makes as many as it takes."""
 
-    def __init__(
-        self,
-        codec: CallerCodec,
-        ledger: Ledger,
-        pacer: Pacer,
-        warn: Warn,
-        request: Request,
-        taken: dict[Variable, Snapshot],
-    ) -> None:
+    def __init__(self, ledger: Ledger, request: Request, taken: dict[Variable, Snapshot]) -> None:
         """`taken` has the snapshots that are new since the first pass, so that no pass repeats a look."""
         super().__init__()
-        self.request = request
+        self.ledger, self.request = ledger, request
         self.records: dict[Variable, Record] = {}
         self.values: dict[Variable, Any] = {}
         self.unwatched: set[Variable] = set()
-        """Those whose records stand, whatever their values are now."""
+        """The variables whose earlier records stand, whatever their values are now."""
         self.is_partial = False
         """Whether there were too many variables to reach them all."""
-        self._codec, self._ledger, self._pacer, self._warn = codec, ledger, pacer, warn
         self._snapshots: dict[Variable, Snapshot] = {}
         self._taken = taken
         self._count = self._weight = self._nbytes = 0
@@ -89,7 +75,7 @@ class Update(Reach):
         self.follow(self.request.names)
         self.follow(self.request.possible, POSSIBLE)
         self._learn_starts()
-        copier = Copier(self._codec, self._ledger, self.values, self._excuse, self._warn)
+        copier = Copier(self.ledger, self.values, self._ask_for_restart)
         for variable in sorted(self._snapshots, key=len):  # An instance comes before its attributes.
             if len(variable) == 2:
                 self._compare(variable, 0, copier)
@@ -105,38 +91,40 @@ class Update(Reach):
     def wants(self, path: Path) -> bool:
         if path[0] == "sys":  # Some of its variables are settings, and the others belong to each process.
             return False
-        if not (self.request.follows or self._is_needed(path)):
+        if not (self.ledger.follows or self._is_needed(path)):
             return False
-        if isinstance(path[0], type) and not (
-            self._ledger.existed(path) or self._ledger.route_of(path)[0][0]
-        ):
+        if isinstance(path[0], type) and not (self.ledger.existed(path) or self.ledger.route_of(path)[0][0]):
             return False
         if max(self._count, len(self.grades)) > _MOST_VARIABLES and path not in self.grades:
-            self.is_partial = self.is_partial or not self._exceed("the many variables that jobs can reach")
-            return not self.is_partial or not self._ledger.is_inherited(path)
+            self.is_partial = self.is_partial or not self._lift_limit(
+                "the many variables that jobs can reach"
+            )
+            return not self.is_partial or not self.ledger.is_inherited(path)
         return True
 
     def _is_needed(self, path: Path) -> bool:
-        """Even by a pool that does not follow."""
-        return self._ledger.is_lacking(path) or path[:2] in self._given or self._ledger.lacks_submodule(path)
+        """Whether even a pool that does not follow has to send it."""
+        return self.ledger.is_lacking(path) or path[:2] in self._given or self.ledger.lacks_submodule(path)
 
     def members(self, holder: Path) -> Iterable[str]:
-        self._count += len(members := list(self._ledger.members_of(holder)))
+        self._count += len(members := list(self.ledger.members_of(holder)))
         return members
 
     def opens(self, variable: Variable, value: Any) -> bool:
-        # Only an instance's own hooks can make a copy of it, so it is opened only where workers have inherited it.
-        can_be_blank = anatomy_of(type(value)).plain or self._ledger.is_inherited(variable)
-        return can_be_blank and self._ledger.unopened.get(variable) != id(value)
+        # An opened instance is sent as a blank one, which would bypass its hooks. An inherited one is not sent.
+        can_be_blank = anatomy_of(type(value)).plain or self.ledger.is_inherited(variable)
+        return can_be_blank and self.ledger.unopened.get(variable) != id(value)
 
     def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
         self.values[variable] = value
-        old = self._ledger.records.get(variable)
+        old = self.ledger.records.get(variable)
         if standing := self.request.known.get(variable) or (old and self._standing(variable, value, old)):
             self.records[variable] = standing
             self.unwatched.add(variable)
             return standing.names
-        shallow = opened or naming.name_of_module(value) is not None or self._is_stock(variable, value)
+        shallow = (
+            opened or naming.name_of_module(value) is not None or self._is_librarys_data(variable, value)
+        )
         if old and old.snapshot.is_shallow == shallow and old.snapshot.holds(value):
             snapshot = old.snapshot
         else:
@@ -148,13 +136,13 @@ class Update(Reach):
             return snapshot.named  # All modules are reached, so its code need not be read.
         if shallow or old:
             return old.names if old and not shallow else ()
-        is_lacking = variable[0] == "__main__" and not self._ledger.template
+        is_lacking = variable[0] == "__main__" and not self.ledger.template
         return snapshot.names | _globals_among(snapshot.parts) if is_lacking else snapshot.names
 
     def _standing(self, variable: Variable, value: Any, old: Record) -> Record | None:
         """The record of a variable that is not looked at again."""
-        ledger, seen = self._ledger, old.snapshot
-        if not (self.request.follows or ledger.template or variable[:2] in self._given):
+        ledger, seen = self.ledger, old.snapshot
+        if not (ledger.follows or ledger.template or variable[:2] in self._given):
             return old if ledger.keeps_first_copy(variable) else None
         # To send a growing list of results anew with each job would take quadratic time.
         keeps_changing = seen.is_large and seen.edits >= _MOST_GUESSED_EDITS and seen.address == id(value)
@@ -165,15 +153,15 @@ class Update(Reach):
     def _take_snapshot(self, variable: Variable, value: Any, edits: int, *, shallow: bool) -> Snapshot:
         snapshot = self._taken.get(variable)
         if not (snapshot and snapshot.address == id(value) and snapshot.is_shallow == shallow):
-            snapshot = self._look(variable, value, None if shallow else self._limit(), edits)
-        if snapshot.state.digest is None and self._exceed(label_of(variable), variable):
-            snapshot = self._look(variable, value, UNLIMITED, edits)
+            snapshot = Snapshot(variable, value, None if shallow else self._limit(), self.ledger.pacer, edits)
+        if snapshot.state.digest is None and self._lift_limit(label_of(variable), variable):
+            snapshot = Snapshot(variable, value, UNLIMITED, self.ledger.pacer, edits)
         self._taken[variable] = snapshot
         return snapshot
 
-    def _is_stock(self, variable: Variable, value: Any) -> bool:
+    def _is_librarys_data(self, variable: Variable, value: Any) -> bool:
         """Whether it is a library's own data, of which only the identity counts."""
-        return is_librarys(variable) and variable not in self._ledger.unopened and not _may_be_users(value)
+        return is_librarys(variable) and variable not in self.ledger.unopened and not _may_be_users(value)
 
     def _limit(self) -> Size:
         if self._unlimited:
@@ -181,25 +169,18 @@ class Update(Reach):
         left = AFFORDABLE.weight - self._weight, AFFORDABLE.nbytes - self._nbytes
         return Size(max(left[0], SMALL.weight), max(left[1], SMALL.nbytes))
 
-    def _look(self, variable: Variable, value: Any, limit: Size | None, edits: int) -> Snapshot:
-        began = perf_counter()
-        snapshot = Snapshot(variable, value, limit, self._pacer, edits)
-        if snapshot.is_large:
-            self._pacer.charge(label_of(variable), perf_counter() - began)
-        return snapshot
-
-    def _exceed(self, label: str, variable: Variable | None = None) -> bool:
-        """There is too much to look through. Returns whether it has to be done all the same."""
-        if self.request.as_forked and (variable is None or self._ledger.is_inherited(variable)):
+    def _lift_limit(self, label: str, variable: Variable | None = None) -> bool:
+        """There is too much to look through. Raises `Outdated`, or returns whether to look through all of it."""
+        if self.request.as_forked and (variable is None or self.ledger.is_inherited(variable)):
             return False
         if not self._unlimited:
-            self._excuse(label)
+            self._ask_for_restart(label)
         self._unlimited = True
         return True
 
-    def _excuse(self, label: str) -> str | None:
-        """New workers would be best. Raises `Outdated`, or returns why they cannot be had if the user is to know."""
-        if not (self.request.follows and self._ledger.template):
+    def _ask_for_restart(self, label: str) -> str | None:
+        """Raises `Outdated`, or returns why the pool cannot restart. `None` is for one that never does by itself."""
+        if not (self.ledger.follows and self.ledger.template):
             return None
         if why := self.request.obstacle():
             return why
@@ -209,7 +190,7 @@ class Update(Reach):
 
     def _learn_starts(self) -> None:
         """Find out what the workers started with, for the variables and holders that are reached for the first time."""
-        ledger, request = self._ledger, self.request
+        ledger, request = self.ledger, self.request
         unknown = {
             variable: snapshot
             for variable, snapshot in self._snapshots.items()
@@ -227,22 +208,21 @@ class Update(Reach):
         for holder in holders:
             ledger.members.setdefault(holder, set())
         # A member that has been deleted since the start is reached too.
-        if [
-            each
-            for each in holders
-            if any((*each, name) not in self.names for name in ledger.members_of(each))
-        ]:
+        members = [(*holder, name) for holder in holders for name in ledger.members_of(holder)]
+        if not self.names.issuperset(members):
             raise Incomplete
 
     def _ask_template(self, snapshots: dict[Variable, Snapshot], holders: list[Path]) -> None:
         began = perf_counter()
-        self._ledger.ask(snapshots, holders, patience=5 + 1e-5 * self._weight + 1e-8 * self._nbytes)
+        self.ledger.ask(snapshots, holders, patience=5 + 1e-5 * self._weight + 1e-8 * self._nbytes)
         costliest = max(snapshots, key=lambda each: snapshots[each].weight, default=None)
-        self._pacer.charge(label_of(costliest) if costliest else "new functions", perf_counter() - began)
+        self.ledger.pacer.charge(
+            label_of(costliest) if costliest else "new functions", perf_counter() - began
+        )
 
     def _compare(self, variable: Variable, holder: int, copier: Copier) -> None:
         """Hand the copier either a record or a change. `holder` is as in `Record`."""
-        ledger, snapshot, value = self._ledger, self._snapshots[variable], self.values[variable]
+        ledger, snapshot, value = self.ledger, self._snapshots[variable], self.values[variable]
         old = ledger.records.get(variable)
         old = old if old and old.holder == holder else None
         if old and old.snapshot is snapshot:
@@ -266,7 +246,7 @@ class Update(Reach):
 
     def _start_of(self, variable: Variable, holder: int, *, is_new: bool) -> Start | None:
         """`None` if the workers' own value serves without a comparison."""
-        ledger, snapshot, value = self._ledger, self._snapshots[variable], self.values[variable]
+        ledger, snapshot, value = self.ledger, self._snapshots[variable], self.values[variable]
         start = ledger.known_start(variable, snapshot, holder)
         if start is None or (self.request.as_forked and not holder and ledger.is_inherited(variable)):
             return None
@@ -279,40 +259,38 @@ class Update(Reach):
     def _has_new_class(self, variable: Variable) -> bool:
         """A class that is new since the fork may have the address of an older one, which fools a digest."""
         classes = (each for each in self._snapshots[variable].named if isinstance(each, type))
-        return self._ledger.is_inherited(variable) and not all(map(self._codec.is_inherited, classes))
+        return self.ledger.is_inherited(variable) and not all(map(self.ledger.codec.is_inherited, classes))
 
     def _refusal(self, variable: Variable) -> Sent | None:
-        """For a value that workers have inherited, and that may be of no use to them."""
+        """The failure to send in place of an inherited value that would hang or do harm. It may only warn."""
         snapshot = self._snapshots[variable]
         if snapshot.caution:
-            self._warn(label_of(variable), f"{label_of(variable)} holds {snapshot.caution}")
-        return self._ledger.failure(variable, snapshot.refusal) if snapshot.refusal else None
+            self.ledger.warn(label_of(variable), f"{label_of(variable)} holds {snapshot.caution}")
+        return self.ledger.failure(variable, snapshot.refusal) if snapshot.refusal else None
 
     def _clears(self, variable: Variable, state: State, clears: int) -> int:
         """The new `Record.clears`. A new entry in a cache matters only if it can be edited, since it may have been."""
         before, now = state.entries, self._snapshots[variable].state.entries
         if editable := [key for key, entry in now.items() if entry[0] and before.get(key) != entry]:
             label = f"a result that is cached in {label_of(variable)}"
-            why = self._excuse(label)
-            if self.request.follows and any(key in before for key in editable):
+            why = self._ask_for_restart(label)
+            if self.ledger.follows and any(key in before for key in editable):
                 excuse = f"The pool could not restart, because {why}. " if why else ""
-                self._warn(
+                self.ledger.warn(
                     "caches", f"jobs do not see the caller's edits of {label}. {excuse}Call pool.restart()"
                 )
         return next(serials) if any(now.get(key) != entry for key, entry in before.items()) else clears
 
 
-def bring_up_to_date(
-    codec: CallerCodec, ledger: Ledger, pacer: Pacer, warn: Warn, request: Request
-) -> Update:
+def bring_up_to_date(ledger: Ledger, request: Request) -> Update:
     """Raises `Outdated`."""
     taken: dict[Variable, Snapshot] = {}
     while True:
         try:
-            (update := Update(codec, ledger, pacer, warn, request, taken)).run()
+            (update := Update(ledger, request, taken)).run()
             break
         except Incomplete:
-            # Even if another thread keeps editing a value, the next pass must get further.
+            # The next pass follows what the copies need, even if another thread has edited their values since.
             sent = (each.sent.names for each in update.records.values() if each.sent)
             request = request._replace(possible=request.possible.union(*sent))
     for variable in taken.keys() & update.values.keys() if taken and users_threads() else ():
@@ -321,7 +299,9 @@ def bring_up_to_date(
 
 
 def _globals_among(parts: set[int]) -> frozenset[Name]:
-    """A fresh worker gets these with the value that holds them. Later, they would replace what it has stored there."""
+    """The script's globals that are parts of a value. A fresh worker gets them together with that value, since a
+    copy that came later would replace what the worker has stored in them.
+    """
     variables = list(naming.script_globals().items()) if len(parts) > 1 else ()
     return frozenset(("__main__", name) for name, value in variables if id(value) in parts)
 

@@ -11,9 +11,9 @@ from ..looking.names import ASSIGNS, Name, Path
 from ..looking.probe import Check
 from ..reaching.reach import NAMED
 from ..reaching.variables import Variable, namespace_at
-from ..wire import FAIL, FAIL_ON_USE, KEEP, Binding, Memo, Variables
+from ..wire import FAIL, FAIL_ON_USE, KEEP, Binding, Memo, Route, Variables
 from .caches import Caches
-from .ledger import Ledger, Record
+from .ledger import Record
 from .pacing import Paced
 from .update import Update
 
@@ -43,12 +43,12 @@ class View:
         self.pins: object = None
 
     @classmethod
-    def of(cls, update: Update, ledger: Ledger) -> View:
+    def of(cls, update: Update) -> View:
         request = update.request
         view = cls(request.names)
         view.names, view.records, view.as_forked = frozenset(update.names), update.records, request.as_forked
         view.can_be_checked = not update.is_partial and (request.just_forked or not request.as_forked)
-        view.packet, view.pins = _for_workers(update, ledger)
+        view.packet, view.pins = _for_workers(update)
         view.holders = _holders(update)
         view.paced = [each.snapshot.paced for each in update.records.values() if each.snapshot.paced]
         listings: list[Callable[[], Sized]] = [partial(namespace_at, each) for each in update.listed]
@@ -61,55 +61,46 @@ def _holders(update: Update) -> list[Holder]:
     entries: dict[Path, list[Entry]] = {}
     for variable in update.grades:  # An instance comes before its attributes.
         seen, is_watched = update.records[variable].snapshot, variable not in update.unwatched
-        if is_watched or update.request.follows:
+        if is_watched or update.ledger.follows:
             entry = variable[-1], seen.address, seen.check if is_watched else None
             entries.setdefault(variable[:-1], []).append(entry)
     return [(namespace_at(path) if len(path) == 1 else None, path, each) for path, each in entries.items()]
 
 
-def _for_workers(update: Update, ledger: Ledger) -> tuple[bytes, object]:
+def _for_workers(update: Update) -> tuple[bytes, object]:
     """The `Variables`, and their pins."""
-    records = update.records
+    records, ledger, number_of = update.records, update.ledger, update.ledger.number_of
+    pins: list[object] = []
+
+    def route_of(variable: Variable) -> Route:
+        route, pin = ledger.route_of(variable)
+        pins.append(pin)
+        return route
+
     sent = sorted((each for each in records if records[each].sent), key=lambda each: records[each].serial)
     with_caches = [each for each in records if records[each].snapshot.has_caches]
-    with_generators = [each for each in update.grades if records[each].snapshot.has_generators]
     caches = Caches(records, update.values)
-    memos = list(caches.memos()) if update.request.follows else []
-    routed = (*with_caches, *with_generators, *(memo for memo, _, _ in memos))
-    routes, number_of = {each: ledger.route_of(each) for each in routed}, ledger.number_of
-    is_known = update.request.follows and not update.is_partial
+    memos = [
+        Memo(number_of(each), route_of(each), (records[each].holder, records[each].serial), function, stamp)
+        for each, function, stamp in (caches.memos() if ledger.follows else ())
+    ]
+    is_known = ledger.follows and not update.is_partial
     variables = Variables(
-        bindings=[tuple(_binding(each, update, ledger)) for each in sent],
+        bindings=[tuple(_binding(each, update)) for each in sent],
         reached=[*map(number_of, [*records, *update.listed])] if is_known else None,
-        generators=[routes[each][0] for each in with_generators],
-        caches=[(number_of(each), routes[each][0], caches.stamp_of(each)) for each in with_caches],
-        memos=[
-            tuple(
-                Memo(
-                    number_of(each),
-                    routes[each][0],
-                    (records[each].holder, records[each].serial),
-                    function,
-                    stamp,
-                )
-            )
-            for each, function, stamp in memos
-        ],
+        generators=[route_of(each) for each in update.grades if records[each].snapshot.has_generators],
+        caches=[(number_of(each), route_of(each), caches.stamp_of(each)) for each in with_caches],
+        memos=[*map(tuple, memos)],
     )
-    return marshal.dumps(tuple(variables)), routes
+    return marshal.dumps(tuple(variables)), pins
 
 
-def _binding(variable: Variable, update: Update, ledger: Ledger) -> Binding:
+def _binding(variable: Variable, update: Update) -> Binding:
     sent = update.records[variable].sent
     assert sent
     if sent.may_be_made and (ASSIGNS, variable[-1]) in update.names:
         on_failure = KEEP
     else:
         on_failure = FAIL if update.grades[variable] == NAMED else FAIL_ON_USE
-    return Binding(
-        ledger.number_of(variable),
-        ledger.number_of(variable[:-1]),
-        tuple(sent.copy),
-        sent.variables.index(variable),
-        on_failure,
-    )
+    number, holder = update.ledger.number_of(variable), update.ledger.number_of(variable[:-1])
+    return Binding(number, holder, tuple(sent.copy), sent.variables.index(variable), on_failure)

@@ -68,11 +68,8 @@ def locked() -> dict[tuple[int, int], str]:
     """The paths of the files that this process has locked, apart from mpqueue's own. A pool's have no name."""
     found, own = {}, {file.fileno() for file in list(closed_in_forks) if not file.closed}
     for fd, status, _ in descriptors():
-        if (
-            fd not in own
-            and status.st_nlink
-            and (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
-        ):
+        can_be_locked = stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)
+        if can_be_locked and status.st_nlink and fd not in own:
             with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{fd}", "rb") as info:
                 if b"\nlock:" in info.read():
                     found[status.st_dev, status.st_ino] = os.readlink(f"/proc/self/fd/{fd}")

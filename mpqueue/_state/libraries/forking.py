@@ -8,7 +8,7 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..._mutex import Mutex
@@ -16,10 +16,7 @@ from ..._tuples import NamedTuple
 from ..attributes import subclasses_of
 from ..forking.threads import other_threads
 from . import thread_pools, videos
-from .loading import attempt, loaded
-
-Steps = Generator[None, bool, None]
-"""It yields once, for the fork, and is then told whether it is in the child."""
+from .loading import Steps, attempt, loaded
 
 
 class Library(NamedTuple):
@@ -38,13 +35,6 @@ def _stop_opencv_threads(cv2: Any) -> Steps:
     cv2.setNumThreads(1)
     yield
     cv2.setNumThreads(count)
-
-
-def _reopen_videos(_: Any) -> Steps:
-    readers = videos.held_readers()
-    if (yield):
-        for reader, path in readers:
-            videos.reopen(reader, path)
 
 
 def _keep_onnx_sessions(runtime: Any) -> None:
@@ -73,20 +63,6 @@ def _copies_of(library: bytes) -> Iterator[ctypes.CDLL]:
         for path in {line[line.index(b"/") : -1] for line in maps if b"/" + library in line}:
             with contextlib.suppress(OSError):  # mapped as data
                 yield ctypes.CDLL(os.fsdecode(path.removesuffix(b" (deleted)")), os.RTLD_NOLOAD)
-
-
-def _renew_executors(_: Any) -> Steps:
-    executors = thread_pools.executors_with_threads()
-    if (yield):
-        for executor in executors:
-            thread_pools.renew_executor(executor)
-
-
-def _renew_thread_pools(module: Any) -> Steps:
-    pools = thread_pools.running_thread_pools(module)
-    if (yield):
-        for pool in pools:
-            thread_pools.renew_thread_pool(module, pool)
 
 
 def _renew_gdal_pools(_: Any) -> None:
@@ -135,10 +111,10 @@ def _has_thread(pattern: str) -> Callable[[Any], bool]:
 
 _TABLE = (
     Library("OpenCV", "cv2", _stop_opencv_threads),
-    Library("OpenCV's video readers", "cv2", _reopen_videos),
+    Library("OpenCV's video readers", "cv2", videos.reopen_readers),
     Library("GNU OpenMP", "sys", _stop_openmp_threads),
-    Library("executors", "concurrent.futures.thread", _renew_executors),
-    Library("pools of threads", "multiprocessing.pool", _renew_thread_pools),
+    Library("executors", "concurrent.futures.thread", thread_pools.renew_executors),
+    Library("pools of threads", "multiprocessing.pool", thread_pools.renew_thread_pools),
     Library("rasterio", "rasterio", in_child=_renew_gdal_pools),
     Library("GDAL", "osgeo", in_child=_renew_gdal_pools),
     Library("tokenizers", "tokenizers", in_child=_stop_parallel_tokenizers),

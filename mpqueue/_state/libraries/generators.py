@@ -45,13 +45,11 @@ def is_generator_class(cls: type) -> bool:
     if issubclass(cls, random.Random):
         return not issubclass(cls, random.SystemRandom)
     numpy, torch = loaded("numpy.random"), loaded("torch")
-    return bool(
-        (
-            numpy
-            and issubclass(cls, (numpy.Generator, numpy.RandomState, numpy.BitGenerator, numpy.SeedSequence))
-        )
-        or (torch and issubclass(cls, torch.Generator))
-    )
+    if numpy and issubclass(
+        cls, (numpy.Generator, numpy.RandomState, numpy.BitGenerator, numpy.SeedSequence)
+    ):
+        return True
+    return bool(torch and issubclass(cls, torch.Generator))
 
 
 def is_generator(obj: object) -> bool:
@@ -59,7 +57,9 @@ def is_generator(obj: object) -> bool:
     if not is_generator_class(type(obj)):
         return False
     source, torch = source_of(obj), loaded("torch")
-    if _is_seed_sequence(obj):  # Its children are each meant for one job, which must get exactly that seed.
+    if _is_numpys(
+        obj, "SeedSequence"
+    ):  # Its children are each meant for one job, which must get exactly that seed.
         return not source.spawn_key
     return not (
         is_hidden_generator(source)
@@ -90,13 +90,11 @@ def saved(generator: Any) -> Callable[[], object]:
     source = source_of(generator)
     if isinstance(source, random.Random):
         return functools.partial(_restore, source, source.getstate(), dict(vars(source)))
-    if _is_seed_sequence(source):
+    if _is_numpys(source, "SeedSequence"):
         return functools.partial(source.__init__, **source.state)
-    if _is_bit_generator(source):
-        bits, legacy = (
-            source.__getstate__(),
-            hasattr(generator, "get_state") and generator.get_state(legacy=False),
-        )
+    if _is_numpys(source, "BitGenerator"):
+        bits = source.__getstate__()
+        legacy = hasattr(generator, "get_state") and generator.get_state(legacy=False)
         return lambda: (source.__setstate__(bits), legacy and generator.set_state(legacy))
     return functools.partial(source.set_state, source.get_state())
 
@@ -107,36 +105,30 @@ def _restore(generator: random.Random, state: Any, attributes: dict[str, Any]) -
 
 
 def drop_gaussian(generator: Any) -> None:
-    """A `RandomState` caches one, apart from its source."""
+    """A `RandomState` draws normal numbers in pairs, and keeps the second outside its source."""
     if (source := source_of(generator)) is not generator and hasattr(generator, "set_state"):
         generator.set_state(source.state)
 
 
 def source_of(generator: Any) -> Any:
     """The object that holds the state, which several of NumPy's generators can share."""
-    numpy = loaded("numpy.random")
-    if numpy and isinstance(generator, numpy.Generator):
+    if _is_numpys(generator, "Generator"):
         return generator.bit_generator
-    if numpy and isinstance(generator, numpy.RandomState):
-        return getattr(generator, "_bit_generator", generator)
-    return generator
+    return (
+        getattr(generator, "_bit_generator", generator) if _is_numpys(generator, "RandomState") else generator
+    )
 
 
-def _is_bit_generator(source: Any) -> bool:
+def _is_numpys(obj: Any, cls: str) -> bool:
     numpy = loaded("numpy.random")
-    return bool(numpy and isinstance(source, numpy.BitGenerator))
-
-
-def _is_seed_sequence(source: Any) -> bool:
-    numpy = loaded("numpy.random")
-    return bool(numpy and isinstance(source, numpy.SeedSequence))
+    return bool(numpy and isinstance(obj, getattr(numpy, cls)))
 
 
 def token_of(source: Any) -> Any:
     """An object that lives as long as the source. NumPy's allow no weak reference, but their parts do."""
-    if _is_seed_sequence(source):
+    if _is_numpys(source, "SeedSequence"):
         return source.pool
-    return source.lock if _is_bit_generator(source) else source
+    return source.lock if _is_numpys(source, "BitGenerator") else source
 
 
 def reseed(source: Any, serials: tuple[int, ...]) -> None:
@@ -144,20 +136,23 @@ def reseed(source: Any, serials: tuple[int, ...]) -> None:
         # A subclass with an algorithm of its own may keep its state in attributes that `getstate` leaves out.
         own = {name: value for name, value in vars(source).items() if type(value) in (int, float, str, bytes)}
         _seed(source, digest_of(source.getstate(), own, serials))
-    elif _is_seed_sequence(source):
+    elif _is_numpys(source, "SeedSequence"):
         # It gives the same seed as before, and only numbers its children from elsewhere.
         source.__init__(**source.state | {"n_children_spawned": digest_of(source.state, serials) % 2**31})
     else:
-        _seed(source, digest_of(source.state if _is_bit_generator(source) else source.get_state(), serials))
+        _seed(
+            source,
+            digest_of(source.state if _is_numpys(source, "BitGenerator") else source.get_state(), serials),
+        )
 
 
 def _seed(source: Any, seed: int) -> None:
     if isinstance(source, random.Random):
         source.seed(seed)
         source.gauss_next = None  # type: ignore[attr-defined]
-    elif _is_seed_sequence(source):
+    elif _is_numpys(source, "SeedSequence"):
         source.__init__(seed, pool_size=source.pool_size)
-    elif _is_bit_generator(source):
+    elif _is_numpys(source, "BitGenerator"):
         # `spawn` makes children from the seed sequence and not from the state, so both are replaced.
         sequence = loaded("numpy.random").SeedSequence(seed)
         source.__setstate__(type(source)(sequence).__getstate__())

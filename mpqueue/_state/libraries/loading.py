@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, TypeVar
@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 from ..attributes import attributes_of
 
 T = TypeVar("T")
+Steps = Generator[None, bool, None]
+"""What a library needs around a fork. It yields once, for the fork, and is then told whether it is in the child."""
 
 _callbacks: dict[str, list[Callable[[Any], None]]] = {}
 

@@ -19,6 +19,7 @@ from xxhash import xxh3_128_hexdigest
 
 from ..._codec.lazy_imports import target_of
 from ..._codec.memory import bases_of, is_shared
+from ..._codec.sharing import is_frozen
 from ..._tuples import NamedTuple
 from ..attributes import MISSING, attributes_of, find_in, package_of
 
@@ -34,7 +35,7 @@ class Contents(NamedTuple):
     size: int
     pieces: Callable[[], Iterable[Any]]
     fixed_by: Any = None
-    """An object for as long as which they cannot change, so that it can stand for them."""
+    """An object that holds them read-only. While it lives, its address stands for them, and they are not hashed."""
 
 
 # Arrays.
@@ -71,23 +72,14 @@ def _array(original: Any) -> list[Any]:
     if is_shared(array):
         return [*layout, array.__array_interface__["data"][0], repr(array.strides)]
     fixed = not _as_ndarray(owner).flags.writeable and type(bases_of(owner)[-1]) is not bytearray
-    if array.dtype.hasobject and not (fixed and _holds_constants(original)):
-        return (
-            [*layout, *(array[name].copy().flat for name in array.dtype.names)]
-            if array.dtype.names
-            else [*layout, array.flat]
-        )
+    if array.dtype.hasobject and not (fixed and array.nbytes > _STRIDE and is_frozen(original)):
+        fields = [array[name].copy() for name in array.dtype.names] if array.dtype.names else [array]
+        return [*layout, *(each.flat for each in fields)]
     if not fixed or array.nbytes <= _STRIDE:
         return [*layout, Contents(array.nbytes, lambda: _pieces_of(array))]
     # The sample tells it from an array that had the same address before the caller first looked.
     sample = array.flat[:: max(1, array.size // _SAMPLE)].tobytes()
     return [*layout, sample, Contents(array.nbytes, lambda: _pieces_of(array), owner)]
-
-
-def _holds_constants(array: Any) -> bool:
-    from ..._codec.sharing import is_frozen
-
-    return bool(array.nbytes > _STRIDE and is_frozen(array))
 
 
 def _pieces_of(array: Any) -> Iterator[Any]:
@@ -205,10 +197,8 @@ _PLAIN_PACKAGES = frozenset({"pandas", "polars", "pyarrow", "dateutil", "pytz"})
 def is_plain(names: list[str]) -> bool:
     """Whether a copy is sure to equal an object. The `names` are those of its class and that one's bases."""
     package = names[0].partition(".")[0]
-    if package in (
-        "numpy",
-        "torch",
-    ):  # The pickle of anybody else's subclass of `ndarray` drops its attributes.
+    # Only their own classes count, since the pickle of another's subclass of `ndarray` drops its attributes.
+    if package in ("numpy", "torch"):
         return "numpy.ndarray" in names or "torch.Tensor" in names
     return package in _PLAIN_PACKAGES or names[0] in _PLAIN
 
@@ -270,11 +260,8 @@ def describe_handle(handle: Any) -> str:
 def _file_under(stream: Any) -> Any:
     with contextlib.suppress(ValueError):  # It has been detached.
         stream = stream.buffer if type(stream) is io.TextIOWrapper else stream
-        return (
-            stream.raw
-            if type(stream) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
-            else stream
-        )
+        is_buffered = type(stream) in (io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
+        return stream.raw if is_buffered else stream
 
 
 def _describe_database(sqlite3: Any, connection: Any) -> str:
@@ -289,5 +276,5 @@ def _describe_database(sqlite3: Any, connection: Any) -> str:
 
 
 def joins_processes(handle: Any) -> bool:
-    """Whether another that was made in the same way would be cut off from the caller's."""
+    """Whether it links the caller to other processes, so that one which a worker's import makes cannot replace it."""
     return package_of(type(handle)) in ("multiprocessing", "mmap") or is_shared_memory(handle)

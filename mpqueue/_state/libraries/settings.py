@@ -17,12 +17,10 @@ from typing import Any
 
 from ..._codec import lazy_imports
 from ..._tuples import NamedTuple
+from ..attributes import MISSING
 from .loading import attempt, loaded
 
 Check = Callable[[], bool]
-
-ABSENT: Any = object()
-"""The value of a key that a row does not have."""
 
 
 class Row(NamedTuple):
@@ -35,18 +33,28 @@ class Row(NamedTuple):
     watch: Callable[[Any], Check] | None = None
     """Makes a cheap check that holds until the row changes. Without one, the row is read each time."""
     removable: bool = False
-    """Whether `write` takes `ABSENT`, to remove a key."""
+    """Whether `write` takes `MISSING`, to remove a key."""
     merge: Callable[[Any, Any, Any], Any] | None = None
     """Combines a key's value in the worker with the caller's old and new ones. Without it, the new one wins."""
-    slips: bool = False
+    can_be_missed: bool = False
     """Whether a change can slip past the check, so that only a thorough reading sees it."""
+
+
+def _while_equal(get: Callable[[], object]) -> Check:
+    before = get()
+    return lambda: get() == before
+
+
+def _until_replaced(get: Callable[[], object]) -> Check:
+    before = get()
+    return lambda: get() is before
 
 
 def _attributes(module: str, *names: str) -> Row:
     """Variables of a module, of which a given version may have only some."""
 
     def read(module: Any) -> dict[str, Any]:
-        return {name: _snapshot(vars(module)[name]) for name in names if name in vars(module)}
+        return {name: _detached(vars(module)[name]) for name in names if name in vars(module)}
 
     def watch(module: Any) -> Check:
         namespace = vars(module)
@@ -59,17 +67,11 @@ def _attributes(module: str, *names: str) -> Row:
 
 def _accessors(module: str, getter: str, setter: str) -> Row:
     """One value behind a pair of functions."""
-
-    def watch(module: Any) -> Check:
-        get = getattr(module, getter)
-        before = get()
-        return lambda: get() == before
-
     return Row(
         module,
         lambda module: {"value": getattr(module, getter)()},
         lambda module, _, value: getattr(module, setter)(value),
-        watch,
+        lambda module: _while_equal(getattr(module, getter)),
     )
 
 
@@ -82,15 +84,15 @@ def always_holds() -> bool:
     return True
 
 
-def _snapshot(value: Any) -> Any:
+def _detached(value: Any) -> Any:
     """The value in a form that later edits do not reach, and that needs no library's enumeration."""
     if isinstance(value, enum.Enum):
         return value.value
     return value.copy() if type(value) in (list, dict) else value
 
 
-def _snapshots(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: _snapshot(value) for key, value in values.items()}
+def _all_detached(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: _detached(value) for key, value in values.items()}
 
 
 # The process and the interpreter
@@ -103,7 +105,7 @@ def _read_environment(os: Any) -> dict[str, str]:
 
 
 def _write_environment(os: Any, name: str, value: str) -> None:
-    if value is ABSENT:
+    if value is MISSING:
         os.environ.pop(name, None)
     else:
         os.environ[name] = value
@@ -142,12 +144,9 @@ def _read_lazy_submodules(_: Any) -> dict[str, None]:
 
 
 def _watch_lazy_submodules(sys: Any) -> Check:
-    pending = lazy_imports.pending()
-    return (
-        functools.partial(operator.eq, pending, pending.copy())
-        if hasattr(sys, "lazy_modules")
-        else always_holds
-    )
+    if not hasattr(sys, "lazy_modules"):
+        return always_holds
+    return functools.partial(operator.eq, lazy_imports.pending(), lazy_imports.pending().copy())
 
 
 # Warnings
@@ -233,7 +232,7 @@ def _write_level(logging: Any, name: str | None, value: Any) -> None:
         logging.disable(value)
     else:
         logger = logging.getLogger(name)
-        level, logger.disabled = (logging.NOTSET, False) if value is ABSENT else value
+        level, logger.disabled = (logging.NOTSET, False) if value is MISSING else value
         logger.setLevel(level)
 
 
@@ -284,12 +283,6 @@ def _write_print_option(numpy: Any, key: str, value: Any) -> None:
     numpy.set_printoptions(**numpy.get_printoptions() | {key: value})
 
 
-def _watch_context_variable(path: str, module: Any) -> Check:
-    get = operator.attrgetter(path)(module).get
-    before = get()
-    return lambda: get() is before
-
-
 # Pillow
 
 _CODE_REGISTRIES = ("OPEN", "SAVE", "SAVE_ALL", "DECODERS", "ENCODERS")
@@ -320,7 +313,7 @@ def _read_plugins(image: Any) -> dict[tuple[str, str], Any]:
 def _write_plugin(image: Any, key: tuple[str, str], value: Any) -> None:
     kind, name = key
     registry = getattr(image, kind)
-    if value is ABSENT:
+    if value is MISSING:
         _remove_plugin(image, key)
     elif kind == "ID":
         ahead = [each for each in registry if each in value]
@@ -353,8 +346,7 @@ def _remove_plugin(image: Any, key: tuple[str, str]) -> None:
 def _watch_plugins(image: Any) -> Check:
     # One flat list of the entries compares in a quarter of the time that the dicts themselves take.
     registries = operator.attrgetter("ID", *_CODE_REGISTRIES, *_NAME_REGISTRIES)(image)
-    before = gc.get_referents(*registries)
-    return lambda: gc.get_referents(*registries) == before
+    return _while_equal(functools.partial(gc.get_referents, *registries))
 
 
 # pandas
@@ -364,7 +356,7 @@ def _read_pandas(pandas: Any) -> dict[str, Any]:
     """`get_option` would warn of each deprecated option."""
     config = pandas._config.config  # noqa: SLF001
     return {
-        key: _snapshot(functools.reduce(operator.getitem, key.split("."), config._global_config))  # noqa: SLF001
+        key: _detached(functools.reduce(operator.getitem, key.split("."), config._global_config))  # noqa: SLF001
         for key in list(config._registered_options)  # noqa: SLF001
     }
 
@@ -392,7 +384,7 @@ _FILE_BACKENDS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
 
 def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
     """All but what would open windows in a worker. The methods of `rcParams` itself would import pyplot."""
-    parameters = _snapshots(dict(dict.items(matplotlib.rcParams)))
+    parameters = _all_detached(dict(dict.items(matplotlib.rcParams)))
     del parameters["interactive"]
     if str(parameters.get("backend")).lower() not in _FILE_BACKENDS:
         parameters.pop("backend", None)
@@ -413,28 +405,19 @@ def _watch_matplotlib(matplotlib: Any) -> Check:
     return functools.partial(dict.__eq__, matplotlib.rcParams, before)
 
 
-# PyTorch
-
-
-def _watch_dtype(torch: Any) -> Check:
-    before = torch.get_default_dtype()
-    return lambda: torch.get_default_dtype() is before
-
-
 # JAX
 
 
 def _read_jax(jax: Any) -> dict[str, Any]:
     """With what context managers have set. The device comes last, since to look one up fixes some of the others."""
-    values = _snapshots(jax.config.values)
+    values = _all_detached(jax.config.values)
     device = values.pop("jax_default_device", None)
     return values | {"jax_default_device": (device.platform, device.id) if hasattr(device, "id") else device}
 
 
 def _write_jax(jax: Any, key: str, value: Any) -> None:
-    if key not in (
-        values := jax.config.values
-    ):  # It belongs to a part of JAX that only the caller has imported.
+    values = jax.config.values
+    if key not in values:  # It belongs to a part of JAX that only the caller has imported.
         return
     if isinstance(values[key], enum.Enum):
         value = type(values[key])(value)
@@ -451,11 +434,6 @@ def _leave_jax_context(key: str) -> None:
         context = config.config_states[key](config.config.values[key])
         context.prev = config.config_ext.unset
         context.__exit__(None, None, None)
-
-
-def _watch_jax(jax: Any) -> Check:
-    before = jax.config.values
-    return lambda: jax.config.values == before
 
 
 # numba
@@ -476,9 +454,9 @@ ROWS: dict[str, Row] = {
         lambda locale: {"value": locale.setlocale(locale.LC_ALL)},
         lambda locale, _, value: locale.setlocale(locale.LC_ALL, value),
         _unwatched,
-        slips=True,
+        can_be_missed=True,
     ),
-    "umask": Row("os", _read_umask, lambda os, _, value: os.umask(value), _unwatched, slips=True),
+    "umask": Row("os", _read_umask, lambda os, _, value: os.umask(value), _unwatched, can_be_missed=True),
     "command line": Row(
         "sys",
         lambda sys: {"argv": tuple(sys.argv)},
@@ -486,10 +464,7 @@ ROWS: dict[str, Row] = {
         _watch_arguments,
     ),
     "lazy submodules": Row(
-        "sys",
-        _read_lazy_submodules,
-        lambda _, name, __: lazy_imports.make(name),
-        _watch_lazy_submodules,
+        "sys", _read_lazy_submodules, lambda _, name, __: lazy_imports.make(name), _watch_lazy_submodules
     ),
     "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit"),
     "integer digit limit": _accessors("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
@@ -497,7 +472,9 @@ ROWS: dict[str, Row] = {
     "CSV field limit": _accessors("_csv", "field_size_limit", "field_size_limit"),
     "socket timeout": _accessors("_socket", "getdefaulttimeout", "setdefaulttimeout"),
     "warnings filters": Row("warnings", _read_filters, _write_filters, _watch_filters, merge=_merge_filters),
-    "log levels": Row("logging", _read_levels, _write_level, _watch_levels, removable=True, slips=True),
+    "log levels": Row(
+        "logging", _read_levels, _write_level, _watch_levels, removable=True, can_be_missed=True
+    ),
     "decimal context": Row("decimal", _read_decimal, _write_decimal, _watch_decimal),
     "mpmath precision": Row(
         "mpmath", lambda mpmath: {"prec": mpmath.mp.prec}, lambda mpmath, *item: setattr(mpmath.mp, *item)
@@ -506,13 +483,13 @@ ROWS: dict[str, Row] = {
         "numpy",
         lambda numpy: numpy.geterr() | {"call": numpy.geterrcall()},
         _write_error_mode,
-        functools.partial(_watch_context_variable, "_core.umath._extobj_contextvar"),
+        lambda numpy: _until_replaced(numpy._core.umath._extobj_contextvar.get),  # noqa: SLF001
     ),
     "NumPy print options": Row(
         "numpy",
-        lambda numpy: _snapshots(numpy.get_printoptions()),
+        lambda numpy: _all_detached(numpy.get_printoptions()),
         _write_print_option,
-        functools.partial(_watch_context_variable, "_core.arrayprint.format_options"),
+        lambda numpy: _until_replaced(numpy._core.arrayprint.format_options.get),  # noqa: SLF001
     ),
     "Pillow plugins": Row("PIL.Image", _read_plugins, _write_plugin, _watch_plugins, removable=True),
     **{
@@ -542,12 +519,12 @@ ROWS: dict[str, Row] = {
         _read_numba_threads,
         lambda parallel, _, count: parallel.set_num_threads(count),
     ),
-    "JAX config": Row("jax", _read_jax, _write_jax, _watch_jax),
+    "JAX config": Row("jax", _read_jax, _write_jax, lambda jax: _while_equal(lambda: jax.config.values)),
     "PyTorch gradient mode": _accessors("torch", "is_grad_enabled", "set_grad_enabled"),
     "PyTorch default dtype": Row(
         "torch",
         lambda torch: {"value": str(torch.get_default_dtype()).removeprefix("torch.")},
         lambda torch, _, name: torch.set_default_dtype(getattr(torch, name)),
-        _watch_dtype,
+        lambda torch: _until_replaced(torch.get_default_dtype),
     ),
 }

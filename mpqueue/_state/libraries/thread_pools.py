@@ -14,12 +14,12 @@ import weakref
 from typing import Any
 
 from ..attributes import attributes_of, subclasses_of
+from .loading import Steps
 
 _EXECUTORS, _POOLS = "concurrent.futures.thread", "multiprocessing.pool"
 
-_abandoned: list[
-    object
-] = []  # The work that was waiting is the caller's, so it is neither run nor finalised.
+_abandoned: list[object] = []
+"""The work that was waiting is the caller's, so it is neither run nor finalised."""
 
 
 def belongs_to_a_pool(thread: threading.Thread) -> bool:
@@ -30,31 +30,26 @@ def _home_of(thread: threading.Thread) -> object:
     return getattr(attributes_of(thread).get("_target"), "__module__", None)
 
 
-def executors_with_threads() -> list[Any]:
-    """Each thread was started with a weak reference to its executor, which saves a search of the heap."""
+def renew_executors(_: Any) -> Steps:
+    # Each thread was started with a weak reference to its executor, which saves a search of the heap.
     threads = [each for each in threading.enumerate() if _home_of(each) == _EXECUTORS]
     arguments = [each for thread in threads for each in attributes_of(thread).get("_args", ())]
-    return [executor for each in arguments if type(each) is weakref.ref and (executor := each())]
+    executors: list[Any] = [each() for each in arguments if type(each) is weakref.ref]
+    if (yield):
+        for executor in filter(None, executors):
+            _abandoned.append(vars(executor).copy())
+            vars(executor).update(
+                _work_queue=queue.SimpleQueue(), _threads=set(), _idle_semaphore=threading.Semaphore(0)
+            )
 
 
-def renew_executor(executor: Any) -> None:
-    _abandoned.append(vars(executor).copy())
-    vars(executor).update(
-        _work_queue=queue.SimpleQueue(), _threads=set(), _idle_semaphore=threading.Semaphore(0)
-    )
-
-
-def running_thread_pools(module: Any) -> list[Any]:
-    """The instances of `multiprocessing.pool.ThreadPool`, each of which refers to its class."""
-    if not any(_home_of(each) == _POOLS for each in threading.enumerate()):
-        return []
-    found = gc.get_referrers(module.ThreadPool, *subclasses_of(module.ThreadPool))
-    return [each for each in found if issubclass(type(each), module.ThreadPool)]
-
-
-def renew_thread_pool(module: Any, pool: Any) -> None:
-    """Its constructor starts all of its threads. So that runs at the check with which each new task begins."""
-    pool._check_running = functools.partial(_start_again, module, pool, threading.Lock())  # noqa: SLF001
+def renew_thread_pools(module: Any) -> Steps:
+    """A `ThreadPool`'s constructor starts its threads. That runs again at the check with which a new task begins."""
+    any_runs = any(_home_of(each) == _POOLS for each in threading.enumerate())
+    found = gc.get_referrers(module.ThreadPool, *subclasses_of(module.ThreadPool)) if any_runs else []
+    if (yield):
+        for pool in [each for each in found if issubclass(type(each), module.ThreadPool)]:
+            pool._check_running = functools.partial(_start_again, module, pool, threading.Lock())  # noqa: SLF001
 
 
 def _start_again(module: Any, pool: Any, lock: threading.Lock) -> None:

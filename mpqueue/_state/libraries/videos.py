@@ -12,6 +12,7 @@ from ..._codec.modules import own_files
 from ..attributes import is_instance
 from ..forking.files import read_positions
 from ..holdings import globals_of, held_by
+from .loading import Steps
 
 _SUFFIXES = (
     *(".avi", ".flv", ".gif", ".m4v", ".mkv", ".mov", ".mp4"),
@@ -32,15 +33,16 @@ def cannot_be_forked(reader: Any) -> bool:
     return _get(reader, "N_THREADS") > 1 and _source_of(reader) is None
 
 
-def held_readers() -> list[tuple[Any, str]]:
-    """The readers that the user's code holds, each with a path that stays valid in a fork."""
-    if not _open_videos():
-        return []
-    readers = [held.obj for held in held_by(globals_of(["__main__", *own_files()])) if is_reader(held.obj)]
-    return [(reader, path) for reader in readers if (path := _source_of(reader))]
+def reopen_readers(_: Any) -> Steps:
+    """Those that the user's code holds, each from a path that stays valid in a fork."""
+    held = held_by(globals_of(["__main__", *own_files()])) if _open_videos() else ()
+    readers = [(each.obj, path) for each in held if is_reader(each.obj) and (path := _source_of(each.obj))]
+    if (yield):
+        for reader, path in readers:
+            _reopen(reader, path)
 
 
-def reopen(reader: Any, path: str) -> None:
+def _reopen(reader: Any, path: str) -> None:
     """Called in the fork. `open` would first wait for the old threads to end, whereas `__init__` abandons them."""
     cv2 = sys.modules["cv2"]
     settings = {name: _get(reader, name) for name in _SETTINGS}

@@ -40,7 +40,7 @@ class Kind(enum.Enum):
     """It never changes, but what it holds may."""
     CONTAINER = enum.auto()
     INSTANCE = enum.auto()
-    """It is nothing but its attributes, and no library has a say in them."""
+    """Its attributes are all of its state, and its class is the user's or from one of the `_BARE_PACKAGES`."""
     ARRAY = enum.auto()
     GENERATOR = enum.auto()
     """A random generator. Its state does not count, since each worker has a stream of its own."""
@@ -161,7 +161,7 @@ _EXACT: dict[type, Anatomy] = {
     type(getattr(collections.namedtuple("Pair", "a"), "a")): Anatomy(Kind.CONSTANT, _nothing, True),  # noqa: B009
 }
 _BARE_PACKAGES = {"", "abc", "argparse", "collections", "functools", "typing"}
-"""Those whose classes keep nothing in an instance that its user does not know of. The first is the user's."""
+"""Their classes keep no hidden state in an instance. The empty name stands for the user's own code."""
 _HOOKS = {"__getstate__", "__setstate__", "__new__", "__del__", "__getattr__", "__getattribute__"}
 _CONTAINER_HOOKS = {"__setitem__", "__iter__", "append", "extend", "items"}
 _ARGUMENTS = vars(BaseException)["args"]

@@ -83,7 +83,7 @@ class Look:
         self.fixed: list[Any] = []
         """The objects other than handles that count only by their identity."""
         self.functions: list[Any] = []
-        """Those that are not a library's, with their caches."""
+        """The functions that are not a library's, and the `lru_cache`s around such functions."""
         self.generators: list[Any] = []
         self.linked: set[int] = set()
         self.owners: set[Name] = set()

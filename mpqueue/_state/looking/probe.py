@@ -23,7 +23,7 @@ _READ_AGAIN = (Kind.CONTAINER, Kind.FROZEN, Kind.INSTANCE, Kind.FUNCTION)
 
 
 def check_of(value: Any) -> Check:
-    """If it fails, the value may still be the same."""
+    """A check that fails after any edit. It may also fail for a value that a look would find the same."""
     if type(value) is types.FunctionType and _is_bare(value):
         code, defaults = value.__code__, value.__defaults__
         return lambda now: (
@@ -43,13 +43,13 @@ def _is_bare(function: types.FunctionType) -> bool:
     )
 
 
-def is_inert(obj: Any) -> bool:
+def is_stateless(obj: Any) -> bool:
     """Whether it has no state to look at, and nothing happens when it is dropped."""
     kind = None if id(type(obj)) in ATOM_TYPES else anatomy_of(type(obj)).kind
     if kind is Kind.FUNCTION or kind is Kind.CACHE:
         return is_library_function(obj)
     if type(obj) is types.BuiltinFunctionType:
-        return is_inert(obj.__self__)
+        return is_stateless(obj.__self__)
     if kind is Kind.MODULE:
         return naming.name_of_module(obj) is not None
     return kind is None or kind is Kind.CONSTANT or kind is Kind.CLASS or type(obj) is object
@@ -58,7 +58,7 @@ def is_inert(obj: Any) -> bool:
 class _Probe:
     def __init__(self, value: Any) -> None:
         self._steps: list[tuple[int, type, Parts, int]] = []
-        """The place of an object among those found so far, its class, its anatomy, and how many are found then."""
+        """For each object: its place among those found, its class, how to list its parts, and the count after that."""
         self._kept: list[Any] = []
         self._handles: list[weakref.ref[Any]] = []
         self._digests: list[tuple[int, bytes]] = []
@@ -68,14 +68,11 @@ class _Probe:
             if id(obj) in seen or len(found) > 2 * SMALL.weight:
                 continue
             seen.add(id(obj))
-            cls = type(obj)
-            if is_inert(obj):
+            if is_stateless(obj):
                 self._kept.append(obj)
-            elif (
-                (anatomy := anatomy_of(cls)).kind is Kind.HANDLE
-                and cls.__weakrefoffset__
-                and not anatomy.is_users
-            ):
+                continue
+            anatomy = anatomy_of(cls := type(obj))
+            if anatomy.kind is Kind.HANDLE and cls.__weakrefoffset__ and not anatomy.is_users:
                 self._handles.append(weakref.ref(obj))
             elif parts := _parts_of_cache if anatomy.kind is Kind.CACHE else _lasting_parts(obj):
                 found += parts(obj)
@@ -103,7 +100,7 @@ class _Probe:
 
 
 def _lasting_parts(obj: Any) -> Parts | None:
-    """Its anatomy, unless that makes new objects each time."""
+    """How to list its parts, unless that makes new objects each time, whose addresses would prove nothing."""
     anatomy = anatomy_of(type(obj))
     makes_atoms = issubclass(type(obj), (int, float, complex, str, bytes, types.BuiltinFunctionType))
     return anatomy.parts if anatomy.kind in _READ_AGAIN and not makes_atoms else None

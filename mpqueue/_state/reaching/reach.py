@@ -77,14 +77,12 @@ class Reach:
 
     def follow(self, names: Iterable[Name], grade: int = NAMED) -> None:
         """Nearest first, and by grade."""
-        queues = self._queues
-        queues[grade].extend(in_order(names))
-        while queue := queues[NAMED] or queues[POSSIBLE] or queues[GUESSED]:
-            if (name := queue.popleft()) not in self.names:
+        self._queues[grade].extend(in_order(names))
+        named, possible, guessed = self._queues
+        while named or possible or guessed:
+            self._grade = NAMED if named else POSSIBLE if possible else GUESSED
+            if (name := self._queues[self._grade].popleft()) not in self.names:
                 self.names.add(name)
-                self._grade = (
-                    NAMED if queue is queues[NAMED] else POSSIBLE if queue is queues[POSSIBLE] else GUESSED
-                )
                 self._follow((name,) if isinstance(name, type) else name)
 
     def _add(self, names: Iterable[Name], grade: int = NAMED) -> None:
@@ -100,7 +98,7 @@ class Reach:
         elif path == ANY_MODULE:
             self._add(((module,) for module in modules.own_files()), GUESSED)
         elif owner not in sys.modules:
-            if owner[0].isidentifier():  # It is no mark, as `ASSIGNS` is.
+            if owner[0].isidentifier():  # Otherwise it is a mark such as `ASSIGNS`, and no module.
                 self._follow_unloaded(owner, attributes)
         elif not attributes or attributes[0] == "__dict__":
             if modules.is_users(owner):
@@ -216,9 +214,8 @@ class Reach:
 def _can_open(variable: Variable, value: Any) -> bool:
     if issubclass(type(value), type):
         return not package_of(value) and (type(value) is type or type(value) is abc.ABCMeta)
-    is_instance = kind_of(type(value)) is Kind.INSTANCE and not issubclass(
-        type(value), functools.partialmethod
-    )
+    cls = type(value)
+    is_instance = kind_of(cls) is Kind.INSTANCE and not issubclass(cls, functools.partialmethod)
     return is_instance and len(variable) <= _DEEPEST and not is_librarys(variable)
 
 
