@@ -27,7 +27,7 @@ from .following.ledger import Ledger
 from .following.pacing import Pacer
 from .following.pickling import LastingPickler
 from .following.update import GIVEN, Outdated, Request, bring_up_to_date
-from .following.view import View
+from .following.view import VariableView
 from .forking.threads import users_threads
 from .looking.look import AFFORDABLE, Look
 from .looking.names import Name, names_in
@@ -256,7 +256,7 @@ class CallerState(CallerCodec):
 
     # Making scopes.
 
-    def _update(self, names: frozenset[Name], base: Scope | None) -> tuple[View, Context]:
+    def _update(self, names: frozenset[Name], base: Scope | None) -> tuple[VariableView, Context]:
         """This may restart the pool. `base` is an earlier scope of the same map."""
         obstacle = functools.partial(self._why_not_restart, base)
         try:
@@ -281,10 +281,10 @@ class CallerState(CallerCodec):
         obstacle: Callable[[], str | None],
         *,
         just_started: bool,
-    ) -> tuple[View, Context]:
+    ) -> tuple[VariableView, Context]:
         context, ledger = base.context if base else self._context(), self._ledger
         if ledger is None:
-            return View(names), context
+            return VariableView(names), context
         as_forked = self._follows and bool(ledger.template) and (base.is_as_forked if base else just_started)
         request = Request(
             names=names,
@@ -294,7 +294,7 @@ class CallerState(CallerCodec):
             as_forked=as_forked,
             just_forked=as_forked and just_started and not users_threads(),
         )
-        return View.of(bring_up_to_date(ledger, request)), context
+        return VariableView.of(bring_up_to_date(ledger, request)), context
 
     def _context(self) -> Context:
         settings = self._settings.now() if self._fixed_settings is None else self._fixed_settings
@@ -323,12 +323,14 @@ class CallerState(CallerCodec):
             else:
                 yield key, value
 
-    def _guard(self, view: View, context: Context) -> Guard | None:
+    def _guard(self, view: VariableView, context: Context) -> Guard | None:
         if not view.can_be_checked:
             return None
         return Guard(view, context, self.surroundings, self._settings.now if self._follows else None)
 
-    def _store(self, view: View, context: Context, function: Packed | None, name: str, map: int) -> Scope:
+    def _store(
+        self, view: VariableView, context: Context, function: Packed | None, name: str, map: int
+    ) -> Scope:
         self._scopes_since_sweep += 1
         sent = self.catalog.defined_bytes + (self._ledger.packed_bytes if self._ledger else 0)
         if self._scopes_since_sweep >= _SWEEP_SCOPES or sent - self._sent_at_sweep >= _SWEEP_BYTES:

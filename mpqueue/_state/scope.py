@@ -10,7 +10,7 @@ from typing import Any
 from .._codec.values import Packed
 from .._tuples import NamedTuple
 from .attributes import MISSING
-from .following.view import View
+from .following.view import VariableView
 from .reaching.variables import namespace_at
 from .surroundings import Surroundings
 
@@ -25,7 +25,7 @@ class Context(NamedTuple):
 
 class Scope:
     def __init__(
-        self, block: Any, view: View, context: Context, function: Packed | None, name: str, map: int
+        self, block: Any, view: VariableView, context: Context, function: Packed | None, name: str, map: int
     ) -> None:
         self.key: bytes = block.reference
         self.view, self.context, self.function, self.name, self.map = view, context, function, name, map
@@ -43,7 +43,7 @@ class Guard:
 
     def __init__(
         self,
-        view: View,
+        view: VariableView,
         context: Context,
         surroundings: Surroundings,
         settings: Callable[[], object] | None,

@@ -11,7 +11,7 @@ from typing import Any
 from .._tuples import NamedTuple
 from .attributes import MISSING
 from .libraries.loading import attempt, loaded, when_loaded
-from .libraries.settings import ROWS, Check, Row, always_holds
+from .libraries.settings import ROWS, Check, SettingsRow, always_holds
 
 Values = dict[str, dict[Any, Any]]
 """The value of each key of each row. It is never edited once it has been handed out."""
@@ -71,14 +71,14 @@ def _read_again(last: _Reading, thorough: bool) -> _Reading:
     return _Reading(module_count, quick, checks, last.values if _same(last.values, values) else values)
 
 
-def _watch(row: Row, module: Any) -> Check:
+def _watch(row: SettingsRow, module: Any) -> Check:
     if row.watch and (check := attempt(row.watch, module)):
         return check
     before = _read(row, module)
     return lambda: _read(row, module) == before
 
 
-def _read(row: Row, module: Any) -> dict[Any, Any]:
+def _read(row: SettingsRow, module: Any) -> dict[Any, Any]:
     return attempt(row.read, module) or {}
 
 

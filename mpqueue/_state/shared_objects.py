@@ -39,7 +39,7 @@ _LATE = (
 )
 
 
-class _Check:
+class _EditCheck:
     """Tells whether an object is as it was, without keeping it alive."""
 
     def __init__(self, obj: Any) -> None:
@@ -61,9 +61,9 @@ def _outline_of(obj: Any) -> object:
     return look.digest, [*map(id, attributes_of(obj).values())]
 
 
-def _check_of(obj: Any) -> _Check | None:
+def _check_of(obj: Any) -> _EditCheck | None:
     """`None` for what cannot change. The only arrays that come here are frozen, or Arrow's."""
-    return None if kind_of(type(obj)) is Kind.CONSTANT or _is_frozen(obj) else _Check(obj)
+    return None if kind_of(type(obj)) is Kind.CONSTANT or _is_frozen(obj) else _EditCheck(obj)
 
 
 def _is_frozen(obj: Any) -> bool:
@@ -143,7 +143,7 @@ class Originals:
         self._editions.pop(address, None)
 
 
-class _Copy:
+class _SharedCopy:
     def __init__(self, obj: Any, flag: ctypes.c_bool, mappings: dict[Any, Mapping], *, edited: bool) -> None:
         self.obj, self.flag, self.mappings = obj, flag, mappings
         self._check, self._edited = _check_of(obj), edited
@@ -169,7 +169,7 @@ class Copies:
     """A worker's end."""
 
     def __init__(self, codec: WorkerCodec, warn: Warn) -> None:
-        self.loaded: dict[Any, _Copy] = {}
+        self.loaded: dict[Any, _SharedCopy] = {}
         self._codec, self._warn = codec, warn
         self._sweep_at = 0.0
 
@@ -190,13 +190,13 @@ class Copies:
                 gc.collect()
         return bool(self.loaded)
 
-    def _load(self, flag: tuple[Any, int], packet: bytes, *, edited: bool) -> _Copy:
+    def _load(self, flag: tuple[Any, int], packet: bytes, *, edited: bool) -> _SharedCopy:
         arrays = self._codec.arrays
         outer, arrays.borrowed = arrays.borrowed, {}
         try:
             obj = self._codec.unpack(self._codec.detach(packet))
             byte = ctypes.c_bool.from_address(arrays.mapping(flag[0]).address + flag[1])
-            return _Copy(obj, byte, arrays.borrowed, edited=edited)
+            return _SharedCopy(obj, byte, arrays.borrowed, edited=edited)
         finally:
             arrays.borrowed = outer
 

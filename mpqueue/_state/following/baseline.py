@@ -21,7 +21,7 @@ from ..reaching.variables import members_at, value_of
 from .snapshot import state_of
 
 WHOLE, SHALLOW, MEMBERS = range(3)
-"""What is asked about a path: the `State` of its value, that of its identity alone, or the names in it."""
+"""What is asked about a path: the `ValueState` of its value, that of its identity alone, or the names in it."""
 
 
 def ask(template: socket.socket, questions: list[tuple[Path, int]], patience: float) -> list[Any] | None:

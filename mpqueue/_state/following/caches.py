@@ -16,13 +16,13 @@ from ..looking.names import Fill, Name, Path, fills_in, names_in, uses_of
 from ..reaching.reach import NAMED, Reach
 from ..reaching.variables import Variable
 from ..wire import is_empty_container
-from .ledger import Record
+from .ledger import VariableRecord
 
 Stamp = tuple[int, ...]
 
 
 class Caches:
-    def __init__(self, records: Mapping[Variable, Record], values: Mapping[Variable, Any]) -> None:
+    def __init__(self, records: Mapping[Variable, VariableRecord], values: Mapping[Variable, Any]) -> None:
         self._records, self._values = records, values
         self._any_sent = any(each.sent for each in records.values())
         self._instances: dict[str, list[Variable]] = defaultdict(list)
@@ -90,7 +90,7 @@ class Caches:
 class _Inputs(Reach):
     """Walks the records of an update again, from some names."""
 
-    def __init__(self, records: Mapping[Variable, Record]) -> None:
+    def __init__(self, records: Mapping[Variable, VariableRecord]) -> None:
         super().__init__()
         self._records = records
 

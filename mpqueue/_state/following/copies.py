@@ -10,7 +10,7 @@ from ..attributes import MISSING
 from ..looking.kinds import Kind, anatomy_of, kind_of
 from ..looking.look import ATOM_TYPES
 from ..reaching.variables import Variable, is_librarys
-from .ledger import UNKNOWN, Ledger, Record, Sent, Start
+from .ledger import UNKNOWN, Ledger, Sent, Start, VariableRecord
 from .parcel import Change, Parcel
 
 _DIFFERS = (
@@ -28,14 +28,14 @@ class Copier:
         self, ledger: Ledger, values: dict[Variable, Any], ask_for_restart: Callable[[str], str | None]
     ) -> None:
         """`ask_for_restart` is called where new workers would be better than a copy. It raises, or says why not."""
-        self.records: dict[Variable, Record] = {}
+        self.records: dict[Variable, VariableRecord] = {}
         """Of the variables that need no new copy, or have got one."""
         self._ledger, self._values, self._ask_for_restart = ledger, values, ask_for_restart
         self._changes: list[Change] = []
         self._needs_another_pass = False
         self._linkable: dict[int, Variable] = {}  # Those of the records, by the addresses of their values.
 
-    def keep(self, variable: Variable, record: Record) -> None:
+    def keep(self, variable: Variable, record: VariableRecord) -> None:
         """The variable needs no further copy."""
         self.records[variable] = record
         if self._is_linkable(variable):

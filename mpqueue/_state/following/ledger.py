@@ -20,9 +20,9 @@ from ..reaching.variables import Variable, label_of, members_at, namespace_at, v
 from ..wire import Copy, Route
 from . import baseline
 from .pacing import Pacer
-from .snapshot import Snapshot, State, mark_of, places, state_of
+from .snapshot import Snapshot, ValueState, mark_of, places, state_of
 
-UNKNOWN = State(None, {}, {}, 0, True)
+UNKNOWN = ValueState(None, {}, {}, 0, True)
 _ABSENT = state_of(MISSING, Look(MISSING))
 _CLASS_INLINE = 4096
 _MOST_RELEASED = 64
@@ -50,7 +50,7 @@ class Sent(NamedTuple):
         return isinstance(self.copy.packet, str) and not self.copy.offer
 
 
-class Record(NamedTuple):
+class VariableRecord(NamedTuple):
     snapshot: Snapshot
     """The value as it was last seen."""
     sent: Sent | None
@@ -73,7 +73,7 @@ class Record(NamedTuple):
 class Start(NamedTuple):
     """A variable as workers had it before anything was sent."""
 
-    state: State
+    state: ValueState
     watched: Watched
 
     def matches(self, now: Snapshot) -> bool:
@@ -94,9 +94,9 @@ class Ledger:
         self.codec, self.pacer, self.warn, self.template = codec, pacer, pacer.warn, template
         self.follows = follows
         """If not, only what workers lack is sent."""
-        self.records: dict[Variable, Record] = {}
+        self.records: dict[Variable, VariableRecord] = {}
         self.starts: dict[tuple[Variable, bool, int], Start] = {}
-        """By the variable, whether only its identity counts, and its `Record.holder`."""
+        """By the variable, whether only its identity counts, and its `VariableRecord.holder`."""
         self.members: dict[Path, set[str]] = {}
         """All names that a listed holder has had."""
         self.unopened: dict[Variable, int] = {}
@@ -192,7 +192,7 @@ class Ledger:
         if answers is None:
             answers = [UNKNOWN._replace(digest=b"?", is_empty=False)] * len(snapshots) + [[]] * len(holders)
         for (variable, snapshot), answer in zip(snapshots.items(), answers, strict=False):
-            state = State(*answer)
+            state = ValueState(*answer)
             same = state.digest == snapshot.state.digest
             kept = {mark[0] for mark in state.handles}
             watched = {address: each for address, each in snapshot.watched.items() if same or address in kept}

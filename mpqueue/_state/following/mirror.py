@@ -36,13 +36,13 @@ from .parcel import digest_of_offer
 from .snapshot import places
 
 
-class _Loaded:
+class _LoadedCopy:
     """The values of a copy. They stay for as long as a variable has one, or a value that links to one."""
 
     def __init__(self) -> None:
         self.values: dict[int, Any] | None = None
         """`None` if the worker's own serve."""
-        self.links: list[_Loaded] = []
+        self.links: list[_LoadedCopy] = []
 
 
 class _Slot:
@@ -51,7 +51,7 @@ class _Slot:
     def __init__(self, holder: Any, route: Route, binding: Binding) -> None:
         self.holder, self.name, self.is_attribute = holder, route[-1], len(route) > 2
         self.numbers = binding.number, binding.holder
-        self.serial, self.loaded = 0, _Loaded()
+        self.serial, self.loaded = 0, _LoadedCopy()
         self.is_bound = False
         self.other: Any = MISSING
         """The worker's own value while the copy is bound, and otherwise the copy, or what a job has made of it."""
@@ -83,7 +83,7 @@ class Mirror:
         """The script's globals that the initializer made. They stay, even if the caller later uses the same name."""
         self._codec, self._streams, self._warn = codec, streams, warn
         self._slots: dict[int, _Slot] = {}
-        self._loaded: weakref.WeakValueDictionary[int, _Loaded] = weakref.WeakValueDictionary()
+        self._loaded: weakref.WeakValueDictionary[int, _LoadedCopy] = weakref.WeakValueDictionary()
         self._stamps: dict[int, tuple[int, ...]] = {}
         self._unfilled: dict[tuple[int, bool], _Unfilled] = {}  # for the worker's own, and for the last copy
         self._with_streams: set[Route] = set()
@@ -186,7 +186,7 @@ class Mirror:
             raise error
         if slot := self._slots.get(binding.number):
             slot.bind(False)
-            slot.serial, slot.loaded = 0, _Loaded()
+            slot.serial, slot.loaded = 0, _LoadedCopy()
             if binding.on_failure != KEEP:
                 slot.loaded.values, slot.other = {}, _Unavailable(error)
                 slot.bind(True)
@@ -195,8 +195,8 @@ class Mirror:
             elif slot.read() is MISSING:
                 _write(slot.holder, slot.name, None)  # as it is before a first use
 
-    def _load(self, copy: Copy) -> _Loaded:
-        loaded, offer = _Loaded(), Offer(*copy.offer) if copy.offer else None
+    def _load(self, copy: Copy) -> _LoadedCopy:
+        loaded, offer = _LoadedCopy(), Offer(*copy.offer) if copy.offer else None
         if offer and self._has_equal(copy, offer):
             if offer.attributes is not None:
                 self._drop_deleted(copy.routes[0], offer.attributes)
@@ -227,7 +227,7 @@ class Mirror:
             for name in namespace_of(own := self._own_at(route)).keys() - attributes:
                 _write(own, name, MISSING)
 
-    def _unpack(self, packet: bytes, label: str, loaded: _Loaded) -> Any:
+    def _unpack(self, packet: bytes, label: str, loaded: _LoadedCopy) -> Any:
         try:
             return pickling.unpack(self._codec, packet, partial(self._follow, label, loaded))
         except pickle.PicklingError:
@@ -235,7 +235,7 @@ class Mirror:
         except Exception as error:
             raise untravelled(pickle.UnpicklingError, label, error) from error
 
-    def _follow(self, label: str, loaded: _Loaded, link: tuple[Any, ...]) -> Any:
+    def _follow(self, label: str, loaded: _LoadedCopy, link: tuple[Any, ...]) -> Any:
         kind, route, *place = link
         if kind == ABSENT:
             return _Unavailable(pickle.PicklingError(f"the job uses a part of {label} that is {route}"))

@@ -18,7 +18,7 @@ from ..looking.look import Look
 from ..reaching.variables import Variable, is_librarys, label_of, namespace_of
 from ..wire import ABSENT, OWN_HANDLE, VARIABLE, Copy, Offer
 from . import pickling
-from .ledger import Ledger, Record, Sent, Start, serials
+from .ledger import Ledger, Sent, Start, VariableRecord, serials
 from .snapshot import mark_of
 
 _MOST_LABELS = 3
@@ -29,8 +29,8 @@ class Change(NamedTuple):
 
     variable: Variable
     value: Any
-    record: Record
-    earlier: Record | None
+    record: VariableRecord
+    earlier: VariableRecord | None
     start: Start
 
     @property
@@ -111,7 +111,7 @@ class Parcel:
         attributes = tuple(namespace_of(self._values[0])) if self._is_blank else None
         return tuple(Offer(digest, routes, attributes, type(self._values[0]).__qualname__, warning))
 
-    def pack(self, records: Mapping[Variable, Record], warning: str) -> Sent:
+    def pack(self, records: Mapping[Variable, VariableRecord], warning: str) -> Sent:
         """`records` has those of the linked variables. Raises what pickling raises."""
         values = [pickling.Blank(type(self._values[0]))] if self._is_blank else self._values
         packed = pickling.pack(

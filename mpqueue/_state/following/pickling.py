@@ -116,10 +116,10 @@ def pack(codec: CallerCodec, values: dict[int, Any], links: Mapping[int, Any]) -
 def unpack(codec: Codec, packet: bytes, follow: Callable[[Any], Any]) -> Any:
     detached = codec.detach(packet)
     body, buffers = (detached, []) if isinstance(detached, bytes) else detached
-    return _Unpickler(body, buffers, follow).load()
+    return _LinkingUnpickler(body, buffers, follow).load()
 
 
-class _Unpickler(pickle.Unpickler):
+class _LinkingUnpickler(pickle.Unpickler):
     def __init__(self, body: Any, buffers: list[Any], follow: Callable[[Any], Any]) -> None:
         super().__init__(io.BytesIO(body), buffers=buffers)
         self._follow = follow

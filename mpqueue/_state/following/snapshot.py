@@ -34,7 +34,7 @@ _SHARED_POSITION = (
 )
 
 
-class State(NamedTuple):
+class ValueState(NamedTuple):
     """What a value was, in a form that the template can send too."""
 
     digest: bytes | None
@@ -47,13 +47,13 @@ class State(NamedTuple):
     """Whether there was no value, `None`, or a lazy import."""
 
 
-def state_of(value: Any, look: Look | None) -> State:
+def state_of(value: Any, look: Look | None) -> ValueState:
     """With no `look`, only the value's identity counts."""
     is_empty = value is MISSING or value is None or is_lazy(value)
     if look is None:
-        return State(b"%d %d" % (id(value), id(type(value))), {}, {}, id(value), is_empty)
+        return ValueState(b"%d %d" % (id(value), id(type(value))), {}, {}, id(value), is_empty)
     handles = {mark_of(handle): id(handle) for handle in look.handles}
-    return State(look.digest if look.is_complete else None, look.entries, handles, id(value), is_empty)
+    return ValueState(look.digest if look.is_complete else None, look.entries, handles, id(value), is_empty)
 
 
 def mark_of(handle: Any) -> Mark:
@@ -135,7 +135,7 @@ def _is_same(cls: type, watched: weakref.ref[Any] | None, value: Any) -> bool:
     return type(value) is cls and (watched is None or watched() is value)
 
 
-def _looks_the_same(state: State, watched: Watched, value: Any) -> bool:
+def _looks_the_same(state: ValueState, watched: Watched, value: Any) -> bool:
     look = Look(value, AFFORDABLE)
     return look.is_complete and (look.digest, look.entries) == state[:2] and are_alive(watched)
 

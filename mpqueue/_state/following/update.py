@@ -21,9 +21,9 @@ from ..looking.names import ANY_MODULE, Name, Path
 from ..reaching.reach import GUESSED, POSSIBLE, Reach
 from ..reaching.variables import Variable, is_librarys, label_of
 from .copies import Copier, Incomplete
-from .ledger import Ledger, Record, Sent, Start, serials
+from .ledger import Ledger, Sent, Start, VariableRecord, serials
 from .parcel import Change
-from .snapshot import Snapshot, State
+from .snapshot import Snapshot, ValueState
 
 GIVEN = "!"
 """In place of a module, before the path of a function that a pool which does not follow has been given."""
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     """The names that any job may reach, such as the initializer's."""
     obstacle: Callable[[], str | None]
     """Why the pool cannot restart now, as a clause."""
-    known: Mapping[Variable, Record] = {}
+    known: Mapping[Variable, VariableRecord] = {}
     """What an earlier scope of the same map has fixed."""
     as_forked: bool = False
     """Whether jobs are to see the program as it was when the workers started."""
@@ -58,7 +58,7 @@ class Update(Reach):
         """`taken` has the snapshots that are new since the first pass, so that no pass repeats a look."""
         super().__init__()
         self.ledger, self.request = ledger, request
-        self.records: dict[Variable, Record] = {}
+        self.records: dict[Variable, VariableRecord] = {}
         self.values: dict[Variable, Any] = {}
         self.unwatched: set[Variable] = set()
         """The variables whose earlier records stand, whatever their values are now."""
@@ -139,7 +139,7 @@ class Update(Reach):
         is_lacking = variable[0] == "__main__" and not self.ledger.template
         return snapshot.names | _globals_among(snapshot.parts) if is_lacking else snapshot.names
 
-    def _standing(self, variable: Variable, value: Any, old: Record) -> Record | None:
+    def _standing(self, variable: Variable, value: Any, old: VariableRecord) -> VariableRecord | None:
         """The record of a variable that is not looked at again."""
         ledger, seen = self.ledger, old.snapshot
         if not (ledger.follows or ledger.template or variable[:2] in self._given):
@@ -221,7 +221,7 @@ class Update(Reach):
         )
 
     def _compare(self, variable: Variable, holder: int, copier: Copier) -> None:
-        """Hand the copier either a record or a change. `holder` is as in `Record`."""
+        """Hand the copier either a record or a change. `holder` is as in `VariableRecord`."""
         ledger, snapshot, value = self.ledger, self._snapshots[variable], self.values[variable]
         old = ledger.records.get(variable)
         old = old if old and old.holder == holder else None
@@ -229,12 +229,14 @@ class Update(Reach):
             return copier.keep(variable, old)
         start = self._start_of(variable, holder, is_new=old is None)
         if start is None:
-            record = Record(snapshot, self._refusal(variable), holder, 0)
+            record = VariableRecord(snapshot, self._refusal(variable), holder, 0)
             if self.request.just_forked or snapshot.state.digest is None:
                 ledger.records[variable] = record
             return copier.keep(variable, record)
         before = old.snapshot.state if old and old.snapshot.state.digest is not None else start.state
-        record = Record(snapshot, None, holder, self._clears(variable, before, old.clears if old else 0))
+        record = VariableRecord(
+            snapshot, None, holder, self._clears(variable, before, old.clears if old else 0)
+        )
         if old and old.sent and Start(before, old.snapshot.watched).matches(snapshot):
             record = record._replace(sent=old.sent)
         elif start.matches(snapshot) and not self._has_new_class(variable):
@@ -268,8 +270,8 @@ class Update(Reach):
             self.ledger.warn(label_of(variable), f"{label_of(variable)} holds {snapshot.caution}")
         return self.ledger.failure(variable, snapshot.refusal) if snapshot.refusal else None
 
-    def _clears(self, variable: Variable, state: State, clears: int) -> int:
-        """The new `Record.clears`. A new entry in a cache matters only if it can be edited, since it may have been."""
+    def _clears(self, variable: Variable, state: ValueState, clears: int) -> int:
+        """The record's new `clears`. A new entry in a cache matters only if it can be edited, as it may have been."""
         before, now = state.entries, self._snapshots[variable].state.entries
         if editable := [key for key, entry in now.items() if entry[0] and before.get(key) != entry]:
             label = f"a result that is cached in {label_of(variable)}"

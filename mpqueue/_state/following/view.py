@@ -13,7 +13,7 @@ from ..reaching.reach import NAMED
 from ..reaching.variables import Variable, namespace_at
 from ..wire import FAIL, FAIL_ON_USE, KEEP, Binding, Memo, Route, Variables
 from .caches import Caches
-from .ledger import Record
+from .ledger import VariableRecord
 from .pacing import Paced
 from .update import Update
 
@@ -25,13 +25,13 @@ Holder = tuple[Mapping[str, Any] | None, Path, list[Entry]]
 _NO_VARIABLES = marshal.dumps(tuple(Variables([], None, [], [], [])))
 
 
-class View:
+class VariableView:
     """It keeps none of the caller's values alive."""
 
     def __init__(self, names: frozenset[Name]) -> None:
         """With no variables, as for an inline pool, or a job that a signal handler submits as the pool starts."""
         self.roots = self.names = names
-        self.records: Mapping[Variable, Record] = {}
+        self.records: Mapping[Variable, VariableRecord] = {}
         self.as_forked, self.can_be_checked = False, True
         self.packet = _NO_VARIABLES
         """The `Variables`."""
@@ -43,7 +43,7 @@ class View:
         self.pins: object = None
 
     @classmethod
-    def of(cls, update: Update) -> View:
+    def of(cls, update: Update) -> VariableView:
         request = update.request
         view = cls(request.names)
         view.names, view.records, view.as_forked = frozenset(update.names), update.records, request.as_forked

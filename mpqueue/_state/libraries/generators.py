@@ -14,24 +14,24 @@ from ..holdings import Held
 from .loading import loaded
 
 
-class _Module(NamedTuple):
+class _ModuleGenerator(NamedTuple):
     state: Callable[[Any], Any]
     restore: Callable[[Any, Any], object]
     seed: Callable[[Any, int], object]
 
 
 MODULES = {
-    "random": _Module(
+    "random": _ModuleGenerator(
         lambda module: module.getstate(),
         lambda module, state: module.setstate(state),
         lambda module, seed: module.seed(seed),
     ),
-    "numpy.random": _Module(
+    "numpy.random": _ModuleGenerator(
         lambda module: module.get_state(legacy=False),
         lambda module, state: module.set_state(state),
         lambda module, seed: _seed_numpy(module, seed),
     ),
-    "torch": _Module(
+    "torch": _ModuleGenerator(
         lambda module: module.default_generator.get_state(),
         lambda module, state: module.default_generator.set_state(state),
         lambda module, seed: module.default_generator.manual_seed(seed % 2**64),

@@ -47,11 +47,11 @@ def when_loaded(name: str, callback: Callable[[Any], None]) -> None:
         callback(module)
         return
     _callbacks.setdefault(name, []).append(callback)
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
+    if _NotifyingFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _NotifyingFinder)
 
 
-class _Finder:
+class _NotifyingFinder:
     """Lets the other finders find a module, and wraps its loader if a callback waits for it."""
 
     @classmethod
@@ -64,12 +64,12 @@ class _Finder:
         for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(name, spec.loader)  # type: ignore[assignment]
+                    spec.loader = _NotifyingLoader(name, spec.loader)  # type: ignore[assignment]
                 return spec
         return None
 
 
-class _Loader:
+class _NotifyingLoader:
     def __init__(self, name: str, loader: Any) -> None:
         self._name, self._loader = name, loader
 

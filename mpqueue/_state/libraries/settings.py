@@ -23,7 +23,7 @@ from .loading import attempt, loaded
 Check = Callable[[], bool]
 
 
-class Row(NamedTuple):
+class SettingsRow(NamedTuple):
     """Settings that live in one module. `read`, `write` and `watch` take that module first."""
 
     module: str
@@ -50,7 +50,7 @@ def _until_replaced(get: Callable[[], object]) -> Check:
     return lambda: get() is before
 
 
-def _attributes(module: str, *names: str) -> Row:
+def _attributes(module: str, *names: str) -> SettingsRow:
     """Variables of a module, of which a given version may have only some."""
 
     def read(module: Any) -> dict[str, Any]:
@@ -62,12 +62,12 @@ def _attributes(module: str, *names: str) -> Row:
         before = get(namespace)
         return lambda: get(namespace) == before
 
-    return Row(module, read, setattr, watch)
+    return SettingsRow(module, read, setattr, watch)
 
 
-def _accessors(module: str, getter: str, setter: str) -> Row:
+def _accessors(module: str, getter: str, setter: str) -> SettingsRow:
     """One value behind a pair of functions."""
-    return Row(
+    return SettingsRow(
         module,
         lambda module: {"value": getattr(module, getter)()},
         lambda module, _, value: getattr(module, setter)(value),
@@ -446,24 +446,28 @@ def _read_numba_threads(parallel: Any) -> dict[str, int]:
 
 
 # Rows are written in this order: the time zone and the locale depend on the environment.
-ROWS: dict[str, Row] = {
-    "environment": Row("os", _read_environment, _write_environment, _watch_environment, removable=True),
-    "time zone": Row("time", _read_time_zone, lambda time, *_: time.tzset(), _watch_time_zone),
-    "locale": Row(
+ROWS: dict[str, SettingsRow] = {
+    "environment": SettingsRow(
+        "os", _read_environment, _write_environment, _watch_environment, removable=True
+    ),
+    "time zone": SettingsRow("time", _read_time_zone, lambda time, *_: time.tzset(), _watch_time_zone),
+    "locale": SettingsRow(
         "_locale",
         lambda locale: {"value": locale.setlocale(locale.LC_ALL)},
         lambda locale, _, value: locale.setlocale(locale.LC_ALL, value),
         _unwatched,
         can_be_missed=True,
     ),
-    "umask": Row("os", _read_umask, lambda os, _, value: os.umask(value), _unwatched, can_be_missed=True),
-    "command line": Row(
+    "umask": SettingsRow(
+        "os", _read_umask, lambda os, _, value: os.umask(value), _unwatched, can_be_missed=True
+    ),
+    "command line": SettingsRow(
         "sys",
         lambda sys: {"argv": tuple(sys.argv)},
         lambda sys, _, value: operator.setitem(sys.argv, slice(None), value),
         _watch_arguments,
     ),
-    "lazy submodules": Row(
+    "lazy submodules": SettingsRow(
         "sys", _read_lazy_submodules, lambda _, name, __: lazy_imports.make(name), _watch_lazy_submodules
     ),
     "recursion limit": _accessors("sys", "getrecursionlimit", "setrecursionlimit"),
@@ -471,27 +475,29 @@ ROWS: dict[str, Row] = {
     "temporary directory": _attributes("tempfile", "tempdir"),
     "CSV field limit": _accessors("_csv", "field_size_limit", "field_size_limit"),
     "socket timeout": _accessors("_socket", "getdefaulttimeout", "setdefaulttimeout"),
-    "warnings filters": Row("warnings", _read_filters, _write_filters, _watch_filters, merge=_merge_filters),
-    "log levels": Row(
+    "warnings filters": SettingsRow(
+        "warnings", _read_filters, _write_filters, _watch_filters, merge=_merge_filters
+    ),
+    "log levels": SettingsRow(
         "logging", _read_levels, _write_level, _watch_levels, removable=True, can_be_missed=True
     ),
-    "decimal context": Row("decimal", _read_decimal, _write_decimal, _watch_decimal),
-    "mpmath precision": Row(
+    "decimal context": SettingsRow("decimal", _read_decimal, _write_decimal, _watch_decimal),
+    "mpmath precision": SettingsRow(
         "mpmath", lambda mpmath: {"prec": mpmath.mp.prec}, lambda mpmath, *item: setattr(mpmath.mp, *item)
     ),
-    "NumPy error mode": Row(
+    "NumPy error mode": SettingsRow(
         "numpy",
         lambda numpy: numpy.geterr() | {"call": numpy.geterrcall()},
         _write_error_mode,
         lambda numpy: _until_replaced(numpy._core.umath._extobj_contextvar.get),  # noqa: SLF001
     ),
-    "NumPy print options": Row(
+    "NumPy print options": SettingsRow(
         "numpy",
         lambda numpy: _all_detached(numpy.get_printoptions()),
         _write_print_option,
         lambda numpy: _until_replaced(numpy._core.arrayprint.format_options.get),  # noqa: SLF001
     ),
-    "Pillow plugins": Row("PIL.Image", _read_plugins, _write_plugin, _watch_plugins, removable=True),
+    "Pillow plugins": SettingsRow("PIL.Image", _read_plugins, _write_plugin, _watch_plugins, removable=True),
     **{
         f"{module} settings": _attributes(module, *names.split())
         for module, names in {
@@ -507,21 +513,23 @@ ROWS: dict[str, Row] = {
             "DISABLE_SECURITY_LIMITS QUALITY SAVE_HDR_TO_12_BIT SAVE_NCLX_PROFILE THUMBNAILS",
         }.items()
     },
-    "pandas options": Row("pandas", _read_pandas, _write_pandas, _watch_pandas),
-    "scikit-learn config": Row(
+    "pandas options": SettingsRow("pandas", _read_pandas, _write_pandas, _watch_pandas),
+    "scikit-learn config": SettingsRow(
         "sklearn",
         lambda sklearn: sklearn.get_config(),
         lambda sklearn, key, value: sklearn.set_config(**{key: value}),
     ),
-    "Matplotlib rcParams": Row("matplotlib", _read_matplotlib, _write_matplotlib, _watch_matplotlib),
-    "numba threads": Row(
+    "Matplotlib rcParams": SettingsRow("matplotlib", _read_matplotlib, _write_matplotlib, _watch_matplotlib),
+    "numba threads": SettingsRow(
         "numba.np.ufunc.parallel",
         _read_numba_threads,
         lambda parallel, _, count: parallel.set_num_threads(count),
     ),
-    "JAX config": Row("jax", _read_jax, _write_jax, lambda jax: _while_equal(lambda: jax.config.values)),
+    "JAX config": SettingsRow(
+        "jax", _read_jax, _write_jax, lambda jax: _while_equal(lambda: jax.config.values)
+    ),
     "PyTorch gradient mode": _accessors("torch", "is_grad_enabled", "set_grad_enabled"),
-    "PyTorch default dtype": Row(
+    "PyTorch default dtype": SettingsRow(
         "torch",
         lambda torch: {"value": str(torch.get_default_dtype()).removeprefix("torch.")},
         lambda torch, _, name: torch.set_default_dtype(getattr(torch, name)),
