@@ -19,7 +19,7 @@ _dict_at = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p)
 )
 
 
-def attributes_of(obj: Any) -> dict[str, Any]:
+def attributes_of(obj: object) -> dict[str, Any]:
     """The object's own `__dict__`, or an empty one."""
     return _dict_at(id(obj), None) if type(obj).__dictoffset__ else {}
 
@@ -34,7 +34,7 @@ def slots_of(cls: type) -> dict[str, types.MemberDescriptorType]:
     }
 
 
-def fields_of(obj: Any, slots: dict[str, types.MemberDescriptorType]) -> dict[str, Any]:
+def fields_of(obj: object, slots: dict[str, types.MemberDescriptorType]) -> dict[str, Any]:
     """Its attributes, with those of its `slots` that are set."""
     fields = attributes_of(obj).copy() if slots else attributes_of(obj)
     for name, slot in slots.items():
@@ -48,7 +48,7 @@ def find_in(cls: type, name: str) -> Any:
     return next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), MISSING)
 
 
-def is_instance(obj: Any, module: str, name: str) -> bool:
+def is_instance(obj: object, module: str, name: str) -> bool:
     """`isinstance` that imports nothing."""
     cls = attributes_of(sys.modules.get(module)).get(name)
     return isinstance(cls, type) and issubclass(type(obj), cls)

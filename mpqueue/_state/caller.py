@@ -86,16 +86,18 @@ class CallerState(CallerCodec):
     def settings_now(self) -> Values:
         return self._settings.now(thorough=True)
 
-    def forked(self, inheritance: Inheritance, template: socket.socket, settings: Values, setup: Any) -> None:
+    def forked(
+        self, inheritance: Inheritance, template: socket.socket, settings: Values, setup: object
+    ) -> None:
         """`settings` are those that the template has, and `setup` is the user's code that each worker runs."""
         self.inherit(inheritance)
         self._begin(template, settings, setup)
 
-    def prepare_fresh(self, why: str, settings: Values, setup: Any) -> None:
+    def prepare_fresh(self, why: str, settings: Values, setup: object) -> None:
         self.inherit_nothing(why)
         self._begin(None, settings, setup)
 
-    def _begin(self, template: socket.socket | None, settings: Values, setup: Any) -> None:
+    def _begin(self, template: socket.socket | None, settings: Values, setup: object) -> None:
         self._hang_up()
         self.guards, self._ledger = (
             {},
@@ -129,7 +131,7 @@ class CallerState(CallerCodec):
 
     # Jobs and maps.
 
-    def scope_of(self, key: Any, fn: Any, names: frozenset[Name]) -> Scope:
+    def scope_of(self, key: object, fn: object, names: frozenset[Name]) -> Scope:
         """A scope for calls of `fn`, or of what their payloads name, that is guarded under the key."""
         with self.mutex:
             packed = None if fn is None else self.pack((fn, ()), INLINE)
@@ -146,7 +148,7 @@ class CallerState(CallerCodec):
                 self.guards[key] = guard
             return scope
 
-    def freeze(self, fn: Any) -> Scope:
+    def freeze(self, fn: object) -> Scope:
         """A scope with a map's function and all that it reaches, as they are now. Raises `PicklingError`."""
         try:
             with self.mutex:
@@ -202,7 +204,7 @@ class CallerState(CallerCodec):
 
     # Memory.
 
-    def share(self, value: Any, shape: Any, dtype: Any) -> Any:
+    def share(self, value: object, shape: object, dtype: object) -> Any:
         shared = super().share(value, shape, dtype)
         self._shared.add(shared)
         return shared
@@ -231,7 +233,7 @@ class CallerState(CallerCodec):
 
     # What the pickler asks.
 
-    def refer_to_shared(self, obj: Any, pickler: Pickler) -> Reduction | None:
+    def refer_to_shared(self, obj: object, pickler: Pickler) -> Reduction | None:
         return self._shared.refer(obj, pickler)
 
     def reducer_for(self, cls: type) -> Callable[[Any], Any] | None:
@@ -245,7 +247,7 @@ class CallerState(CallerCodec):
             # The methods of a class that is being sent are reached through that class, as ones that may be called.
             pickler.names |= names_in(obj.__code__, naming.home_of(obj) or "")
 
-    def refer_to_value(self, obj: Any, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
+    def refer_to_value(self, obj: object, variable: tuple[str, str], pickler: Pickler) -> Reduction | None:
         """The object goes by the name of its variable, which the scope then binds to it in the worker."""
         path = (variable[0], *variable[1].split("."))
         pickler.names |= {path}
@@ -352,7 +354,7 @@ class CallerState(CallerCodec):
         )
 
 
-def _is_inert(fn: Any) -> bool:
+def _is_inert(fn: object) -> bool:
     if type(fn) is types.FunctionType and not (fn.__closure__ or fn.__defaults__ or fn.__kwdefaults__):
         code = fn.__code__
     elif type(fn) is Recipe:

@@ -43,7 +43,7 @@ def globals_of(names: Iterable[str]) -> list[tuple[str, Any]]:
     ]
 
 
-def _may_hold(obj: Any) -> bool:
+def _may_hold(obj: object) -> bool:
     if type(obj) is types.FunctionType:
         return bool(obj.__closure__ or obj.__defaults__ or obj.__kwdefaults__ or obj.__dict__)
     return id(type(obj)) not in _ATOMS

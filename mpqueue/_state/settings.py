@@ -71,14 +71,14 @@ def _read_again(last: _Reading, thorough: bool) -> _Reading:
     return _Reading(module_count, quick, checks, last.values if _same(last.values, values) else values)
 
 
-def _watch(row: SettingsRow, module: Any) -> Check:
+def _watch(row: SettingsRow, module: ModuleType) -> Check:
     if row.watch and (check := attempt(row.watch, module)):
         return check
     before = _read(row, module)
     return lambda: _read(row, module) == before
 
 
-def _read(row: SettingsRow, module: Any) -> dict[Any, Any]:
+def _read(row: SettingsRow, module: ModuleType) -> dict[Any, Any]:
     return attempt(row.read, module) or {}
 
 
@@ -89,7 +89,7 @@ def _holds(check: Check) -> bool:
         return False
 
 
-def _same(one: Any, other: Any) -> bool:
+def _same(one: object, other: object) -> bool:
     return one is other or _holds(lambda: one == other)
 
 
@@ -117,14 +117,14 @@ class SettingsWriter:
             if module := loaded(row.module):
                 self._update(name, module)
 
-    def _on_import(self, name: str, module: Any) -> None:
+    def _on_import(self, name: str, module: ModuleType) -> None:
         try:
             self._update(name, module)
         except Exception:
             # Failing the import would be worse, because many libraries cannot be imported twice.
             logging.getLogger("mpqueue").exception("a worker could not take over the caller's %s", name)
 
-    def _update(self, name: str, module: Any) -> None:
+    def _update(self, name: str, module: ModuleType) -> None:
         row = ROWS[name]
         if name not in self._initial:
             self._initial[name] = _read(row, module)

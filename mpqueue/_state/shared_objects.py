@@ -42,40 +42,40 @@ _LATE = (
 class _EditCheck:
     """Tells whether an object is as it was, without keeping it alive."""
 
-    def __init__(self, obj: Any) -> None:
+    def __init__(self, obj: object) -> None:
         began, look = perf_counter(), Look(obj)
         self.is_small, self.cost = look.fits(SMALL), perf_counter() - began
         self._digest, self._watched = look.digest, look.watched()
         self._outline = None if self.is_small else _outline_of(obj)
 
-    def holds(self, obj: Any) -> bool:
+    def holds(self, obj: object) -> bool:
         return Look(obj).digest == self._digest and are_alive(self._watched)
 
-    def has_its_outline(self, obj: Any) -> bool:
+    def has_its_outline(self, obj: object) -> bool:
         return _outline_of(obj) == self._outline
 
 
-def _outline_of(obj: Any) -> object:
+def _outline_of(obj: object) -> object:
     """What is quick to compare of a large object."""
     look = Look(obj, SMALL._replace(nbytes=math.inf), hashing=False)
     return look.digest, [*map(id, attributes_of(obj).values())]
 
 
-def _check_of(obj: Any) -> _EditCheck | None:
+def _check_of(obj: object) -> _EditCheck | None:
     """`None` for what cannot change. The only arrays that come here are frozen, or Arrow's."""
     return None if kind_of(type(obj)) is Kind.CONSTANT or _is_frozen(obj) else _EditCheck(obj)
 
 
-def _is_frozen(obj: Any) -> bool:
+def _is_frozen(obj: object) -> bool:
     return _is_array(obj) or type(obj).__module__ == "pyarrow.lib"
 
 
-def _is_array(obj: Any) -> bool:
+def _is_array(obj: object) -> bool:
     return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
 
 
 class _Edition:
-    def __init__(self, codec: CallerCodec, pacer: Pacer, obj: Any, sent: Any) -> None:
+    def __init__(self, codec: CallerCodec, pacer: Pacer, obj: object, sent: object) -> None:
         self._check, self._paced = (check := _check_of(obj)), None
         if check and not check.is_small:
             self._paced = Paced(
@@ -86,7 +86,7 @@ class _Edition:
         self.flag: tuple[Any, int] = tuple(mapping.source), offset  # type: ignore[arg-type]
         weakref.finalize(self, mapping.write, offset, b"\0").atexit = False
 
-    def holds(self, obj: Any) -> bool:
+    def holds(self, obj: object) -> bool:
         if self._check is None or self._paced is None:
             return self._check is None or self._check.holds(obj)
         # An edit that is found in time needs no warning.
@@ -102,12 +102,12 @@ class Originals:
         self._objects: dict[int, weakref.ref[Any]] = {}
         self._editions: dict[int, _Edition] = {}
 
-    def add(self, shared: Any) -> None:
+    def add(self, shared: object) -> None:
         for obj in _outermost(shared):
             self._watch(obj)
             self._codec.shared_classes.add(id(type(obj)))
 
-    def refer(self, obj: Any, pickler: Pickler) -> Reduction | None:
+    def refer(self, obj: object, pickler: Pickler) -> Reduction | None:
         if _is_array(obj):
             return self._refer_to_frozen(obj, pickler)
         # A global or the function of a map is loaded once in each worker anyway.
@@ -126,7 +126,7 @@ class Originals:
         self._watch(view.base)
         return _recall_frozen, (view.shape, *self._refer(view.base, sharing.Frozen(view.base), pickler)[1])
 
-    def _refer(self, obj: Any, sent: Any, pickler: Pickler) -> Reduction:
+    def _refer(self, obj: object, sent: object, pickler: Pickler) -> Reduction:
         with self._codec.mutex:
             edition = self._editions.get(id(obj))
             if edition is None or not edition.holds(obj):
@@ -135,7 +135,7 @@ class Originals:
         pickler.names |= edition.packed.names
         return _recall, (self._codec.key, edition.flag, edition.packed.packet)
 
-    def _watch(self, obj: Any) -> None:
+    def _watch(self, obj: object) -> None:
         self._objects[id(obj)] = weakref.ref(obj, partial(self._forget, id(obj)))
 
     def _forget(self, address: int, _: object) -> None:
@@ -144,7 +144,9 @@ class Originals:
 
 
 class _SharedCopy:
-    def __init__(self, obj: Any, flag: ctypes.c_bool, mappings: dict[Any, Mapping], *, edited: bool) -> None:
+    def __init__(
+        self, obj: object, flag: ctypes.c_bool, mappings: dict[Any, Mapping], *, edited: bool
+    ) -> None:
         self.obj, self.flag, self.mappings = obj, flag, mappings
         self._check, self._edited = _check_of(obj), edited
         self._due, self._passed_over = 0.0, False
@@ -201,7 +203,7 @@ class Copies:
             arrays.borrowed = outer
 
 
-def _outermost(shared: Any) -> Iterator[Any]:
+def _outermost(shared: object) -> Iterator[Any]:
     """A built-in container takes no weak reference and passes no hook of the pickler, so its members stand for it."""
     found, seen = [shared], set()
     for obj in found:

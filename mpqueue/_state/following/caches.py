@@ -97,8 +97,8 @@ class _Inputs(Reach):
     def wants(self, path: Path) -> bool:
         return path in self._records
 
-    def opens(self, variable: Variable, value: Any) -> bool:
+    def opens(self, variable: Variable, value: object) -> bool:
         return self._records[variable].snapshot.is_shallow
 
-    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+    def visit(self, variable: Variable, value: object, *, opened: bool) -> Iterable[Name]:
         return self._records[variable].snapshot.names

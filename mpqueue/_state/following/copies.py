@@ -169,7 +169,7 @@ class Copier:
         return self._ledger.failure(variable, error, may_be_made=before.is_empty)
 
 
-def _has_identity(value: Any) -> bool:
+def _has_identity(value: object) -> bool:
     """Whether it matters that a copy holds this very object, and not an equal one."""
     if id(type(value)) in ATOM_TYPES or value is MISSING:
         return False

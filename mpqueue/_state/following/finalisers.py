@@ -30,7 +30,7 @@ def must_be_spared(cls: type, *, is_variable: bool) -> bool:
     return (is_variable and not package_of(cls)) or not (loads_itself or cls in copyreg.dispatch_table)
 
 
-def reduce(obj: Any) -> Reduction | str:
+def reduce(obj: object) -> Reduction | str:
     reduction = copyreg.dispatch_table.get(type(obj), lambda each: each.__reduce_ex__(5))(obj)
     return reduction if isinstance(reduction, str) else (_make, reduction[:2], *reduction[2:])
 
@@ -45,12 +45,12 @@ def _make(make: Any, arguments: tuple[Any, ...]) -> Any:
     return copy
 
 
-def guarded(finalise: Any) -> Any:
+def guarded(finalise: object) -> Any:
     """A `__del__` like this one that passes the copies over."""
     if type(finalise) is not types.FunctionType or finalise in _guards:
         return finalise
 
-    def unless_copy(self: Any) -> None:
+    def unless_copy(self: object) -> None:
         if id(self) in _copies:
             _copies.remove(id(self))
         else:

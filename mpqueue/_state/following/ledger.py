@@ -164,7 +164,7 @@ class Ledger:
         start = self.starts[variable, snapshot.is_shallow, holder] = Start(snapshot.state, snapshot.watched)
         return start
 
-    def expect_import(self, variable: Variable, value: Any, snapshot: Snapshot, holder: int) -> Start:
+    def expect_import(self, variable: Variable, value: object, snapshot: Snapshot, holder: int) -> Start:
         """The start of a variable that workers get by an import. Their own handles should be at the same places."""
         if known := self.starts.get((variable, snapshot.is_shallow, holder)):
             return known

@@ -48,7 +48,7 @@ class _LoadedCopy:
 class _Slot:
     """A variable for which the caller has sent a copy."""
 
-    def __init__(self, holder: Any, route: Route, binding: Binding) -> None:
+    def __init__(self, holder: object, route: Route, binding: Binding) -> None:
         self.holder, self.name, self.is_attribute = holder, route[-1], len(route) > 2
         self.numbers = binding.number, binding.holder
         self.serial, self.loaded = 0, _LoadedCopy()
@@ -270,7 +270,7 @@ class Mirror:
         return slot.own() if (slot := self._slot_at(route)) else self._value_at(route)
 
 
-def _write(holder: Any, name: str, value: Any) -> None:
+def _write(holder: object, name: str, value: object) -> None:
     """The holder's own hooks do not run, since they have run in the caller."""
     if value is MISSING and name not in namespace_of(holder):
         return

@@ -49,7 +49,7 @@ class Paced:
         """The first submits after a change always look, since they may be the rounds of a loop that edits it."""
         self._pacer = pacer
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: object) -> bool:
         """Whether the value is unchanged, or has to be taken as that for now."""
         pacer = self._pacer
         now = pacer.now()
@@ -90,7 +90,7 @@ class Pacer:
                     self.warn(f"late edit of {paced.label}", _LATE.format(paced.label))
         self.epoch += 1
 
-    def look(self, paced: Paced, value: Any) -> bool:
+    def look(self, paced: Paced, value: object) -> bool:
         start, epoch = self._clock(), self.epoch
         self.passed_over.pop(paced, None)
         paced.stale = paced.stale or not (paced.look and paced.look(value))

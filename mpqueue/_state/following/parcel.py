@@ -73,7 +73,7 @@ class Parcel:
             type(handle) for handle in look.handles if not self._link(handle) or self.is_offer
         ]
 
-    def _link(self, handle: Any) -> bool:
+    def _link(self, handle: object) -> bool:
         """Link the handle if it can be. Returns whether it needs no copy."""
         if issubclass(type(handle), concurrent.futures.Future):
             self._links[id(handle)] = ABSENT, "a future, which works only in the caller's process"

@@ -34,7 +34,7 @@ class LastingPickler(Pickler):
         super().__init__(codec)
         self.generators: list[Any] = []
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if issubclass(type(obj), Connection | socket.socket):
             raise pickle.PicklingError("a connection's pickle can be loaded only once")
         if is_generator(obj):
@@ -51,7 +51,7 @@ class _VariablePickler(LastingPickler):
             self.persistent_id = lambda obj: links.get(id(obj))
         self.whole, self._own, self._is_inherited = True, own, codec.is_inherited
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if is_shared_memory(obj) and not is_sent_by_reference(obj, self.codec):
             raise pickle.PicklingError(
                 "it lies in shared memory, and a copy would lose the writes; use pool.share() or a numpy.memmap"
@@ -64,7 +64,7 @@ class _VariablePickler(LastingPickler):
         is_spared = finalisers.must_be_spared(cls, is_variable=True)
         return finalisers.reduce if is_spared else super().reducer_for(cls)
 
-    def _refer_to_value(self, obj: Any) -> Reduction | None:
+    def _refer_to_value(self, obj: object) -> Reduction | None:
         """A function of the script that is neither linked nor inherited may not have its name in a worker yet."""
         is_new = callable(obj) and not self._is_inherited(obj)
         if id(obj) in self._own or (is_new and getattr(obj, "__module__", None) == "__main__"):
@@ -75,7 +75,7 @@ class _VariablePickler(LastingPickler):
 class _LastingReference(weakref.ref[Any]):
     """A copy of a weak reference. It keeps its target, whose owner in the caller may not have been sent."""
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: object) -> None:
         self._target = target
 
 
@@ -93,7 +93,7 @@ def _blank(cls: Any) -> Any:
     return cls.__new__(cls)
 
 
-def is_sent_by_reference(obj: Any, codec: End) -> bool:
+def is_sent_by_reference(obj: object, codec: End) -> bool:
     return tensors.goes_by_reference(obj) or (
         hasattr(type(obj), "__array_finalize__") and goes_by_reference(obj, codec)
     )
@@ -124,5 +124,5 @@ class _LinkingUnpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(body), buffers=buffers)
         self._follow = follow
 
-    def persistent_load(self, link: Any) -> Any:
+    def persistent_load(self, link: object) -> Any:
         return self._follow(link)

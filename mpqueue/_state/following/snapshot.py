@@ -47,7 +47,7 @@ class ValueState(NamedTuple):
     """Whether there was no value, `None`, or a lazy import."""
 
 
-def state_of(value: Any, look: Look | None) -> ValueState:
+def state_of(value: object, look: Look | None) -> ValueState:
     """With no `look`, only the value's identity counts."""
     is_empty = value is MISSING or value is None or is_lazy(value)
     if look is None:
@@ -56,7 +56,7 @@ def state_of(value: Any, look: Look | None) -> ValueState:
     return ValueState(look.digest if look.is_complete else None, look.entries, handles, id(value), is_empty)
 
 
-def mark_of(handle: Any) -> Mark:
+def mark_of(handle: object) -> Mark:
     return id(handle), id(type(handle)), describe_handle(handle)
 
 
@@ -70,7 +70,7 @@ def places(handles: Iterable[Any], *, by_address: bool) -> Iterator[tuple[Any, A
 
 class Snapshot:
     def __init__(
-        self, variable: Variable, value: Any, limit: Size | None, pacer: Pacer, edits: int = 0
+        self, variable: Variable, value: object, limit: Size | None, pacer: Pacer, edits: int = 0
     ) -> None:
         """With no `limit`, the value is not looked into: it is opened, or a module, or a library's own."""
         began = perf_counter()
@@ -121,21 +121,21 @@ class Snapshot:
         """All that the user's code in the value can reach directly."""
         return self.named.union(*starmap(names_in, self.code))
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: object) -> bool:
         return id(value) == self.address and (self.check is None or self.check(value))
 
-    def spoil_if_edited(self, value: Any) -> None:
+    def spoil_if_edited(self, value: object) -> None:
         """If another thread has edited the value since the look, its copy may be of a state that was never seen."""
         can_change = not self.is_shallow and self.check
         if can_change and self.state.digest and Look(value).digest != self.state.digest:
             self.state, self.check = self.state._replace(digest=b""), lambda _: False
 
 
-def _is_same(cls: type, watched: weakref.ref[Any] | None, value: Any) -> bool:
+def _is_same(cls: type, watched: weakref.ref[Any] | None, value: object) -> bool:
     return type(value) is cls and (watched is None or watched() is value)
 
 
-def _looks_the_same(state: ValueState, watched: Watched, value: Any) -> bool:
+def _looks_the_same(state: ValueState, watched: Watched, value: object) -> bool:
     look = Look(value, AFFORDABLE)
     return look.is_complete and (look.digest, look.entries) == state[:2] and are_alive(watched)
 
@@ -144,7 +144,7 @@ def _fetch(variable: Variable, address: int) -> Any:
     return value if id(value := value_of(variable)) == address else None
 
 
-def _troubles(value: Any, handles: list[Any]) -> tuple[str | None, str | None]:
+def _troubles(value: object, handles: list[Any]) -> tuple[str | None, str | None]:
     """Why a worker's inherited copy of the value would hang or do harm; and what it holds that is worth a warning."""
     caution = None
     for handle in handles:

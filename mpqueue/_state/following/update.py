@@ -110,12 +110,12 @@ class Update(Reach):
         self._count += len(members := list(self.ledger.members_of(holder)))
         return members
 
-    def opens(self, variable: Variable, value: Any) -> bool:
+    def opens(self, variable: Variable, value: object) -> bool:
         # An opened instance is sent as a blank one, which would bypass its hooks. An inherited one is not sent.
         can_be_blank = anatomy_of(type(value)).plain or self.ledger.is_inherited(variable)
         return can_be_blank and self.ledger.unopened.get(variable) != id(value)
 
-    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+    def visit(self, variable: Variable, value: object, *, opened: bool) -> Iterable[Name]:
         self.values[variable] = value
         old = self.ledger.records.get(variable)
         if standing := self.request.known.get(variable) or (old and self._standing(variable, value, old)):
@@ -139,7 +139,7 @@ class Update(Reach):
         is_lacking = variable[0] == "__main__" and not self.ledger.template
         return snapshot.names | _globals_among(snapshot.parts) if is_lacking else snapshot.names
 
-    def _standing(self, variable: Variable, value: Any, old: VariableRecord) -> VariableRecord | None:
+    def _standing(self, variable: Variable, value: object, old: VariableRecord) -> VariableRecord | None:
         """The record of a variable that is not looked at again."""
         ledger, seen = self.ledger, old.snapshot
         if not (ledger.follows or ledger.template or variable[:2] in self._given):
@@ -150,7 +150,7 @@ class Update(Reach):
             return old._replace(sent=ledger.failure(variable, _TOO_COSTLY))
         return None
 
-    def _take_snapshot(self, variable: Variable, value: Any, edits: int, *, shallow: bool) -> Snapshot:
+    def _take_snapshot(self, variable: Variable, value: object, edits: int, *, shallow: bool) -> Snapshot:
         snapshot = self._taken.get(variable)
         if not (snapshot and snapshot.address == id(value) and snapshot.is_shallow == shallow):
             snapshot = Snapshot(variable, value, None if shallow else self._limit(), self.ledger.pacer, edits)
@@ -159,7 +159,7 @@ class Update(Reach):
         self._taken[variable] = snapshot
         return snapshot
 
-    def _is_librarys_data(self, variable: Variable, value: Any) -> bool:
+    def _is_librarys_data(self, variable: Variable, value: object) -> bool:
         """Whether it is a library's own data, of which only the identity counts."""
         return is_librarys(variable) and variable not in self.ledger.unopened and not _may_be_users(value)
 
@@ -308,7 +308,7 @@ def _globals_among(parts: set[int]) -> frozenset[Name]:
     return frozenset(("__main__", name) for name, value in variables if id(value) in parts)
 
 
-def _may_be_users(value: Any) -> bool:
+def _may_be_users(value: object) -> bool:
     """Whether the value of a library's variable may be a setting, a patch, or a module that the user has imported."""
     if naming.name_of_module(value):
         return True

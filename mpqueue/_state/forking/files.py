@@ -81,7 +81,7 @@ def writers_made_here() -> list[Any]:
     return [obj for obj in gc.get_objects() if issubclass(type(obj), _BUFFERED) and buffer_of(obj)]
 
 
-def buffer_of(file: Any) -> io.BufferedWriter | io.BufferedRandom | None:
+def buffer_of(file: object) -> io.BufferedWriter | io.BufferedRandom | None:
     """The binary layer of a buffered writer on a descriptor; `None` for any other object."""
     try:
         buffer = file.buffer if type(file) is io.TextIOWrapper else file

@@ -56,7 +56,7 @@ def for_workers() -> dict[int, Handler]:
     return found
 
 
-def is_portable(handler: Any) -> bool:
+def is_portable(handler: object) -> bool:
     """Whether a copy can mean the same. A library's closure or method, such as a server's, acts on the caller."""
     while isinstance(handler, functools.partial):
         handler = handler.func

@@ -9,6 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from ..._mutex import Mutex
@@ -29,7 +30,7 @@ class Library(NamedTuple):
     """Says whether a runtime has started that cannot survive a fork."""
 
 
-def _stop_opencv_threads(cv2: Any) -> Steps:
+def _stop_opencv_threads(cv2: ModuleType) -> Steps:
     """A child that changes the count would wait for the parent's threads to end. New ones start on demand."""
     count = cv2.getNumThreads()
     cv2.setNumThreads(1)
@@ -37,7 +38,7 @@ def _stop_opencv_threads(cv2: Any) -> Steps:
     cv2.setNumThreads(count)
 
 
-def _keep_onnx_sessions(runtime: Any) -> None:
+def _keep_onnx_sessions(runtime: ModuleType) -> None:
     """A session runs without its threads, but a child that let go of one would wait for them to end."""
     _kept.extend(gc.get_referrers(runtime.InferenceSession, *subclasses_of(runtime.InferenceSession)))
 
@@ -45,7 +46,7 @@ def _keep_onnx_sessions(runtime: Any) -> None:
 _kept: list[object] = []
 
 
-def _stop_openmp_threads(_: Any) -> Steps:
+def _stop_openmp_threads(_: object) -> Steps:
     """A child would wait for the team of the thread that forked. Each wheel brings a copy with its own team."""
     with contextlib.ExitStack() as in_caller:
         for copy in _copies_of(b"libgomp") if other_threads() else ():
@@ -65,18 +66,18 @@ def _copies_of(library: bytes) -> Iterator[ctypes.CDLL]:
                 yield ctypes.CDLL(os.fsdecode(path.removesuffix(b" (deleted)")), os.RTLD_NOLOAD)
 
 
-def _renew_gdal_pools(_: Any) -> None:
+def _renew_gdal_pools(_: object) -> None:
     for copy in _copies_of(b"libgdal"):
         attempt(thread_pools.renew_gdal_pool, copy)
 
 
-def _stop_parallel_tokenizers(_: Any) -> None:
+def _stop_parallel_tokenizers(_: object) -> None:
     """Before version 1, they see to this themselves only if the variable is unset. `os.environ` stays the caller's."""
     if "TOKENIZERS_PARALLELISM" in os.environ:
         os.putenv("TOKENIZERS_PARALLELISM", "false")
 
 
-def _unshare_tqdm_lock(std: Any) -> None:
+def _unshare_tqdm_lock(std: ModuleType) -> None:
     """It spans processes, so a worker that was killed while it drew a bar would stop the caller's for good."""
     default = std.TqdmDefaultWriteLock
     default.mp_lock = None
@@ -85,7 +86,7 @@ def _unshare_tqdm_lock(std: Any) -> None:
             lock.locks = [default.th_lock]
 
 
-def _forward_notebook_streams(iostream: Any) -> None:
+def _forward_notebook_streams(iostream: ModuleType) -> None:
     """Whatever holds on to one in a child, as a log sink does, would write under the cell that forked."""
     for name in "stdout", "stderr":
         if isinstance(stream := getattr(sys, name), iostream.OutStream):
@@ -93,14 +94,14 @@ def _forward_notebook_streams(iostream: Any) -> None:
             stream.flush = lambda name=name: getattr(sys, name).flush()
 
 
-def _forget_event_loop(events: Any) -> None:
+def _forget_event_loop(events: ModuleType) -> None:
     """A job may run a loop of its own. From Python 3.12, asyncio sees to all but the first step."""
     sys.set_asyncgen_hooks(None, None)
     events._set_running_loop(None)  # noqa: SLF001
     vars(events._event_loop_policy._local).clear()  # noqa: SLF001
 
 
-def _forget_fork_server(forkserver: Any) -> None:
+def _forget_fork_server(forkserver: ModuleType) -> None:
     """Only its parent can use one, so a job that needs one starts its own."""
     forkserver._forkserver._forkserver_pid = None  # noqa: SLF001
 

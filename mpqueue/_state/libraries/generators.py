@@ -6,6 +6,7 @@ import functools
 import random
 import sys
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 from ..._codec.naming import is_hidden_generator
@@ -79,7 +80,7 @@ def generators_among(held: Iterable[Held]) -> list[Any]:
     return [each for each in objects if id(type(each)) in wanted and is_generator(each)] if wanted else []
 
 
-def fix(generator: Any, seed: int) -> None:
+def fix(generator: object, seed: int) -> None:
     """Give it, in place, the stream of that seed."""
     _seed(source_of(generator), seed)
     drop_gaussian(generator)
@@ -104,7 +105,7 @@ def _restore(generator: random.Random, state: Any, attributes: dict[str, Any]) -
     vars(generator).update(attributes)
 
 
-def drop_gaussian(generator: Any) -> None:
+def drop_gaussian(generator: object) -> None:
     """A `RandomState` draws normal numbers in pairs, and keeps the second outside its source."""
     if (source := source_of(generator)) is not generator and hasattr(generator, "set_state"):
         generator.set_state(source.state)
@@ -119,7 +120,7 @@ def source_of(generator: Any) -> Any:
     )
 
 
-def _is_numpys(obj: Any, cls: str) -> bool:
+def _is_numpys(obj: object, cls: str) -> bool:
     numpy = loaded("numpy.random")
     return bool(numpy and isinstance(obj, getattr(numpy, cls)))
 
@@ -168,7 +169,7 @@ def _words_of(seed: int) -> list[int]:
     return [seed >> shift & 0xFFFFFFFF for shift in range(0, 256, 32)]
 
 
-def _seed_numpy(module: Any, seed: int) -> None:
+def _seed_numpy(module: ModuleType, seed: int) -> None:
     module.seed(_words_of(seed))
     # With a bit generator other than the default, `seed` keeps the cached gaussian.
     if type(source_of(hidden := _hidden_in_numpy())) is not module.MT19937:
@@ -180,7 +181,7 @@ def digest_of(*parts: Any) -> int:
     return random.Random(repr([_plain(part) for part in parts])).getrandbits(256)
 
 
-def _plain(state: Any) -> Any:
+def _plain(state: object) -> Any:
     """The state with lists for its arrays, whose `repr` is abridged and depends on print options."""
     if isinstance(state, dict):
         return {key: _plain(value) for key, value in state.items()}

@@ -52,7 +52,7 @@ def is_shared_memory(obj: Any) -> bool:
     return find_in(cls, "_b_base_") is not MISSING and "_wrapper" in attributes_of(obj)  # a `RawArray`
 
 
-def owner_of_memory(obj: Any) -> Any:
+def owner_of_memory(obj: object) -> Any:
     """The array of which this one is a view, or else the object itself."""
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
     while issubclass(type(obj), ndarray) and issubclass(type(base := ndarray.base.__get__(obj)), ndarray):  # type: ignore[union-attr]
@@ -60,13 +60,13 @@ def owner_of_memory(obj: Any) -> Any:
     return obj
 
 
-def _as_ndarray(array: Any) -> Any:
+def _as_ndarray(array: object) -> Any:
     """Without its subclass, whose methods may be the user's."""
     ndarray = sys.modules["numpy"].ndarray
     return array if type(array) is ndarray else ndarray.view(array, ndarray)
 
 
-def _array(original: Any) -> list[Any]:
+def _array(original: object) -> list[Any]:
     array, owner = _as_ndarray(original), owner_of_memory(original)
     layout = [repr(array.dtype) if array.dtype.names else array.dtype.str, repr(array.shape)]
     if is_shared(array):
@@ -116,7 +116,7 @@ def _buffer(obj: Any) -> list[Any]:
     return [*layout, Contents(size, lambda: [obj if memoryview(obj).c_contiguous else bytes(obj)])]
 
 
-def _pixels(core: Any) -> list[Any]:
+def _pixels(core: object) -> list[Any]:
     """Only an image that has been loaded has a core."""
     image = sys.modules["PIL.Image"].Image()._new(core)  # noqa: SLF001
     return [Contents(4 * image.width * image.height, lambda: [image.tobytes()])]
@@ -247,7 +247,7 @@ def is_handle(names: list[str]) -> bool:
     return any(name in _HANDLES or name.partition(".")[0] in _HANDLE_PACKAGES for name in names)
 
 
-def describe_handle(handle: Any) -> str:
+def describe_handle(handle: object) -> str:
     """What tells it from another handle that has had the same address."""
     if (sqlite3 := sys.modules.get("sqlite3")) and issubclass(type(handle), sqlite3.Connection):
         with contextlib.suppress(sqlite3.Error):  # It is closed, or belongs to another thread.
@@ -275,6 +275,6 @@ def _describe_database(sqlite3: Any, connection: Any) -> str:
     return f"{connection.total_changes} {ask('schema_version')} {ask('page_count')}"
 
 
-def joins_processes(handle: Any) -> bool:
+def joins_processes(handle: object) -> bool:
     """Whether it links the caller to other processes, so that one which a worker's import makes cannot replace it."""
     return package_of(type(handle)) in ("multiprocessing", "mmap") or is_shared_memory(handle)

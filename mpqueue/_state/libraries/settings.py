@@ -13,6 +13,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from ..._codec import lazy_imports
@@ -53,10 +54,10 @@ def _until_replaced(get: Callable[[], object]) -> Check:
 def _attributes(module: str, *names: str) -> SettingsRow:
     """Variables of a module, of which a given version may have only some."""
 
-    def read(module: Any) -> dict[str, Any]:
+    def read(module: ModuleType) -> dict[str, Any]:
         return {name: _detached(vars(module)[name]) for name in names if name in vars(module)}
 
-    def watch(module: Any) -> Check:
+    def watch(module: ModuleType) -> Check:
         namespace = vars(module)
         get = operator.itemgetter(*(name for name in names if name in namespace), "__name__")
         before = get(namespace)
@@ -75,7 +76,7 @@ def _accessors(module: str, getter: str, setter: str) -> SettingsRow:
     )
 
 
-def _unwatched(_: Any) -> Check:
+def _unwatched(_: object) -> Check:
     """For a row that is slow to read and rarely changes."""
     return always_holds
 
@@ -98,52 +99,52 @@ def _all_detached(values: dict[str, Any]) -> dict[str, Any]:
 # The process and the interpreter
 
 
-def _read_environment(os: Any) -> dict[str, str]:
+def _read_environment(os: ModuleType) -> dict[str, str]:
     # The dict inside is copied in one step, which no thread can disturb. Tests may replace `os.environ` by a dict.
     variables = getattr(os.environ, "_data", os.environ).copy()
     return {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
 
 
-def _write_environment(os: Any, name: str, value: str) -> None:
+def _write_environment(os: ModuleType, name: str, value: str) -> None:
     if value is MISSING:
         os.environ.pop(name, None)
     else:
         os.environ[name] = value
 
 
-def _watch_environment(os: Any) -> Check:
+def _watch_environment(os: ModuleType) -> Check:
     # One flat list of the names and values compares faster than the dict itself.
     before = gc.get_referents(os.environ._data)  # noqa: SLF001
     return lambda: gc.get_referents(os.environ._data) == before  # noqa: SLF001
 
 
-def _read_time_zone(time: Any) -> dict[str, Any]:
+def _read_time_zone(time: ModuleType) -> dict[str, Any]:
     # Some builds of Python have no `tzset`, and there the zone cannot change.
     return {"zone": (os.environ.get("TZ"), time.tzname, time.timezone)} if hasattr(time, "tzset") else {}
 
 
-def _watch_time_zone(time: Any) -> Check:
+def _watch_time_zone(time: ModuleType) -> Check:
     names = time.tzname  # Each `tzset` makes a new tuple.
     return lambda: time.tzname is names
 
 
-def _read_umask(_: Any) -> dict[str, int]:
+def _read_umask(_: object) -> dict[str, int]:
     """`os.umask` reads only by setting, which would give another thread's new file the wrong mode."""
     with contextlib.suppress(OSError, IndexError), open("/proc/self/status", "rb", buffering=0) as status:
         return {"value": int(status.read(256).partition(b"\nUmask:")[2].split()[0], 8)}
     return {}
 
 
-def _watch_arguments(sys: Any) -> Check:
+def _watch_arguments(sys: ModuleType) -> Check:
     before = sys.argv[:]
     return lambda: sys.argv == before
 
 
-def _read_lazy_submodules(_: Any) -> dict[str, None]:
+def _read_lazy_submodules(_: object) -> dict[str, None]:
     return dict.fromkeys(name for name in lazy_imports.pending().copy() if "." in name)
 
 
-def _watch_lazy_submodules(sys: Any) -> Check:
+def _watch_lazy_submodules(sys: ModuleType) -> Check:
     if not hasattr(sys, "lazy_modules"):
         return always_holds
     return functools.partial(operator.eq, lazy_imports.pending(), lazy_imports.pending().copy())
@@ -175,7 +176,7 @@ _filters: Callable[[], Any] = getattr(
 )
 
 
-def _read_filters(_: Any) -> dict[str, Any]:
+def _read_filters(_: object) -> dict[str, Any]:
     filters = [
         (action, message, _class_name(category), module, line)
         for action, message, categories, module, line in list(_filters())
@@ -187,7 +188,7 @@ def _read_filters(_: Any) -> dict[str, Any]:
     return {"filters": filters}
 
 
-def _write_filters(warnings: Any, _: str, filters: list[Any]) -> None:
+def _write_filters(warnings: ModuleType, _: str, filters: list[Any]) -> None:
     resolved = [
         (action, text, _category(*name), module, line) for action, text, name, module, line in filters
     ]
@@ -195,7 +196,7 @@ def _write_filters(warnings: Any, _: str, filters: list[Any]) -> None:
     _filters().extend(resolved)
 
 
-def _watch_filters(_: Any) -> Check:
+def _watch_filters(_: object) -> Check:
     before = _filters()[:]
     return lambda: _filters() == before
 
@@ -217,7 +218,7 @@ def _merge_filters(current: list[Any], old: list[Any], new: list[Any]) -> list[A
 # Logging
 
 
-def _read_levels(logging: Any) -> dict[str | None, Any]:
+def _read_levels(logging: ModuleType) -> dict[str | None, Any]:
     """Each logger that is not in its first state, and under `None` the level of `logging.disable`."""
     loggers = [logging.root, *logging.root.manager.loggerDict.copy().values()]
     return {None: logging.root.manager.disable} | {
@@ -236,7 +237,7 @@ def _write_level(logging: Any, name: str | None, value: Any) -> None:
         logger.setLevel(level)
 
 
-def _watch_levels(logging: Any) -> Check:
+def _watch_levels(logging: ModuleType) -> Check:
     """`logging.disable`, and `setLevel` on any logger, empty the root's cache, and so drop a marker left in it."""
     cache = logging.root._cache  # noqa: SLF001
     marker = cache.setdefault(__name__, object())
@@ -248,20 +249,20 @@ def _watch_levels(logging: Any) -> Check:
 _DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 
-def _read_decimal(decimal: Any) -> dict[str, Any]:
+def _read_decimal(decimal: ModuleType) -> dict[str, Any]:
     context = decimal.getcontext()
     traps = {signal.__name__: bool(trapped) for signal, trapped in context.traps.items()}
     return {field: getattr(context, field) for field in _DECIMAL_FIELDS} | traps
 
 
-def _write_decimal(decimal: Any, key: str, value: Any) -> None:
+def _write_decimal(decimal: ModuleType, key: str, value: object) -> None:
     if key in _DECIMAL_FIELDS:
         setattr(decimal.getcontext(), key, value)
     else:
         decimal.getcontext().traps[getattr(decimal, key)] = value
 
 
-def _watch_decimal(decimal: Any) -> Check:
+def _watch_decimal(decimal: ModuleType) -> Check:
     fields, context = operator.attrgetter(*_DECIMAL_FIELDS, "traps"), decimal.getcontext
     # The whole copy is kept, because its traps point into it and do not keep it alive.
     copy = context().copy()
@@ -271,14 +272,14 @@ def _watch_decimal(decimal: Any) -> Check:
 # NumPy
 
 
-def _write_error_mode(numpy: Any, key: str, value: Any) -> None:
+def _write_error_mode(numpy: ModuleType, key: str, value: object) -> None:
     if key == "call":
         numpy.seterrcall(value)
     else:
         numpy.seterr(**{key: value})
 
 
-def _write_print_option(numpy: Any, key: str, value: Any) -> None:
+def _write_print_option(numpy: ModuleType, key: str, value: object) -> None:
     # Every call resets the formatter unless it is given again.
     numpy.set_printoptions(**numpy.get_printoptions() | {key: value})
 
@@ -292,12 +293,12 @@ _overridden: dict[tuple[str, str], Any] = {}
 """Pillow's own entries that a plugin has replaced here."""
 
 
-def _is_from_pillow(entry: Any) -> bool:
+def _is_from_pillow(entry: object) -> bool:
     parts = entry if type(entry) is tuple else [entry]
     return all(part is None or str(getattr(part, "__module__", "")).startswith("PIL.") for part in parts)
 
 
-def _read_plugins(image: Any) -> dict[tuple[str, str], Any]:
+def _read_plugins(image: ModuleType) -> dict[tuple[str, str], Any]:
     """The code that others have registered, and all extensions and MIME types, since these show no origin."""
     found = {
         (registry, name): entry
@@ -327,7 +328,7 @@ def _write_plugin(image: Any, key: tuple[str, str], value: Any) -> None:
         registry[name] = value
 
 
-def _remove_plugin(image: Any, key: tuple[str, str]) -> None:
+def _remove_plugin(image: ModuleType, key: tuple[str, str]) -> None:
     kind, name = key
     registry = getattr(image, kind)
     if key in _overridden:
@@ -343,7 +344,7 @@ def _remove_plugin(image: Any, key: tuple[str, str]) -> None:
             registry.pop(name, None)
 
 
-def _watch_plugins(image: Any) -> Check:
+def _watch_plugins(image: ModuleType) -> Check:
     # One flat list of the entries compares in a quarter of the time that the dicts themselves take.
     registries = operator.attrgetter("ID", *_CODE_REGISTRIES, *_NAME_REGISTRIES)(image)
     return _while_equal(functools.partial(gc.get_referents, *registries))
@@ -352,7 +353,7 @@ def _watch_plugins(image: Any) -> Check:
 # pandas
 
 
-def _read_pandas(pandas: Any) -> dict[str, Any]:
+def _read_pandas(pandas: ModuleType) -> dict[str, Any]:
     """`get_option` would warn of each deprecated option."""
     config = pandas._config.config  # noqa: SLF001
     return {
@@ -361,7 +362,7 @@ def _read_pandas(pandas: Any) -> dict[str, Any]:
     }
 
 
-def _write_pandas(pandas: Any, key: str, value: Any) -> None:
+def _write_pandas(pandas: ModuleType, key: str, value: object) -> None:
     # A library that only the caller has may add options.
     if key in pandas._config.config._registered_options:  # noqa: SLF001
         with warnings.catch_warnings():
@@ -369,7 +370,7 @@ def _write_pandas(pandas: Any, key: str, value: Any) -> None:
             pandas.set_option(key, value)
 
 
-def _watch_pandas(pandas: Any) -> Check:
+def _watch_pandas(pandas: ModuleType) -> Check:
     def copy(tree: dict[str, Any]) -> dict[str, Any]:
         return {key: copy(value) if type(value) is dict else value for key, value in tree.copy().items()}
 
@@ -382,7 +383,7 @@ def _watch_pandas(pandas: Any) -> Check:
 _FILE_BACKENDS = ("agg", "cairo", "pdf", "pgf", "ps", "svg", "template")
 
 
-def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
+def _read_matplotlib(matplotlib: ModuleType) -> dict[str, Any]:
     """All but what would open windows in a worker. The methods of `rcParams` itself would import pyplot."""
     parameters = _all_detached(dict(dict.items(matplotlib.rcParams)))
     del parameters["interactive"]
@@ -391,14 +392,14 @@ def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
     return parameters
 
 
-def _write_matplotlib(matplotlib: Any, key: str, value: Any) -> None:
+def _write_matplotlib(matplotlib: ModuleType, key: str, value: object) -> None:
     if key == "backend":
         matplotlib.use(value)
     else:
         matplotlib.rcParams[key] = value
 
 
-def _watch_matplotlib(matplotlib: Any) -> Check:
+def _watch_matplotlib(matplotlib: ModuleType) -> Check:
     before = {
         key: value[:] if type(value) is list else value for key, value in dict.items(matplotlib.rcParams)
     }
@@ -408,14 +409,14 @@ def _watch_matplotlib(matplotlib: Any) -> Check:
 # JAX
 
 
-def _read_jax(jax: Any) -> dict[str, Any]:
+def _read_jax(jax: ModuleType) -> dict[str, Any]:
     """With what context managers have set. The device comes last, since to look one up fixes some of the others."""
     values = _all_detached(jax.config.values)
     device = values.pop("jax_default_device", None)
     return values | {"jax_default_device": (device.platform, device.id) if hasattr(device, "id") else device}
 
 
-def _write_jax(jax: Any, key: str, value: Any) -> None:
+def _write_jax(jax: ModuleType, key: str, value: object) -> None:
     values = jax.config.values
     if key not in values:  # It belongs to a part of JAX that only the caller has imported.
         return
@@ -439,7 +440,7 @@ def _leave_jax_context(key: str) -> None:
 # numba
 
 
-def _read_numba_threads(parallel: Any) -> dict[str, int]:
+def _read_numba_threads(parallel: ModuleType) -> dict[str, int]:
     """Only a count that `set_num_threads` has lowered. To ask before numba has started its threads would start them."""
     count = parallel.get_num_threads() if parallel._is_initialized else parallel.NUM_THREADS  # noqa: SLF001
     return {"value": count} if count != parallel.NUM_THREADS else {}

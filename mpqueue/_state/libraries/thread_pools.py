@@ -11,6 +11,7 @@ import gc
 import queue
 import threading
 import weakref
+from types import ModuleType
 from typing import Any
 
 from ..attributes import attributes_of, subclasses_of
@@ -30,7 +31,7 @@ def _home_of(thread: threading.Thread) -> object:
     return getattr(attributes_of(thread).get("_target"), "__module__", None)
 
 
-def renew_executors(_: Any) -> Steps:
+def renew_executors(_: object) -> Steps:
     # Each thread was started with a weak reference to its executor, which saves a search of the heap.
     threads = [each for each in threading.enumerate() if _home_of(each) == _EXECUTORS]
     arguments = [each for thread in threads for each in attributes_of(thread).get("_args", ())]
@@ -43,7 +44,7 @@ def renew_executors(_: Any) -> Steps:
             )
 
 
-def renew_thread_pools(module: Any) -> Steps:
+def renew_thread_pools(module: ModuleType) -> Steps:
     """A `ThreadPool`'s constructor starts its threads. That runs again at the check with which a new task begins."""
     any_runs = any(_home_of(each) == _POOLS for each in threading.enumerate())
     found = gc.get_referrers(module.ThreadPool, *subclasses_of(module.ThreadPool)) if any_runs else []

@@ -20,7 +20,7 @@ _QUEUE = "a queue that another thread may use"
 _FUTURE = "a future that is not done"
 
 
-def needs_callers_thread(obj: Any) -> str | None:
+def needs_callers_thread(obj: object) -> str | None:
     """What the object is, if a fork's copy of it would wait for ever or drop what it is given."""
     return attempt(_needs_callers_thread, obj)
 
@@ -44,7 +44,7 @@ def _needs_callers_thread(obj: Any) -> str | None:
     return None
 
 
-def _carries_log_records(queue: Any) -> bool:
+def _carries_log_records(queue: object) -> bool:
     """Workers have no need of such a queue, since their records go to the caller's handlers."""
     handlers = [reference() for reference in list(logging._handlerList)]  # type: ignore[attr-defined]  # noqa: SLF001
     return any(

@@ -29,11 +29,11 @@ def is_reader(obj: Any) -> bool:
     return bool(obj.isOpened() and obj.getBackendName() == "FFMPEG")
 
 
-def cannot_be_forked(reader: Any) -> bool:
+def cannot_be_forked(reader: object) -> bool:
     return _get(reader, "N_THREADS") > 1 and _source_of(reader) is None
 
 
-def reopen_readers(_: Any) -> Steps:
+def reopen_readers(_: object) -> Steps:
     """Those that the user's code holds, each from a path that stays valid in a fork."""
     held = held_by(globals_of(["__main__", *own_files()])) if _open_videos() else ()
     readers = [(each.obj, path) for each in held if is_reader(each.obj) and (path := _source_of(each.obj))]
@@ -54,7 +54,7 @@ def _reopen(reader: Any, path: str) -> None:
     reader.setExceptionMode(raises)
 
 
-def _source_of(reader: Any) -> str | None:
+def _source_of(reader: object) -> str | None:
     """A reader does not tell its file, so this looks for the one open file that has its traits."""
     traits = _traits_of(reader)
     matches = [path for version, path in _open_videos().items() if _traits_of_file(path, version) == traits]
@@ -77,7 +77,7 @@ def _traits_of_file(path: str, version: tuple[int, ...]) -> list[float]:
     return _traits_of(sys.modules["cv2"].VideoCapture(*_without_threads(path)))
 
 
-def _traits_of(reader: Any) -> list[float]:
+def _traits_of(reader: object) -> list[float]:
     area = _get(reader, "FRAME_WIDTH") * _get(reader, "FRAME_HEIGHT")  # a setting can swap the two
     return [area, *(_get(reader, name) for name in _TRAITS)]
 

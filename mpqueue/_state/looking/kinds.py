@@ -66,7 +66,7 @@ class Anatomy(NamedTuple):
     """Whether its hash is the user's code, which fails if a pickle's cycle leads to an instance that is half made."""
 
 
-def _nothing(_: Any) -> Iterable[Any]:
+def _nothing(_: object) -> Iterable[Any]:
     return ()
 
 
@@ -79,7 +79,7 @@ def _members(cls: Any) -> Parts:
     return lambda container: chain.from_iterable(map(cls.__iter__, [container]))
 
 
-def _ordered_items(mapping: Any) -> Iterable[Any]:
+def _ordered_items(mapping: object) -> Iterable[Any]:
     """Its own iterator would hash the keys, which may run the user's code. The collector has them in order."""
     attributes = attributes_of(mapping)
     return [each for each in gc.get_referents(mapping) if each is not attributes]
@@ -111,7 +111,7 @@ def entries_of(cached: Any) -> list[Any]:
     return [*chain.from_iterable(table.items())]
 
 
-def _is_machinery(obj: Any) -> bool:
+def _is_machinery(obj: object) -> bool:
     return type(obj) is type and obj.__name__.startswith("_lru_")
 
 
@@ -267,7 +267,7 @@ def _has_hooks(cls: type) -> bool:
     return any(not _is_generated(each[name]) for each in own for name in hooks & each.keys())
 
 
-def _is_generated(hook: Any) -> bool:
+def _is_generated(hook: object) -> bool:
     """Whether a dataclass or a named tuple has it from Python."""
     function = hook.__func__ if type(hook) is staticmethod else hook
     return type(function) is types.FunctionType and str(function.__module__).startswith(
@@ -311,7 +311,7 @@ def _joined(first: Parts, second: Parts) -> Parts:
 def _fields(cls: type, wanted: Callable[[Any], bool] | None = None) -> Parts:
     slots = bool(slots_of(cls))  # The slots themselves would keep the class alive.
 
-    def read(obj: Any) -> Iterable[Any]:
+    def read(obj: object) -> Iterable[Any]:
         fields = fields_of(obj, slots_of(type(obj))) if slots else attributes_of(obj)
         if wanted:
             fields = {name: value for name, value in fields.copy().items() if wanted(name)}

@@ -60,7 +60,7 @@ class Look:
 
     def __init__(
         self,
-        value: Any,
+        value: object,
         limit: Size = UNLIMITED,
         *,
         by_address: bool = True,
@@ -124,7 +124,7 @@ class Look:
         """All that the user's code in the value can reach directly."""
         return self.named().union(*starmap(names_in, self.code()))
 
-    def _walk(self, value: Any) -> bytes:
+    def _walk(self, value: object) -> bytes:
         self._hash, self._is_made = xxh3_128(), False
         layers: list[list[Any]] = [[] for _ in range(_MADE + 1)]
         self._take([value], layers[_OWN])
@@ -229,7 +229,7 @@ class Look:
                 pass
         return contents.size
 
-    def _visit(self, obj: Any, layer: int) -> tuple[list[Any], int]:
+    def _visit(self, obj: object, layer: int) -> tuple[list[Any], int]:
         """Returns the object's parts, after a label, and the layer to which they belong."""
         cls = type(obj)
         anatomy = anatomies.get(id(cls)) or anatomy_of(cls)
@@ -292,7 +292,7 @@ class Look:
             return parts, made
         return parts, max(layer, _LIBRARY) if kind is Kind.LIBRARY else layer
 
-    def _note_handle(self, handle: Any, kind: Kind) -> Iterable[Any]:
+    def _note_handle(self, handle: object, kind: Kind) -> Iterable[Any]:
         if handle is MISSING or (self._is_made and kind is Kind.HANDLE):
             return [handle is MISSING]
         self.handles.append(handle)
@@ -312,6 +312,6 @@ def are_alive(watched: Watched) -> bool:
     return all(each() is not None for each in watched.values())
 
 
-def is_library_function(function: Any) -> bool:
+def is_library_function(function: object) -> bool:
     """Whether workers have it as the caller does. Only its name counts."""
     return not is_users(str(function.__module__)) and naming.is_importable(function)

@@ -22,7 +22,7 @@ Check = Callable[[Any], bool]
 _READ_AGAIN = (Kind.CONTAINER, Kind.FROZEN, Kind.INSTANCE, Kind.FUNCTION)
 
 
-def check_of(value: Any) -> Check:
+def check_of(value: object) -> Check:
     """A check that fails after any edit. It may also fail for a value that a look would find the same."""
     if type(value) is types.FunctionType and _is_bare(value):
         code, defaults = value.__code__, value.__defaults__
@@ -43,7 +43,7 @@ def _is_bare(function: types.FunctionType) -> bool:
     )
 
 
-def is_stateless(obj: Any) -> bool:
+def is_stateless(obj: object) -> bool:
     """Whether it has no state to look at, and nothing happens when it is dropped."""
     kind = None if id(type(obj)) in ATOM_TYPES else anatomy_of(type(obj)).kind
     if kind is Kind.FUNCTION or kind is Kind.CACHE:
@@ -56,7 +56,7 @@ def is_stateless(obj: Any) -> bool:
 
 
 class _Probe:
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._steps: list[tuple[int, type, Parts, int]] = []
         """For each object: its place among those found, its class, how to list its parts, and the count after that."""
         self._kept: list[Any] = []
@@ -83,7 +83,7 @@ class _Probe:
                 self._handles += look.watched().values()
         self._addresses = [*map(id, found)]
 
-    def holds(self, value: Any) -> bool:
+    def holds(self, value: object) -> bool:
         found = [value]
         for place, cls, parts, count in self._steps:
             if type(obj := found[place]) is not cls:
@@ -99,7 +99,7 @@ class _Probe:
         return not self._digests or all(Look(found[at], SMALL).digest == then for at, then in self._digests)
 
 
-def _lasting_parts(obj: Any) -> Parts | None:
+def _lasting_parts(obj: object) -> Parts | None:
     """How to list its parts, unless that makes new objects each time, whose addresses would prove nothing."""
     anatomy = anatomy_of(type(obj))
     makes_atoms = issubclass(type(obj), (int, float, complex, str, bytes, types.BuiltinFunctionType))

@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any, ClassVar
 
 from ..._codec.values import ATOMS
@@ -55,7 +56,9 @@ class Seeder:
             while self._undo:
                 self._undo.popitem()[1]()
 
-    def seed(self, seed: int, number: int, fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def seed(
+        self, seed: int, number: int, fn: object, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
         """Call it inside `restoring`. A generator among the arguments stays as it is."""
         Seeder._seed_late = seed_module = partial(self._seed_module, seed, number)
         for name in generators.MODULES:
@@ -78,12 +81,12 @@ class Seeder:
             generators.fix(generator, _stream(seed, number, place))
 
     @classmethod
-    def _on_import(cls, name: str, module: Any) -> None:
+    def _on_import(cls, name: str, module: ModuleType) -> None:
         cls._awaited.discard(name)
         if cls._seed_late:
             cls._seed_late(name, module)
 
-    def _seed_module(self, seed: int, number: int, name: str, module: Any) -> None:
+    def _seed_module(self, seed: int, number: int, name: str, module: ModuleType) -> None:
         row = generators.MODULES[name]
         if name not in self._undo:
             self._undo[name] = partial(row.restore, module, row.state(module))
@@ -101,7 +104,7 @@ class _Generators(Reach):
         self.found: dict[str, Any] = {}
         self._contents = contents
 
-    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+    def visit(self, variable: Variable, value: object, *, opened: bool) -> Iterable[Name]:
         if is_librarys(variable):
             return ()
         if variable not in self._contents:

@@ -10,6 +10,7 @@ import functools
 import os
 import weakref
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 from ..._tuples import NamedTuple
@@ -56,7 +57,7 @@ class Streams:
             elif module := loaded(name):  # The template imported it, so all workers have the same state.
                 MODULES[name].seed(module, int.from_bytes(os.urandom(32), "little"))
 
-    def _seed_module(self, name: str, module: Any) -> None:
+    def _seed_module(self, name: str, module: ModuleType) -> None:
         # Children that a job forks before the import must not all get this seed.
         if os.getpid() == self._pid:
             MODULES[name].seed(module, digest_of(self._modules[name], self._serials))
@@ -73,11 +74,11 @@ class Streams:
                 self._remember(source)
             drop_gaussian(generator)
 
-    def _is_derived(self, source: Any) -> bool:
+    def _is_derived(self, source: object) -> bool:
         key = id(token_of(source))
         return key in self._derived or key in self._kept
 
-    def _remember(self, source: Any) -> None:
+    def _remember(self, source: object) -> None:
         token = token_of(source)
         try:
             self._derived[id(token)] = token

@@ -57,14 +57,14 @@ class Reach:
         self._opened: dict[int, Variable] = {}
         self._sought: set[str] = set()  # the modules that are not loaded, and have been looked for
 
-    def visit(self, variable: Variable, value: Any, *, opened: bool) -> Iterable[Name]:
+    def visit(self, variable: Variable, value: object, *, opened: bool) -> Iterable[Name]:
         """Returns the names in the value. They count only if it is neither `opened` nor a module."""
         raise NotImplementedError
 
     def visit_unloaded(self, module: str, code: types.CodeType) -> None:
         """For a module of the user's that the code would import, and that is not loaded yet."""
 
-    def opens(self, variable: Variable, value: Any) -> bool:
+    def opens(self, variable: Variable, value: object) -> bool:
         """Whether to open a class or instance that can be."""
         return False
 
@@ -150,7 +150,7 @@ class Reach:
         elif opened:
             self._follow_instance(variable, value, rest)
 
-    def _follow_instance(self, variable: Variable, instance: Any, attributes: list[str]) -> None:
+    def _follow_instance(self, variable: Variable, instance: object, attributes: list[str]) -> None:
         cls = type(instance)
         if attributes:
             self._follow_member(cls, variable, attributes)
@@ -172,7 +172,7 @@ class Reach:
         if name.startswith("__") or (not instance and find_in(cls, name) is MISSING):
             self._add([instance or cls])
 
-    def _follow_receiver(self, cls: type, instance: Variable | None, member: Any) -> None:
+    def _follow_receiver(self, cls: type, instance: Variable | None, member: object) -> None:
         """Go on to what a member takes of the class or instance that it is handed."""
         if type(member) is classmethod:
             self._follow_methods((cls,), [member.__func__])
@@ -226,7 +226,7 @@ def _has_lookup_hooks(cls: type) -> bool:
     )
 
 
-def _is_other_descriptor(member: Any) -> bool:
+def _is_other_descriptor(member: object) -> bool:
     """Whether it is handed the object of which it is taken, and may do anything with that."""
     harmless = (staticmethod, types.FunctionType, types.MemberDescriptorType)
     return find_in(type(member), "__get__") is not MISSING and not any(
