@@ -11,6 +11,7 @@ import string
 import struct
 import sys
 import threading
+import typing
 from unittest import mock
 
 import numpy as np
@@ -130,6 +131,27 @@ def test_an_edit_is_seen(make_pool, make, edit, job):
     before = pool.submit(job).result()
     edit(STATE)
     assert pool.submit(job).result() == job() != before
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        (str.upper, bytes.upper),
+        (int.__neg__, float.__neg__),
+        (typing.Sequence[int], typing.Sequence[str], typing.Iterable[str]),
+        (typing.Sequence, typing.Iterable, typing.Final, typing.ClassVar),
+        (typing.Literal[1], typing.Literal[True]),
+        (typing.Annotated[int, "a"], typing.Annotated[int, "b"]),
+        (typing.Sequence["Node"], typing.Sequence["Tree"], typing.Sequence[Node], typing.Sequence[Tree]),
+    ],
+    ids=str,
+)
+def test_constants_that_look_alike_are_told_apart(make_pool, values):
+    global STATE
+    pool, job = make_pool(1), lambda: repr(STATE)
+    for value in values:
+        STATE = value
+        assert pool.submit(job).result() == job()
 
 
 def database(value):

@@ -92,7 +92,8 @@ def test_random_edits_between_jobs_never_change_the_answer(run_in_world):
                 for get, expected, *step in pending:
                     assert get() == expected, step
 
-            with Pool(2, queues={"default": 1, "urgent": 100}, max_tasks_per_child=40) as pool:
+            # The edits are all plain. With an initializer, one that is not gets a warning whether jobs wait or not.
+            with Pool(2, queues={"default": 1, "urgent": 100}, max_tasks_per_child=40, initializer=int) as pool:
                 check()
         main()
     """)

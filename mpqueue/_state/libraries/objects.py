@@ -21,7 +21,7 @@ from ..._codec.lazy_imports import target_of
 from ..._codec.memory import bases_of, is_shared
 from ..._codec.sharing import is_frozen
 from ..._tuples import NamedTuple
-from ..attributes import MISSING, attributes_of, find_in, package_of
+from ..attributes import MISSING, attributes_of, fields_of, find_in, package_of, slots_of
 
 Parts = Callable[[Any], Iterable[Any]]
 
@@ -151,6 +151,13 @@ def _ufunc(ufunc: Any) -> list[Any]:
     return [ufunc.__name__, *(each for each in gc.get_referents(ufunc) if type(each) is types.FunctionType)]
 
 
+def _hint(hint: object) -> list[Any]:
+    """What it was made of. Its `repr` may run the user's code, and use changes some of its other attributes."""
+    fields = fields_of(hint, slots_of(type(hint)))
+    names = "__name__", "_name", "__origin__", "__args__", "__metadata__", "__forward_arg__"
+    return [fields.get(name) for name in names]
+
+
 CONSTANTS: dict[str, Parts] = {
     "pathlib.PurePath": lambda path: [sys.modules["pathlib"].PurePath.__str__(path)],
     "re.Pattern": lambda pattern: [pattern.pattern, pattern.flags],
@@ -161,7 +168,7 @@ CONSTANTS: dict[str, Parts] = {
     "builtins.lazy_import": target_of,
     "builtins.sentinel": lambda sentinel: [sentinel.__module__, sentinel.__name__],
     "numpy.ufunc": _ufunc,
-    "typing._Final": lambda hint: [],
+    "typing._Final": _hint,
     **dict.fromkeys(("numpy.number", "numpy.bool", "numpy.bool_"), lambda number: [number.tobytes()]),
     **dict.fromkeys(("pandas.NAType", "pandas.NaTType"), lambda _: []),
 }

@@ -143,14 +143,15 @@ _HOLDERS: tuple[type, ...] = (
     *(types.MethodType, types.MappingProxyType, slice, type({}.keys()), type({}.values()), type({}.items())),
     *(types.MethodWrapperType, operator.attrgetter, operator.itemgetter),
 )
+_DESCRIPTORS: tuple[type, ...] = (
+    *(types.MemberDescriptorType, types.GetSetDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType),
+)
 _EXACT: dict[type, Anatomy] = {
     **_CONTAINERS,
     **dict.fromkeys(_HOLDERS, Anatomy(Kind.FROZEN, gc.get_referents, True)),
     **dict.fromkeys((staticmethod, classmethod), Anatomy(Kind.FROZEN, lambda each: [each.__func__], True)),
-    **dict.fromkeys(
-        (types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
-        Anatomy(Kind.CONSTANT, lambda each: [each.__name__], True),
-    ),
+    **dict.fromkeys(_DESCRIPTORS, Anatomy(Kind.CONSTANT, lambda each: [each.__qualname__], True)),
     types.BuiltinFunctionType: Anatomy(Kind.FROZEN, lambda each: [each.__name__, each.__self__], True),
     types.CellType: Anatomy(Kind.CONTAINER, gc.get_referents, True),
     types.CodeType: Anatomy(Kind.CONSTANT, lambda code: [marshal.dumps(code, 2)], True),
