@@ -92,6 +92,10 @@ def scaled(value):
     return value, RATE
 
 
+def tag(obj):
+    obj.tag = 1
+
+
 def set_rate(_):
     globals()["RATE"] = 2
 
@@ -120,6 +124,8 @@ EDITS = {
     "native proxy": (lambda: wrapt.ObjectProxy([1]), lambda each: each.append(2), lambda: list(STATE)),
     "native decorator": (lambda: passed_on(scaled), set_rate, lambda: STATE(1)),
     "ufunc": (lambda: np.frompyfunc(scaled, 1, 1), set_rate, lambda: STATE(1)),
+    "partial's attribute": (lambda: functools.partial(max), tag, lambda: getattr(STATE, "tag", None)),
+    "ordered dict's attribute": (collections.OrderedDict, tag, lambda: getattr(STATE, "tag", None)),
     "counter": (itertools.count, next, lambda: repr(STATE)),
 }
 

@@ -85,6 +85,16 @@ def _ordered_items(mapping: object) -> Iterable[Any]:
     return [each for each in gc.get_referents(mapping) if each is not attributes]
 
 
+def _ordered_dict(mapping: object) -> Iterable[Any]:
+    return chain(_ordered_items(mapping), _items(attributes_of(mapping)))
+
+
+def _partial(partial: Any) -> Iterable[Any]:
+    """To ask for its `__dict__` would make one, and so change its pickle."""
+    *call, attributes = partial.__reduce__()[2]
+    return chain(call, _items(attributes or {}))
+
+
 def _function(function: types.FunctionType) -> Iterable[Any]:
     if naming.is_dispatcher(function):
         return [vars(function)["registry"]]
@@ -115,6 +125,7 @@ def _is_machinery(obj: object) -> bool:
     return type(obj) is type and obj.__name__.startswith("_lru_")
 
 
+_PARTIAL = type(functools.partial(id))
 _CONTAINERS: dict[type, Anatomy] = {
     collections.OrderedDict: Anatomy(Kind.CONTAINER, _ordered_items, True, dict.__len__),
     collections.defaultdict: Anatomy(
@@ -128,9 +139,7 @@ _CONTAINERS: dict[type, Anatomy] = {
         cls: Anatomy(Kind.FROZEN, vars(cls)["__getnewargs__"], True)
         for cls in (int, float, complex, str, bytes)
     },
-    type(functools.partial(id)): Anatomy(
-        Kind.CONTAINER, operator.attrgetter("func", "args", "keywords"), True
-    ),
+    _PARTIAL: Anatomy(Kind.CONTAINER, operator.attrgetter("func", "args", "keywords"), True),
     property: Anatomy(Kind.FROZEN, operator.attrgetter("fget", "fset", "fdel"), True),
 }
 """Python's own, as they are read in their subclasses too."""
@@ -149,6 +158,9 @@ _DESCRIPTORS: tuple[type, ...] = (
 )
 _EXACT: dict[type, Anatomy] = {
     **_CONTAINERS,
+    # Unlike the other containers, these two take attributes even without a subclass.
+    collections.OrderedDict: Anatomy(Kind.CONTAINER, _ordered_dict, True, dict.__len__),
+    _PARTIAL: Anatomy(Kind.CONTAINER, _partial, True),
     **dict.fromkeys(_HOLDERS, Anatomy(Kind.FROZEN, gc.get_referents, True)),
     **dict.fromkeys((staticmethod, classmethod), Anatomy(Kind.FROZEN, lambda each: [each.__func__], True)),
     **dict.fromkeys(_DESCRIPTORS, Anatomy(Kind.CONSTANT, lambda each: [each.__qualname__], True)),
