@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mpqueue._cli.bench.rows import Row
+from mpqueue._cli.bench.rows import BenchRow
 from mpqueue._cli.bench.subjects import Mpqueue
 
 LEVEL = 0.97
@@ -10,7 +10,7 @@ LEVEL = 0.97
 
 
 class Target(NamedTuple):
-    row: Row
+    row: BenchRow
     ratio: float | None = None
     """The least ratio to the best peer. A ratio above 1 always means that mpqueue is ahead."""
     bound: float | None = None

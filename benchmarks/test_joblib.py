@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks import joblib_workloads as workloads
 from benchmarks.targets import LEVEL, Target
-from mpqueue._cli.bench.rows import Row
+from mpqueue._cli.bench.rows import BenchRow
 from mpqueue._cli.bench.subjects import Joblib
 
 pytestmark = pytest.mark.timeout(0)  # each trial has a limit of its own
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(0)  # each trial has a limit of its own
 
 def calls(name, title, workload, *needs):
     return Target(
-        Row(name, f"joblib: {title}", "calls/s", workload, (Joblib,), needs=("joblib", *needs)), LEVEL
+        BenchRow(name, f"joblib: {title}", "calls/s", workload, (Joblib,), needs=("joblib", *needs)), LEVEL
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import pool_workloads as workloads
 from benchmarks.targets import LEVEL, Target
-from mpqueue._cli.bench.rows import EVERY_PEER, ROWS, SUBMITTERS, Row
+from mpqueue._cli.bench.rows import EVERY_PEER, ROWS, SUBMITTERS, BenchRow
 from mpqueue._cli.bench.subjects import Joblib, Mpire, StandardExecutor, StandardPool
 from mpqueue._cli.bench.workloads import even_jobs, map_items
 from mpqueue._compiled import IN_USE
@@ -46,7 +46,9 @@ NUMPY = ("numpy",)
 
 
 def submit(name, title, workload, ratio, peers=SUBMITTERS, needs=()):
-    return Target(Row(f"submit-{name}", f"submit: {title}", "jobs/s", workload, peers, needs=needs), ratio)
+    return Target(
+        BenchRow(f"submit-{name}", f"submit: {title}", "jobs/s", workload, peers, needs=needs), ratio
+    )
 
 
 def from_script(function):
@@ -54,17 +56,18 @@ def from_script(function):
 
 
 def mapped(name, title, workload, peers=(), ratio=None, needs=()):
-    return Target(Row(f"map-{name}", f"map: {title}", "items/s", workload, peers, needs=needs), ratio)
+    return Target(BenchRow(f"map-{name}", f"map: {title}", "items/s", workload, peers, needs=needs), ratio)
 
 
 def short_maps(name, title, workload):
     return Target(
-        Row(f"map-{name}", f"16 short items, again and again: {title}", "maps/s", workload, STANDARD), 1.5
+        BenchRow(f"map-{name}", f"16 short items, again and again: {title}", "maps/s", workload, STANDARD),
+        1.5,
     )
 
 
 def cost(name, title, unit, workload, peers, ratio=None, bound=None, needs=()):
-    return Target(Row(name, title, unit, workload, peers, False, needs), ratio, bound)
+    return Target(BenchRow(name, title, unit, workload, peers, False, needs), ratio, bound)
 
 
 PLAIN_MAP = mapped("sized", "batches sized by their time", map_items, (Joblib, Mpire), 4)
@@ -97,7 +100,7 @@ TARGETS = [
     short_maps("short-drop-in", "the multiprocessing interface", partial(workloads.short_maps, drop_in=True)),
     mapped("chunksize", "with chunksize", partial(map_items, chunks=8), (StandardPool,), 1),
     Target(
-        Row(
+        BenchRow(
             "copies",
             "shared 4K frames (peers: copies)",
             "frames/s",
@@ -108,7 +111,7 @@ TARGETS = [
         50,
     ),
     Target(
-        Row("100us", "speed-up: 100 µs jobs", "times", partial(even_jobs, microseconds=100), EVERY_PEER),
+        BenchRow("100us", "speed-up: 100 µs jobs", "times", partial(even_jobs, microseconds=100), EVERY_PEER),
         *SPEED_UP,
     ),
     cost(

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.scaling_workloads import backlog, backlog_memory, on_busy_cores, payload
 from benchmarks.targets import LEVEL, Target
-from mpqueue._cli.bench.rows import Row
+from mpqueue._cli.bench.rows import BenchRow
 from mpqueue._cli.bench.subjects import StandardExecutor, StandardPool
 from mpqueue._cli.bench.workloads import map_items, round_trip, submit
 
@@ -17,7 +17,7 @@ STANDARD = (StandardExecutor, StandardPool)
 
 
 def cost(name, title, workload, peers=(), target=None, unit="µs"):
-    return Target(Row(name, title, unit, workload, peers, higher_is_better=False), target)
+    return Target(BenchRow(name, title, unit, workload, peers, higher_is_better=False), target)
 
 
 def payload_cost(size, peers=(), target=None):
@@ -29,7 +29,9 @@ def payload_cost(size, peers=(), target=None):
 def busy(name, unit, workload, higher_is_better=True):
     workload = partial(on_busy_cores, workload=workload)
     title = f"{name} with every core taken"
-    return Target(Row(f"busy-{name}", title, unit, workload, (StandardExecutor,), higher_is_better), LEVEL)
+    return Target(
+        BenchRow(f"busy-{name}", title, unit, workload, (StandardExecutor,), higher_is_better), LEVEL
+    )
 
 
 BACKLOGS = [cost(f"waiting-{n}", "a job in a backlog", partial(backlog, waiting=n)) for n in (10**3, 10**6)]
@@ -39,7 +41,10 @@ TARGETS = [
     *(payload_cost(10**power, STANDARD, 1) for power in range(2, 10)),
     *(
         Target(
-            Row(f"workers-{n}", f"submit with {n} workers", "jobs/s", partial(submit, workers=n), STANDARD), 1
+            BenchRow(
+                f"workers-{n}", f"submit with {n} workers", "jobs/s", partial(submit, workers=n), STANDARD
+            ),
+            1,
         )
         for n in (2, 16, 64)
     ),

@@ -16,7 +16,7 @@ from typing import TypeVar
 import click
 
 from mpqueue._cli.bench.comparison import compare
-from mpqueue._cli.bench.rows import ALL_ROWS, GLIBC, Row
+from mpqueue._cli.bench.rows import ALL_ROWS, GLIBC, BenchRow
 from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, Subject
 from mpqueue._cli.bench.timing import FULL, QUICK
 from mpqueue._cli.invocation import command
@@ -69,7 +69,7 @@ def bench(
     as_json: bool,
     bars: bool,
     quick: bool,
-    rows: list[Row],
+    rows: list[BenchRow],
     subjects: list[type[Subject]],
     rounds: int | None,
     chart_path: Path | None,

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from mpqueue._cli.bench.rows import Row
+from mpqueue._cli.bench.rows import BenchRow
 from mpqueue._cli.bench.subjects import SUBJECTS, Mpqueue, Subject
 from mpqueue._cli.bench.timing import Effort, Sample
 
@@ -49,7 +49,7 @@ def in_clean_process(measure: Callable[[], Sample], variables: Mapping[str, str]
 
 @dataclass
 class Comparison:
-    row: Row
+    row: BenchRow
     samples: dict[str, list[Sample]] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     skipped: str | None = None
@@ -87,7 +87,7 @@ class Comparison:
         return own / other if self.row.higher_is_better else other / own
 
 
-def compare(row: Row, effort: Effort, subjects: Collection[type[Subject]] = SUBJECTS) -> Comparison:
+def compare(row: BenchRow, effort: Effort, subjects: Collection[type[Subject]] = SUBJECTS) -> Comparison:
     if missing := row.missing():
         return Comparison(row, skipped=f"needs {' and '.join(missing)}")
     entrants = [subject for subject in row.subjects if subject in subjects and subject.installed()]

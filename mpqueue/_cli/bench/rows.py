@@ -15,7 +15,7 @@ _NAMES = {"numpy": "NumPy", "PIL": "Pillow", "cv2": "OpenCV"}
 _NAMES |= {"skimage": "scikit-image", "sklearn": "scikit-learn"}
 
 
-class Row(NamedTuple):
+class BenchRow(NamedTuple):
     name: str
     title: str
     unit: str
@@ -40,25 +40,25 @@ _STREAMERS = (subjects.Loky, Joblib, subjects.Mpire)
 _NUMPY = ("numpy",)
 
 
-def _round_trip(name: str, title: str, workload: workloads.Workload, needs: tuple[str, ...] = ()) -> Row:
-    return Row(name, f"round trip: {title}", "µs", workload, (*_MAPPERS, subjects.Pebble), False, needs)
+def _round_trip(name: str, title: str, workload: workloads.Workload, needs: tuple[str, ...] = ()) -> BenchRow:
+    return BenchRow(name, f"round trip: {title}", "µs", workload, (*_MAPPERS, subjects.Pebble), False, needs)
 
 
-def _array_round_trip(kilobytes: int) -> Row:
+def _array_round_trip(kilobytes: int) -> BenchRow:
     workload = partial(workloads.array_round_trip, nbytes=1024 * kilobytes)
     return _round_trip(f"array-{kilobytes}k", f"a {kilobytes} KB array", workload, _NUMPY)
 
 
-def _map(name: str, title: str, make: items.Maker, count: int, needs: tuple[str, ...] = ()) -> Row:
+def _map(name: str, title: str, make: items.Maker, count: int, needs: tuple[str, ...] = ()) -> BenchRow:
     workload = partial(workloads.map_real_items, make=make, count=count)
-    return Row(name, f"map: {title}", "items/s", workload, _MAPPERS, needs=needs)
+    return BenchRow(name, f"map: {title}", "items/s", workload, _MAPPERS, needs=needs)
 
 
-def _real(library: str, job: subjects.Job, count: int, megapixels: int) -> Row:
+def _real(library: str, job: subjects.Job, count: int, megapixels: int) -> BenchRow:
     """`count` photos of 12 megapixels take a second or two."""
     name, peers = _NAMES.get(library, library), (StandardPool, *subjects.THREADS)
     workload = partial(workloads.real_jobs, job=job, megapixels=megapixels, count=count * 12 // megapixels)
-    row = Row(f"{name.lower()}-{megapixels}", f"{name}: {megapixels} MP", "photos/s", workload, peers)
+    row = BenchRow(f"{name.lower()}-{megapixels}", f"{name}: {megapixels} MP", "photos/s", workload, peers)
     one_thread = ("OMP_NUM_THREADS", "1"), ("OPENCV_FOR_THREADS_NUM", "1")
     return row._replace(needs=tuple(sorted({library, "PIL", "numpy"})), peers_environment=one_thread)
 
@@ -74,11 +74,11 @@ GLIBC = ("MALLOC_MMAP_THRESHOLD_", str(320 << 20)), ("MALLOC_TRIM_THRESHOLD_", s
 REAL_JOBS = tuple(_real(*each, megapixels) for each in _REAL for megapixels in (2, 12))
 TUNED = _real(*_REAL[1], 12)._replace(name="tuned", title="NumPy: 12 MP, tuned peer", peers_environment=GLIBC)
 ROWS = (
-    Row("submit", "submit: empty jobs", "jobs/s", workloads.submit, SUBMITTERS),
+    BenchRow("submit", "submit: empty jobs", "jobs/s", workloads.submit, SUBMITTERS),
     _round_trip("round-trip", "an empty job", workloads.round_trip),
     _array_round_trip(1),
     _array_round_trip(10),
-    Row("map", "map: integers", "items/s", workloads.map_items, (StandardPool, subjects.Mpire)),
+    BenchRow("map", "map: integers", "items/s", workloads.map_items, (StandardPool, subjects.Mpire)),
     _map("paths", "Paths", items.paths, 20_000),
     _map("dicts", "small dicts", items.dicts, 40_000),
     _map("dataclasses", "dataclasses", items.records, 20_000),
@@ -88,10 +88,12 @@ ROWS = (
     _map("views", "12 KB tiles, as views", items.tile_views, 2000, _NUMPY),
     _map("large-tiles", "200 KB tiles", partial(items.tiles, side=256), 300, _NUMPY),
     _map("images", "1-megapixel images", items.images, 24, ("numpy", "PIL")),
-    Row("frames", "map: 4K frames, streamed", "frames/s", workloads.frames, _STREAMERS, needs=_NUMPY),
-    Row("shared", "map: shared 4K frames", "frames/s", workloads.shared_frames, (Joblib,), needs=_NUMPY),
-    Row("20us", "speed-up: 20 µs jobs", "times", partial(workloads.even_jobs, microseconds=20), _MAPPERS),
-    Row("skewed", "speed-up: skewed jobs", "times", workloads.skewed_jobs, _MAPPERS),
-    Row("script", "a whole script of one job", "ms", workloads.whole_script, (StandardExecutor,), False),
+    BenchRow("frames", "map: 4K frames, streamed", "frames/s", workloads.frames, _STREAMERS, needs=_NUMPY),
+    BenchRow("shared", "map: shared 4K frames", "frames/s", workloads.shared_frames, (Joblib,), needs=_NUMPY),
+    BenchRow(
+        "20us", "speed-up: 20 µs jobs", "times", partial(workloads.even_jobs, microseconds=20), _MAPPERS
+    ),
+    BenchRow("skewed", "speed-up: skewed jobs", "times", workloads.skewed_jobs, _MAPPERS),
+    BenchRow("script", "a whole script of one job", "ms", workloads.whole_script, (StandardExecutor,), False),
 )
 ALL_ROWS = (*REAL_JOBS, TUNED, *ROWS)
