@@ -28,6 +28,7 @@ from .following.pacing import Pacer
 from .following.pickling import LastingPickler
 from .following.update import GIVEN, Outdated, Request, bring_up_to_date
 from .following.view import VariableView
+from .forking import signals
 from .forking.threads import users_threads
 from .looking.look import AFFORDABLE, Look
 from .looking.names import Name, names_in
@@ -294,7 +295,7 @@ class CallerState(CallerCodec):
             obstacle=(lambda: "the job belongs to a map that has begun") if as_forked else obstacle,
             known=base.view.records if base else {},
             as_forked=as_forked,
-            just_forked=as_forked and just_started and not users_threads(),
+            just_forked=as_forked and just_started and not (users_threads() or signals.any_is_users()),
         )
         return VariableView.of(bring_up_to_date(ledger, request)), context
 

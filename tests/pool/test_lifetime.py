@@ -122,6 +122,21 @@ def test_a_signal_handler_may_submit_while_the_pool_starts(programs):
     """)
 
 
+def test_jobs_see_what_a_signal_handler_changes_just_after_the_fork(programs):
+    programs.run(f"""{SIGNAL_AT_THE_START}
+        def read():
+            return stopping
+        def handler(*_):
+            global stopping
+            stopping = True
+        stopping = False
+        signal.signal(signum := signal.SIGTERM, handler)
+        with Pool(1) as pool:
+            pool.submit(read).result()
+            assert pool.submit(read).result()
+    """)
+
+
 def test_an_event_loop_hears_once_of_a_signal_that_comes_while_the_pool_starts(programs):
     programs.run(f"""{SIGNAL_AT_THE_START}
         import asyncio

@@ -58,6 +58,17 @@ def for_workers() -> dict[int, Handler]:
 
 def is_portable(handler: object) -> bool:
     """Whether a copy can mean the same. A library's closure or method, such as a server's, acts on the caller."""
-    while isinstance(handler, functools.partial):
-        handler = handler.func
-    return modules.is_users(getattr(handler, "__module__", None) or "") or naming.is_importable(handler)
+    return _is_users(handler) or naming.is_importable(_function_of(handler))
+
+
+def any_is_users() -> bool:
+    """If so, the program's variables can change at any moment, as they can beside a thread."""
+    return any(map(_is_users, installed().values()))
+
+
+def _is_users(handler: object) -> bool:
+    return modules.is_users(getattr(_function_of(handler), "__module__", None) or "")
+
+
+def _function_of(handler: object) -> object:
+    return _function_of(handler.func) if isinstance(handler, functools.partial) else handler
