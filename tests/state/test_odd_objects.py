@@ -126,6 +126,12 @@ EDITS = {
     "ufunc": (lambda: np.frompyfunc(scaled, 1, 1), set_rate, lambda: STATE(1)),
     "partial's attribute": (lambda: functools.partial(max), tag, lambda: getattr(STATE, "tag", None)),
     "ordered dict's attribute": (collections.OrderedDict, tag, lambda: getattr(STATE, "tag", None)),
+    "fill value": (
+        lambda: np.ma.masked_array([1.0, 2.0], [0, 1]),
+        lambda each: each.set_fill_value(7),
+        lambda: STATE.filled().tolist(),
+    ),
+    "bound of a deque": (collections.deque, lambda each: each.__init__((), 3), lambda: STATE.maxlen),
     "counter": (itertools.count, next, lambda: repr(STATE)),
 }
 
@@ -158,6 +164,13 @@ def test_constants_that_look_alike_are_told_apart(make_pool, values):
     for value in values:
         STATE = value
         assert pool.submit(job).result() == job()
+
+
+@pytest.mark.parametrize("dtype", ["i1", "f4", "f2", "c8", "U3", "O", "M8[s]", "i4,f4"])
+def test_to_ask_for_a_fill_value_is_no_edit(dtype):
+    array = np.ma.zeros(3, dtype)
+    before = Look(array).digest
+    assert array.fill_value is not None and Look(array).digest == before
 
 
 def database(value):

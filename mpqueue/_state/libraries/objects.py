@@ -82,6 +82,13 @@ def _array(original: object) -> list[Any]:
     return [*layout, sample, Contents(array.nbytes, lambda: _pieces_of(array), owner)]
 
 
+def _masked_array(array: object) -> list[Any]:
+    """Mere use replaces a missing fill value by the default, so that stands in for it."""
+    numpy, fill = sys.modules["numpy"], attributes_of(array).get("_fill_value")
+    fill = numpy.ma.default_fill_value(_as_ndarray(array).dtype) if fill is None else fill
+    return [*_array(array), numpy.asarray(fill).tolist()]
+
+
 def _pieces_of(array: Any) -> Iterator[Any]:
     numpy = sys.modules["numpy"]
     if array.dtype.hasobject:
@@ -136,6 +143,7 @@ def _arrow(data: Any) -> list[Any]:
 
 ARRAYS: dict[str, Parts] = {
     "numpy.ndarray": _array,
+    "numpy.MaskedArray": _masked_array,
     "torch.Tensor": _tensor,
     "builtins.ImagingCore": _pixels,
     **dict.fromkeys(("builtins.bytearray", "array.array", "_ctypes.Array"), _buffer),

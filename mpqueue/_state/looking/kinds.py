@@ -79,6 +79,10 @@ def _members(cls: Any) -> Parts:
     return lambda container: chain.from_iterable(map(cls.__iter__, [container]))
 
 
+def _deque(queue: object) -> Iterable[Any]:
+    return chain([vars(collections.deque)["maxlen"].__get__(queue)], _members(collections.deque)(queue))
+
+
 def _ordered_items(mapping: object) -> Iterable[Any]:
     """Its own iterator would hash the keys, which may run the user's code. The collector has them in order."""
     attributes = attributes_of(mapping)
@@ -133,7 +137,8 @@ _CONTAINERS: dict[type, Anatomy] = {
     ),
     dict: Anatomy(Kind.CONTAINER, _items, True, dict.__len__),
     list: Anatomy(Kind.CONTAINER, list.__iter__, True, list.__len__),
-    **{cls: Anatomy(Kind.CONTAINER, _members(cls), True, cls.__len__) for cls in (set, collections.deque)},
+    set: Anatomy(Kind.CONTAINER, _members(set), True, set.__len__),
+    collections.deque: Anatomy(Kind.CONTAINER, _deque, True, collections.deque.__len__),
     **{cls: Anatomy(Kind.FROZEN, cls.__iter__, True, cls.__len__) for cls in (tuple, frozenset)},
     **{
         cls: Anatomy(Kind.FROZEN, vars(cls)["__getnewargs__"], True)
