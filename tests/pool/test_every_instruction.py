@@ -17,6 +17,8 @@ import pytest
 
 import mpqueue
 from mpqueue import _compiled
+from mpqueue._engine.maps.batcher import Batcher
+from mpqueue._engine.maps.map import Map
 from tests import jobs
 from tests.jobs import eventually
 from tests.programs import EXHAUSTIVE
@@ -248,6 +250,25 @@ def test_ctrl_c_at_any_point_of_a_map_that_its_reader_sends_and_settles_leaves_a
         for _ in interrupt_everywhere(step, stride):
             pool.drain(20)
             step()
+
+
+def test_a_batch_that_is_sent_between_ctrl_c_and_the_cancelling_of_its_map_ends(make_pool, gate, monkeypatch):
+    def stage_and_interrupt(batcher, batch, stage=Batcher.stage):
+        stage(batcher, batch)
+        raise KeyboardInterrupt
+
+    def cancel_late(map, cancel=Map.cancel):
+        pool._engine.wake()
+        gate.await_jobs()
+        cancel(map)
+
+    pool = make_pool(1)
+    monkeypatch.setattr(Batcher, "stage", stage_and_interrupt)
+    monkeypatch.setattr(Map, "cancel", cancel_late)
+    with pytest.raises(KeyboardInterrupt):
+        pool.map(gate, [1])
+    gate.open()
+    pool.drain(20)
 
 
 @pytest.mark.parametrize("call", ["submit", "map"])

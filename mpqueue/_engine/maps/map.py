@@ -205,8 +205,9 @@ class Map:
             channel.settle(batch, FAILED, StoredError.of(self._duplicate(holder, batch.ids[0], batch.label)))
         else:
             batch.refusal = cause
-            self.batcher.stage(batch)
+            # In this order: after Ctrl-C between the two, a staged batch could be sent and its report go unheard.
             channel.adopt(batch, counted=False)
+            self.batcher.stage(batch)
             self._host.announce("submitted", batch)
 
     def stand_in_for(self, job_id: Any) -> Job:
