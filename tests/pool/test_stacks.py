@@ -108,6 +108,16 @@ def test_the_dump_of_a_crash_on_free_threaded_python_is_read(tmp_path):
         assert frames_in(file.text(of_crash=True)) == ["decode"]
 
 
+def test_a_dump_that_a_kill_has_cut_off_does_not_hide_the_one_before(tmp_path):
+    (dump := tmp_path / "dump").write_text(
+        'Stack (most recent call first):\n  File "photos.py", line 3 in decode\n'
+        f'  File "{mpqueue._worker.template.__file__}", line 1 in run\n'
+        'Stack (most recent call first):\n  File "pho'
+    )
+    with contextlib.closing(StackFile(os.open(dump, os.O_RDONLY))) as file:
+        assert frames_in(file.text()) == ["decode"]
+
+
 def test_a_crash_deep_in_a_thread_and_one_in_the_initializer_show_their_stacks(make_pool):
     def descend(depth):
         return descend(depth - 1) if depth else ctypes.string_at(0)

@@ -49,7 +49,7 @@ class StackFile:
 
     def force(self, pid: int) -> None:
         """Have the stack written even from inside C, unless the worker has begun to write it."""
-        if self._file is not None and not self._last_dump():
+        if self._file is not None and not self._dumps()[-1]:
             tree.send(pid, stacks.FORCE)
 
     def forget(self) -> None:
@@ -62,14 +62,17 @@ class StackFile:
                     self._start = 0
 
     def is_complete(self) -> bool:
-        """Whether there is nothing more to wait for. A dump ends with the main thread's outermost frames."""
-        dump = self._last_dump()
-        return self._file is None or dump.endswith(_CUT_SHORT) or template.__file__ in _unescape(dump)
+        """Whether there is nothing more to wait for."""
+        return self._file is None or _is_whole(self._dumps()[-1])
 
     def text(self, *, of_crash: bool = False) -> str:
         """The last stack that was written. The main thread, which runs the job, comes first."""
-        if not (dump := self._last_dump()) or (of_crash and not dump.startswith("Fatal")):
+        *earlier, dump = self._dumps()
+        if of_crash and not dump.startswith("Fatal"):
             return ""
+        if not (of_crash or _is_whole(dump)):
+            # A worker that was asked twice may be killed in its second answer.
+            dump = next(filter(_is_whole, reversed(earlier)), dump)
         return "".join(
             f"{title if number else 'Stack'} (most recent call last):\n{frames}"
             for number, (title, lines) in enumerate(reversed(re.findall(_THREAD, _unescape(dump))))
@@ -92,12 +95,17 @@ class StackFile:
         while not self.is_complete() and time.monotonic() < deadline:
             time.sleep(0.001)
 
-    def _last_dump(self) -> str:
+    def _dumps(self) -> list[str]:
         with self._mutex:
             if self._file is None:
-                return ""
+                return [""]
             written = os.pread(self._file, max(0, os.fstat(self._file).st_size - self._start), self._start)
-        return re.split(_DUMP, written.decode(errors="replace"))[-1]
+        return re.split(_DUMP, written.decode(errors="replace"))
+
+
+def _is_whole(dump: str) -> bool:
+    """A dump ends with the main thread's outermost frames."""
+    return dump.endswith(_CUT_SHORT) or template.__file__ in _unescape(dump)
 
 
 def _format(lines: str) -> str:
