@@ -314,3 +314,15 @@ def test_a_map_that_is_cancelled_as_its_input_ends_does_not_pass_for_complete(po
 def test_a_worker_that_retires_within_a_batch_loads_the_items_that_it_may_still_run(make_pool):
     items = [(n, (n,)) for n in range(100)]
     assert list(make_pool(max_tasks_per_child=7).map(len, items)) == [2] * 100
+
+
+def note_slowly(path, number):
+    time.sleep(0.05 * (number % 300 == 299))  # which cuts its batch short
+    jobs.note(path, number)
+
+
+@pytest.mark.parametrize(("workers", "options"), [(1, {}), (2, {"max_running": 1})])
+def test_items_that_run_one_at_a_time_run_in_their_order(make_pool, tmp_path, workers, options):
+    view = make_pool(workers).options(**options)
+    list(view.map(functools.partial(note_slowly, tmp_path / "ran"), range(1500)))
+    assert jobs.notes(tmp_path / "ran") == [str(number) for number in range(1500)]

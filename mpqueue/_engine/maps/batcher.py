@@ -40,6 +40,9 @@ class Batcher:
         if not staged or len(self.sent) >= 4 * workers or (batch := staged[0]).start > last_start:
             return None
         if not plan.chunksize:
+            # Items that run one at a time keep their order. A batch may be cut short, so none is sent behind it.
+            if plan.options.width == 1 and any(each.weight > 1 for each in self.sent):
+                return None
             unsent = total - ended - sum([each.weight for each in self.sent])
             most = min(most, batch.pace.size_for(unsent, workers, total))
         size = int(max(1, min(most, batch.weight)))

@@ -351,8 +351,7 @@ def _stages_of(engine: Engine, steps: Sequence[Step], *, kept: bool) -> list[Sta
         calls = [Call(step.kind, step.fn, at, seed) for at, step in zip(positions, group, strict=True)]
         name, batched = "+".join(step.name for step in group), bool(group[0].batch)
         fn = StageFunction(name, calls, key, batched=batched, kept=kept, local=inline or bool(threads))
-        width = min([workers, *(cap.most for cap in options.caps)])
-        if options.parent and options.caps != options.parent.caps and width < workers:
-            options.caps[-1].workers = [next(homes) % workers for _ in range(width)]
-        stages.append(ThreadStage(group, fn, threads) if threads else WorkerStage(group, fn, width))
+        if options.parent and options.caps != options.parent.caps and options.width < workers:
+            options.caps[-1].workers = [next(homes) % workers for _ in range(options.width)]
+        stages.append(ThreadStage(group, fn, threads) if threads else WorkerStage(group, fn, options.width))
     return stages
