@@ -453,12 +453,13 @@ class Scheduler:
                         self._refuse(other)
         if kind == "failed" or job.refusal is not None or self._lifecycle.state >= State.STOPPING:
             return self.events.post(self._fail, job, stored, ran)
-        job.number += 1
-        if attempt := job.attempt:
-            self.events.post(self._announcer.job, kind, attempt, time.monotonic_ns(), error)
-            job.attempt = attempt._replace(number=job.number, worker=None, times=(), start_told=False)
-        self.retried += job.weight
-        self._channel.hold(job)
+        with self._channel.mutex:  # so that whoever learns of the retry can cancel it
+            job.number += 1
+            if attempt := job.attempt:
+                self.events.post(self._announcer.job, kind, attempt, time.monotonic_ns(), error)
+                job.attempt = attempt._replace(number=job.number, worker=None, times=(), start_told=False)
+            self.retried += job.weight
+            self._channel.hold(job)
         heapq.heappush(self._retries, (now + delay, job.ticket, job, error))
 
     def _fail(self, job: Job, stored: StoredError, ran: bool) -> None:
