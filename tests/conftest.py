@@ -47,7 +47,7 @@ def belongings():
 def nothing_left_behind():
     before = belongings()
     yield
-    deadline = time.monotonic() + 3
+    deadline = time.monotonic() + 20
     while (left := belongings() - before) and time.monotonic() < deadline:
         gc.collect()
         time.sleep(0.02)

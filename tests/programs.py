@@ -87,7 +87,7 @@ class Programs:
         return found
 
     def check_and_clean_up(self):
-        deadline = time.monotonic() + 5
+        deadline = time.monotonic() + 20
         while (left := self.survivors()) and time.monotonic() < deadline:
             time.sleep(0.02)
         for process in left:

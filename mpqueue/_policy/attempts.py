@@ -81,9 +81,8 @@ class Attempts:
             del self._open_until[name]
         elif probe:
             self._open_until[name] = now + breaker.cooldown
-        elif (
-            succeeded or name in self._open_until
-        ):  # a straggler that ends while the circuit is open changes nothing
+        elif succeeded or name in self._open_until:
+            # A straggler that ends while the circuit is open changes nothing.
             self._streaks.pop(name, None)
         else:
             streak = self._streaks.setdefault(name, deque(maxlen=breaker.failures))

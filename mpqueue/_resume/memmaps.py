@@ -48,9 +48,8 @@ class _MarkedFile:
         stamp, sample = self._first
         marks = record.get("marks", [])
         found = sum(sample[at : at + 1] == bytes([byte]) for at, byte in marks)
-        if (
-            record.get("stamp", stamp) == stamp
-        ):  # A file that is made anew within one tick keeps its time too.
+        # A file that is made anew within one tick keeps its time too.
+        if record.get("stamp", stamp) == stamp:
             return found > 0 or not marks
         return 2 * found > len(marks)  # A job that was killed may have changed a few.
 

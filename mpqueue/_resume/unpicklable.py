@@ -116,9 +116,8 @@ def _stream(stream: Any) -> tuple[Any, ...]:
             break
         if isinstance(stream, io.BytesIO | io.StringIO):
             return (stream,)
-        if (
-            type(stream) is io.FileIO
-        ):  # One with no name is a temporary file, whose stamp is new in every run.
+        # One with no name is a temporary file, whose stamp is new in every run.
+        if type(stream) is io.FileIO:
             return _opaque_if(stream.readable() and not os.fstat(stream.fileno()).st_nlink)
         stream = next(filter(None, (getattr(stream, name, None) for name in _INNER_STREAMS)), None)
     return ()

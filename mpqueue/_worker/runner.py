@@ -64,7 +64,7 @@ class Identity(NamedTuple):
     """Its view's seed, and its number among that view's jobs."""
 
 
-class Work(NamedTuple):
+class BatchPayload(NamedTuple):
     """The payload of a batch or a chunk. It travels as a plain tuple."""
 
     forms: bytes
@@ -122,7 +122,7 @@ class Runner:
         self._seeder: Seeder | None = None
         self._claim: Claim | None = None
         self._identity: tuple[Claim, Identity] | None = None
-        self._work: tuple[Claim, Work] | None = None
+        self._work: tuple[Claim, BatchPayload] | None = None
 
     def run(self, claim: Claim) -> tuple[int, bytes]:
         """The kind and payload of the job's report."""
@@ -210,10 +210,10 @@ class Runner:
         )
 
     def _run_items(
-        self, run: Callable[[Claim, Work, Any], tuple[int, bytes]], claim: Claim
+        self, run: Callable[[Claim, BatchPayload, Any], tuple[int, bytes]], claim: Claim
     ) -> tuple[int, bytes]:
         """`run` gets what to call for each item."""
-        work, fn, row = Work(*self._load(claim[4])), self._scope.function, self._words
+        work, fn, row = BatchPayload(*self._load(claim[4])), self._scope.function, self._words
         self._work = claim, work._replace(entries=None)
         call, sizes, seed = fn, work.sizes, work.seed
         if sizes:
@@ -234,7 +234,7 @@ class Runner:
     def _run_errand(self, call: Any, errands: Sequence[Errand], folder: str, *args: Any) -> Any:
         return run_errand(errands[self._words[ITEMS]], folder, call, args)
 
-    def _run_batch(self, claim: Claim, work: Work, fn: Any) -> tuple[int, bytes]:
+    def _run_batch(self, claim: Claim, work: BatchPayload, fn: Any) -> tuple[int, bytes]:
         """Each outcome is on the tray before the next item starts, so a crash costs one item."""
         entries, item_forms, star = work.entries[: self.allowance - self.done + 1], work.forms, work.star
         row, dumps = primitives.words(self._words), _dumps
@@ -305,7 +305,7 @@ class Runner:
     def _view(self, reference: bytes | None) -> memoryview | None:
         return self._codec.arena.view(reference) if reference else None
 
-    def _run_chunk(self, claim: Claim, work: Work, fn: Any) -> tuple[int, bytes]:
+    def _run_chunk(self, claim: Claim, work: BatchPayload, fn: Any) -> tuple[int, bytes]:
         """Reports stretches of neighbouring items: how many, whether they failed, and one packet for them all."""
         (packet, first, end), star = work.entries, work.star
         whole = self._load(packet)

@@ -256,9 +256,8 @@ def test_tasks_push_further_jobs_from_workers(tmp_path, monkeypatch, template, h
     command = [sys.executable, "-W", "error", "-c", script, store, template]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=30)
     assert (done.stdout, done.stderr) == ("AA AB BA BB aa ab ba bb\n", "")
-    eventually(
-        lambda: not list(tmp_path.glob("mpqueue-*"))
-    )  # A shell removes those of a process that was killed.
+    # A shell removes those of a process that was killed.
+    eventually(lambda: not list(tmp_path.glob("mpqueue-*")))
 
 
 @pytest.mark.parametrize("template", ["fork", "fresh"])

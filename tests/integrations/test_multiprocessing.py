@@ -335,9 +335,8 @@ def test_nothing_waits_for_ever_on_a_terminated_pool(tmp_path):
             pool.map_async(abs, [1], callback=id).get,
             pool.imap(abs, iter(never.get, None)).next,
         ]
-        until(
-            (tmp_path / "gate.awaited").exists
-        )  # or the worker could take a quick job as that one is cancelled
+        # Without this wait, the worker could take a quick job as that one is cancelled
+        until((tmp_path / "gate.awaited").exists)
     pool.join()
     never.put(1)
     for wait in waits:

@@ -61,9 +61,8 @@ def test_cancelling_the_task_kills_the_job(make_pool, gate, call):
             task = asyncio.ensure_future(
                 pool.arun(gate) if call == "arun" else anext(pool.amap(gate, range(9)))
             )
-            await asyncio.sleep(
-                0
-            )  # A map runs from its call, but the task waits for it only once it has begun.
+            # A map runs from its call, but the task waits for it only once it has begun.
+            await asyncio.sleep(0)
             jobs.eventually(lambda: pool.stats().running)
             task.cancel()
             assert await pool.arun(abs, -1) == 1 and task.cancelled()

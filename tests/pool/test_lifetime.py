@@ -292,9 +292,8 @@ def test_an_idle_pool_sleeps_and_gives_its_memory_back(pool):
     def sleeps():
         before = switches()
         time.sleep(0.5)
-        return (
-            switches() - before < 4
-        )  # The template looks once a second. Whatever is busy looks twenty times.
+        # The template looks once a second. Whatever is busy looks twenty times.
+        return switches() - before < 4
 
     pool.submit(jobs.echo, bytes(20 << 20)).result()
     eventually(lambda: os.fstat(pool._engine.caller_state.arena.files[0]).st_blocks < 200)

@@ -113,9 +113,8 @@ def test_a_pool_that_cannot_restart_says_why_once(make_pool, script, gate, tmp_p
         for n in 1, 2:
             STATE[:] = [Forgetful(n=n)]
             assert pool.submit(read_state).result() == [{}]
-    assert (
-        sum("has taken" not in str(each.message) for each in caught) == 1
-    )  # The cost depends on the machine.
+    # The cost depends on the machine.
+    assert sum("has taken" not in str(each.message) for each in caught) == 1
     assert pool.stats().restarts == 0
     gate.open(), held and held.close()
 

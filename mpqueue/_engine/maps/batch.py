@@ -17,7 +17,7 @@ from ..._policy.redaction import digest
 from ..._state.scope import Scope
 from ..._tuples import NamedTuple
 from ..._worker.context import generated_id
-from ..._worker.runner import Work
+from ..._worker.runner import BatchPayload
 from ..job import PACKED, Job
 from ..stored_error import StoredError
 from .capture import Captured, MapPlan, Screening
@@ -168,7 +168,7 @@ class Batch(Job):
             if self.weight >= FEWEST and _SMALLEST_CARGO <= result_bytes <= LARGEST_SAMPLE:
                 block = codec.arena.reserve(min(MOST_CARGO, self.weight * result_bytes * 5 // 4))
                 self.room = Room(block, codec.arena.view(block.reference)) if block else None
-        work = Work(
+        work = BatchPayload(
             forms=captured.forms[self.first : self.first + self.weight],
             entries=entries,
             preamble=captured.preamble,
@@ -190,7 +190,7 @@ class Batch(Job):
     # The way back.
 
     def stretches_in(self, codec: Codec, report: Detached) -> tuple[list[Stretch], list[int] | None]:
-        """What a worker has reported, and the times that `Work.timed` has asked for."""
+        """What a worker has reported, and the times that `BatchPayload.timed` has asked for."""
         if self.plan.chunksize:
             reported, times = codec.unpack(report)
             return [self._stretch_of(codec, *stretch) for stretch in reported], times

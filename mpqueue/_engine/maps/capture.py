@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from ..._resume.keeper import Entry, Keeper
 
 _FIRST_GUESS = 64
-_new = tuple.__new__  # It takes half the time of `Item(...)`.
+_new = tuple.__new__  # It takes half the time of `CapturedItem(...)`.
 
 
 class MapPlan(NamedTuple):
@@ -87,7 +87,7 @@ class Screening(NamedTuple):
 _UNSCREENED = Screening()
 
 
-class Item(NamedTuple):
+class CapturedItem(NamedTuple):
     value: Any
     form: int
     entry: Any
@@ -96,7 +96,7 @@ class Item(NamedTuple):
 
 
 class Captured(NamedTuple):
-    """Neighbouring items, with a column for each field of `Item`, so that a slice of a list can be one as it is."""
+    """Neighbouring items, with a column for each of their fields, so that a slice of a list can be one as it is."""
 
     values: Sequence[Any]
     screenings: Sequence[Screening]
@@ -138,7 +138,7 @@ class Capturer:
         )
         self._in_bulk = source.is_sequence and not (self._sized or plan.keeper or fn_travels)
         self._expected = _FIRST_GUESS  # how many items the next capture will hold
-        self._items: deque[Item] = deque()
+        self._items: deque[CapturedItem] = deque()
         self._packer: Packer | None = None
         self._cargo: bytes | None = None
         self._first = 0  # the index of the packer's first item
@@ -163,7 +163,7 @@ class Capturer:
         after_kept = False
         for value in values:
             item = (
-                _new(Item, (value, ATOM, value, _UNSCREENED))
+                _new(CapturedItem, (value, ATOM, value, _UNSCREENED))
                 if type(value) in atoms
                 else self._item_of(value, packer)
             )
@@ -208,7 +208,7 @@ class Capturer:
 
     def _capture_chunk(self, values: Iterable[Any]) -> Captured:
         """Its items are pickled as one."""
-        packer, items, sent = self._new_packer(0), list[Item](), values
+        packer, items, sent = self._new_packer(0), list[CapturedItem](), values
         screenings: Sequence[Screening] = ()
         if self._in_bulk and not self._screened:
             assert isinstance(values, Sequence)
@@ -217,7 +217,7 @@ class Capturer:
             atoms = () if self._screened else ATOMS
             for value in values:
                 items.append(
-                    _new(Item, (value, ATOM, value, _UNSCREENED))
+                    _new(CapturedItem, (value, ATOM, value, _UNSCREENED))
                     if type(value) in atoms
                     else self._item_of(value, packer)
                 )
@@ -281,7 +281,7 @@ class Capturer:
         if packer.names:
             self.scope = self.caller_state.widen(self.scope, packer.names)
 
-    def _item_of(self, value: Any, packer: Packer) -> Item:
+    def _item_of(self, value: Any, packer: Packer) -> CapturedItem:
         args, before = value if self.source.star else (value,), packer.nbytes
         skip, lookup = self._look_up(value, args) if self.plan.keeper or self.source.stages else (None, None)
         form, entry = ATOM, None
@@ -304,10 +304,10 @@ class Capturer:
                 packer.limit = -1  # Its names may be why, and must not fail the next item too.
         if self._screened:
             return _new(
-                Item,
+                CapturedItem,
                 (value, form, entry, self._screen(self.count, value, packer.nbytes - before, skip, lookup)),
             )
-        return _new(Item, (value, form, entry, Screening(skip) if skip else _UNSCREENED))
+        return _new(CapturedItem, (value, form, entry, Screening(skip) if skip else _UNSCREENED))
 
     # The policies that have a say before an item becomes a job.
 
@@ -366,6 +366,6 @@ class Capturer:
             return 0
 
 
-def _columns(items: list[Item]) -> list[Sequence[Any]]:
+def _columns(items: list[CapturedItem]) -> list[Sequence[Any]]:
     """`zip` would make an iterator for each item, and so keep the garbage collector busy."""
-    return [tuple(map(itemgetter(field), items)) for field in range(len(Item._fields))]
+    return [tuple(map(itemgetter(field), items)) for field in range(len(CapturedItem._fields))]

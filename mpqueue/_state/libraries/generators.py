@@ -58,9 +58,8 @@ def is_generator(obj: object) -> bool:
     if not is_generator_class(type(obj)):
         return False
     source, torch = source_of(obj), loaded("torch")
-    if _is_numpys(
-        obj, "SeedSequence"
-    ):  # Its children are each meant for one job, which must get exactly that seed.
+    # Its children are each meant for one job, which must get exactly that seed.
+    if _is_numpys(obj, "SeedSequence"):
         return not source.spawn_key
     return not (
         is_hidden_generator(source)
