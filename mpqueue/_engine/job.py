@@ -68,7 +68,7 @@ class JobOptions:
         self.caps: tuple[Cap, ...] = parent.caps if parent else ()
         if "max_running" in own:
             self.caps += (Cap(checks.count("max_running", own["max_running"])),)
-        self.width = min([settings.workers, *(cap.most for cap in self.caps)])
+        self.width = min([settings.workers] + [cap.most for cap in self.caps])
         """How many of its jobs can run at once."""
         self.limited = memory is not None or bool(self.caps)
         """Whether its jobs wait for admission."""
