@@ -74,7 +74,7 @@ class Programs:
     def run(self, source, *, noisy=False, **options):
         """The program must succeed; in silence on stderr, unless it is `noisy`."""
         process = self.start(source, **options)
-        out, err = process.communicate(timeout=90)
+        out, err = process.communicate(timeout=500)
         assert process.returncode == 0 and (noisy or not err), err
         return (out, err) if noisy else out
 

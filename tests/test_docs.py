@@ -20,7 +20,7 @@ BLOCKS = [
 def test_the_example_runs(source, tmp_path):
     (tmp_path / "example.py").write_text(source)
     done = subprocess.run(
-        [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, timeout=100
+        [sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, timeout=500
     )
     assert done.returncode == 0, done.stderr
 

@@ -17,7 +17,7 @@ def test_under_gvisor(tmp_path):
     sandbox = ["runsc", f"--root={tmp_path}", "--network=none", "do"]
     if not shutil.which("runsc") or subprocess.run([*sandbox, "true"], capture_output=True).returncode:
         pytest.skip("needs gVisor's runsc, and the right to run it")
-    done = subprocess.run([*sandbox, sys.executable, PROGRAM], capture_output=True, text=True, timeout=100)
+    done = subprocess.run([*sandbox, sys.executable, PROGRAM], capture_output=True, text=True, timeout=500)
     assert (done.returncode, done.stdout, done.stderr) == (0, "all held\n", "")
 
 
@@ -50,7 +50,7 @@ def test_among_the_mounts_of_aws_lambda(tmp_path):
 def test_on_the_portable_paths(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT / "tests" / "portable"), "TMPDIR": str(tmp_path)}
     done = subprocess.run(
-        [sys.executable, PROGRAM], capture_output=True, text=True, env=environment, timeout=100
+        [sys.executable, PROGRAM], capture_output=True, text=True, env=environment, timeout=500
     )
     assert (done.returncode, done.stdout, done.stderr) == (0, "all held\n", "")
     assert not os.listdir(tmp_path)

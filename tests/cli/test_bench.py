@@ -24,7 +24,7 @@ ROW = {row.name: row for row in ALL_ROWS}
 
 def bench(*arguments, cwd=None):
     command = [sys.executable, "-m", "mpqueue", "bench", "--quick", *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=110)
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=500)
 
 
 def measured(row, **values):

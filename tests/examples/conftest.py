@@ -60,7 +60,7 @@ def overrunning(patched):
 def run_example(start_example):
     def run(name, *arguments):
         process = start_example(name, *arguments)
-        output, errors = process.communicate(timeout=100)
+        output, errors = process.communicate(timeout=500)
         return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
     return run

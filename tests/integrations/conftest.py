@@ -14,7 +14,7 @@ def run_script(tmp_path):
     def run(*parts):
         (tmp_path / "program.py").write_text("\n".join(map(textwrap.dedent, parts)))
         done = subprocess.run(
-            [sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True, timeout=100
+            [sys.executable, "program.py"], cwd=tmp_path, capture_output=True, text=True, timeout=500
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done

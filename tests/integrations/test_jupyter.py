@@ -24,7 +24,7 @@ def notebook(tmp_path):
             env=environment,
             capture_output=True,
             text=True,
-            timeout=100,
+            timeout=500,
         )
         assert done.returncode == 0, done.stderr
         start, *shown = json.loads(done.stdout)

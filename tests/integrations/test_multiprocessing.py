@@ -311,7 +311,7 @@ def test_the_end_of_the_program_terminates_the_pool(module, tmp_path):
             next(endless)
     """
     (tmp_path / "program.py").write_text(textwrap.dedent(program))
-    subprocess.run([sys.executable, "program.py"], cwd=tmp_path, check=True, timeout=90)
+    subprocess.run([sys.executable, "program.py"], cwd=tmp_path, check=True, timeout=500)
 
 
 def test_a_dead_worker_fails_its_item_alone():

@@ -21,8 +21,6 @@ PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-cache-d
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 COMPILES = not sysconfig.get_config_var("Py_GIL_DISABLED")
 
-pytestmark = pytest.mark.timeout(600)  # to compile takes minutes on a machine that is busy
-
 
 def run(*command, cwd, exit_code=0, **variables):
     environment = {

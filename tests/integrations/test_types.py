@@ -12,8 +12,6 @@ WRONG = {
     number for number, line in enumerate(PROGRAM.read_text().splitlines(), 1) if line.endswith("# wrong")
 }
 
-pytestmark = pytest.mark.timeout(600)  # A checker with no cache takes minutes on a machine that is busy.
-
 
 @pytest.fixture
 def check(tmp_path):

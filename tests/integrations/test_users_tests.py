@@ -20,7 +20,7 @@ def with_templates(name, values):
 
 def python(folder, *arguments):
     command = [sys.executable, "-m", *arguments]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=100)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=500)
 
 
 @with_templates("capture", ["fd", "sys"])

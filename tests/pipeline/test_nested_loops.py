@@ -59,7 +59,6 @@ def loops(value, steps, number=0):
         yield from loops(each, steps, number + 1)
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize("inline", [False, True])
 def test_a_pipeline_gives_what_the_nested_loops_would(make_pool, tmp_path, inline):
     pool, files = make_pool(inline=inline), (tmp_path / f"{n}.ckpt" for n in itertools.count())

@@ -250,7 +250,6 @@ def test_the_texts_of_an_item_are_its_strings_and_paths_and_not_its_field_names(
     assert sorted(notes.texts) == list("abcdefgh")
 
 
-@pytest.mark.timeout(600)  # Each of its seventy maps searches pandas and other large libraries.
 def test_an_edit_is_noticed_wherever_it_hides_and_nothing_is_redone_without_one(tmp_path):
     def run(number, seed):
         source = Path(__file__).with_name("edited_program.py").read_text()

@@ -15,8 +15,6 @@ from tests import jobs
 from tests.programs import EXHAUSTIVE
 from tests.state import awkward
 
-pytestmark = pytest.mark.timeout(600)  # In the exhaustive run, a test forks its workers hundreds of times.
-
 READERS = awkward.read_all, awkward.read_one, awkward.read_attribute
 
 
