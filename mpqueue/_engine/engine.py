@@ -239,7 +239,7 @@ class Engine:
             try:
                 scope = self.caller_state.freeze(fn)
             except pickle.PicklingError:
-                self.lifecycle.refuse_if_closed()  # Another thread may have closed the caller_state meanwhile.
+                self.lifecycle.refuse_if_closed()  # Another thread may have closed the pool meanwhile.
                 raise
         self.caller_state.issue_warnings()
         return scope

@@ -100,10 +100,8 @@ class CallerState(CallerCodec):
 
     def _begin(self, template: socket.socket | None, settings: Values, setup: object) -> None:
         self._hang_up()
-        self.guards, self._ledger = (
-            {},
-            Ledger(self, self.pacer, self._ledger, template, follows=self._follows),
-        )
+        ledger = Ledger(self, self.pacer, self._ledger, template, follows=self._follows)
+        self.guards, self._ledger = {}, ledger
         if self._is_closed:  # Another thread has shut the pool down during a restart.
             self._hang_up()
         self._settings_at_start = settings

@@ -11,9 +11,8 @@ import mpqueue._state.forking.threads
 from mpqueue import Pool
 
 mpqueue._engine.processes.deadlock.PATIENCE = 2
-mpqueue._state.forking.threads.PATIENCE = (
-    60  # A thread that waits for a core looks like one in a native call.
-)
+# A thread that waits for a core looks like one in a native call.
+mpqueue._state.forking.threads.PATIENCE = 60
 
 
 def check(job):

@@ -116,17 +116,10 @@ class Capturer:
     """One thread at a time calls `capture`. Any may call `take`, under the channel's mutex."""
 
     def __init__(
-        self,
-        caller_state: CallerState,
-        plan: MapPlan,
-        source: Source,
-        scope: Scope,
-        fn: Any,
-        *,
-        fn_travels: bool,
+        self, state: CallerState, plan: MapPlan, source: Source, scope: Scope, fn: Any, *, fn_travels: bool
     ) -> None:
         """If `fn_travels`, it goes with each item, and is not in the scope."""
-        self.caller_state, self.plan, self.source, self.scope = caller_state, plan, source, scope
+        self.state, self.plan, self.source, self.scope = state, plan, source, scope
         self.count = 0
         """How many items have been read."""
         self._fn = fn if fn_travels else None
@@ -255,19 +248,13 @@ class Capturer:
         expected = 0 if self._sized or self._fn is not None else min(most, self._expected)
 
         def reserve(item_bytes: int) -> memoryview | None:
-            if (
-                block := self.caller_state.arena.reserve(min(MOST_CARGO, expected * item_bytes * 5 // 4))
-            ) is None:
+            if (block := self.state.arena.reserve(min(MOST_CARGO, expected * item_bytes * 5 // 4))) is None:
                 return None
             pins.append(block)
             self._cargo = block.reference
-            return self.caller_state.arena.view(block.reference)
+            return self.state.arena.view(block.reference)
 
-        self._packer, self._cargo, self._first = (
-            Packer(self.caller_state, expected, reserve),
-            None,
-            self.count,
-        )
+        self._packer, self._cargo, self._first = (Packer(self.state, expected, reserve), None, self.count)
         pins = self._packer.pins
         return self._packer
 
@@ -279,7 +266,7 @@ class Capturer:
 
     def _widen(self, packer: Packer) -> None:
         if packer.names:
-            self.scope = self.caller_state.widen(self.scope, packer.names)
+            self.scope = self.state.widen(self.scope, packer.names)
 
     def _item_of(self, value: Any, packer: Packer) -> CapturedItem:
         args, before = value if self.source.star else (value,), packer.nbytes
@@ -288,18 +275,14 @@ class Capturer:
         if skip:
             packer.nbytes += lookup.kept.nbytes if lookup and lookup.kept else 0
         elif self.plan.chunksize:  # A generator may hand out the same buffer again, filled anew.
-            entry = (
-                value
-                if self.source.is_sequence or type(value) in ATOMS
-                else Pickled(self.caller_state, value)
-            )
+            entry = value if self.source.is_sequence or type(value) in ATOMS else Pickled(self.state, value)
         else:
             try:
                 form, entry = packer.add(value if self._fn is None else (self._fn, *args))
                 self._widen(packer)
             except Exception as error:
                 what = f"item {self.count} (a {type(value).__name__}) of a map of {self.plan.name!r}"
-                blamed = self._fn is not None and self.caller_state.blame(self._fn, args, {}, error)
+                blamed = self._fn is not None and self.state.blame(self._fn, args, {}, error)
                 skip = Skip("unsendable", blamed or untravelled(pickle.PicklingError, what, error))
                 packer.limit = -1  # Its names may be why, and must not fail the next item too.
         if self._screened:
@@ -361,7 +344,7 @@ class Capturer:
 
     def _size_of(self, value: Any) -> int:
         try:
-            return self.caller_state.pack(value, ENTRY).size
+            return self.state.pack(value, ENTRY).size
         except Exception:  # Its chunk fails, and says why.
             return 0
 

@@ -236,7 +236,7 @@ class Map:
 
     def _on_end(self, batch: Batch) -> None:
         """Any thread that polls may call this, under the channel's mutex, and again after an interrupt."""
-        batch.open_report(self._capturer.caller_state)
+        batch.open_report(self._capturer.state)
         if self._stand_ins and batch.ticket in self._channel.jobs:
             self._end_stand_ins(batch)
         # There is no call in this block, after which CPython would look for signals.
@@ -266,9 +266,7 @@ class Map:
             else:  # The reader uses up the batch's own list of values.
                 loaded = batch.value and batch.value._replace(values=batch.value.values[:])
                 self._channel.settle(
-                    job,
-                    PACKED,
-                    partial(_result_at, self._capturer.caller_state, batch, batch.packet, loaded, index),
+                    job, PACKED, partial(_result_at, self._capturer.state, batch, batch.packet, loaded, index)
                 )
             del self._stand_ins[job_id]
 
@@ -286,7 +284,7 @@ class Map:
 
     def end(self) -> None:
         try:
-            self._capturer.caller_state.end_map(self._capturer.scope)
+            self._capturer.state.end_map(self._capturer.scope)
             if self.plan.keeper:
                 # No items is more often a slip, such as a drive that is not mounted, and must not cost results.
                 complete = self.exhausted and 0 < self.ended == self.fed and self.source.error is None

@@ -29,7 +29,7 @@ class VariableView:
     """It keeps none of the caller's values alive."""
 
     def __init__(self, names: frozenset[Name]) -> None:
-        """With no variables, as for an inline pool, or a job that a signal handler submits as the pool starts."""
+        """With no variables, as for an inline pool, or a job that a finaliser submits as the pool starts."""
         self.roots = self.names = names
         self.records: Mapping[Variable, VariableRecord] = {}
         self.as_forked, self.can_be_checked = False, True
